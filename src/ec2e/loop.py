@@ -1,0 +1,97 @@
+"""Runs a daemon's loop: its core decides, and bounded workers perform what it decided."""
+
+import logging
+import logging.handlers
+import queue
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+from ec2e.protocol.failures import Cause, Failure, Fault
+
+log = logging.getLogger(__name__)
+
+
+class Action(Protocol):
+    lane: ClassVar[str]  # each lane has its own workers, so slow work in one delays no other
+
+
+class Done(NamedTuple):
+    """The event that every action ends in."""
+
+    action: Any
+    result: Any = None
+    failure: Failure | None = None
+
+
+class Core(Protocol):
+    """Owns a daemon's state. It does no I/O and reads no clock."""
+
+    finished: bool
+
+    def step(self, events: Sequence[Any], now: float) -> Sequence[Action]: ...
+
+    def next_wake(self, now: float) -> float:
+        """When to step again if nothing happens."""
+
+
+def attempt(perform: Callable[[Any], Any], action: Action) -> Done:
+    try:
+        return Done(action, perform(action))
+    except Fault as fault:
+        return Done(action, failure=fault.failure)
+    except Exception as error:
+        log.exception("%s failed", type(action).__name__)
+        return Done(action, failure=Failure(Cause.INTERNAL, f"{type(action).__name__}: {error!r}"))
+
+
+class Loop:
+    def __init__(self, core: Core, perform: Callable[[Any], Any], lanes: Mapping[str, int]) -> None:
+        self._core = core
+        self._perform = perform
+        self._lanes = lanes
+        # SimpleQueue.put is safe in a signal handler.
+        self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._work: dict[str, queue.SimpleQueue[Action]] = {lane: queue.SimpleQueue() for lane in lanes}
+
+    def post(self, event: object) -> None:
+        self._events.put(event)
+
+    def run(self, after_step: Callable[[], None] = lambda: None) -> None:
+        """`after_step` runs before the step's actions start: the place to save what they rely on."""
+        # Daemon threads, unlike an executor's, do not hold up exit for a long poll.
+        for lane, workers in self._lanes.items():
+            for _ in range(workers):
+                threading.Thread(target=self._serve, args=(lane,), name=lane, daemon=True).start()
+        events: list[Any] = []
+        while True:
+            actions = self._core.step(events, time.time())
+            after_step()
+            if self._core.finished:
+                return
+            for action in actions:
+                self._work[action.lane].put(action)
+            events = self._wait()
+
+    def _wait(self) -> list[Any]:
+        now = time.time()
+        try:
+            events = [self._events.get(timeout=max(0.0, self._core.next_wake(now) - now))]
+        except queue.Empty:
+            return []
+        while not self._events.empty():
+            events.append(self._events.get())
+        return events
+
+    def _serve(self, lane: str) -> None:
+        while True:
+            self.post(attempt(self._perform, self._work[lane].get()))
+
+
+def log_to(path: str) -> None:
+    """Logs as HTCondor's daemons do: its time format, and rotation at 10 MB."""
+    handler = logging.handlers.RotatingFileHandler(path, maxBytes=10_000_000, backupCount=1, encoding="utf-8")
+    handler.setFormatter(logging.Formatter("%(asctime)s.%(msecs)03d %(message)s", "%m/%d/%y %H:%M:%S"))
+    logging.getLogger().addHandler(handler)
+    logging.getLogger("ec2e").setLevel(logging.INFO)

@@ -1,0 +1,1 @@
+"""Values that cross a boundary: messages, manifests, key names and failures. No I/O."""

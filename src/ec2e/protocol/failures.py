@@ -1,0 +1,142 @@
+"""The one table of failures: what each cause leads to, its hold code, and its sentence."""
+
+import enum
+from typing import NamedTuple
+
+import msgspec
+
+MAX_DETAIL = 2000
+
+
+class Response(enum.Enum):
+    HOLD = "hold"
+    RETRY = "retry"  # held after EC2E_MAX_ATTEMPTS
+    RERUN = "rerun"  # nobody's fault, so it uses up no attempt
+    WAIT = "wait"  # held after EC2E_MAX_WAIT
+
+
+class Cause(enum.Enum):
+    """The values travel in messages from baked images, so they never change."""
+
+    CANNOT_START = "cannot-start"
+    CANNOT_OPEN_OUTPUT = "cannot-open-output"
+    CANNOT_OPEN_INPUT = "cannot-open-input"
+    OUTPUT = "output"
+    INPUT = "input"
+    IWD = "iwd"
+    USER_LOG = "user-log"
+    ACCOUNT = "account"
+    INPUT_TOO_LARGE = "input-too-large"
+    OUTPUT_TOO_LARGE = "output-too-large"
+    MEMORY = "memory"
+    CONTAINER = "container"
+    CHECKPOINT = "checkpoint"
+    UNSUPPORTED = "unsupported"
+    REQUIREMENTS = "requirements"
+    TOO_LARGE = "too-large"
+    NOT_ALLOWED = "not-allowed"
+    RUNTIME = "runtime"
+    BAD_RESULT = "bad-result"
+    INTERNAL = "internal"
+    SETTING = "setting"
+    BOOT = "boot"
+    OUTAGE = "outage"
+    CREDENTIALS = "credentials"
+    THROTTLED = "throttled"
+    CAPACITY = "capacity"
+    QUOTA = "quota"
+    LOST = "lost"
+    RECLAIMED = "reclaimed"
+    SHUT_DOWN = "shut-down"
+
+
+class Row(NamedTuple):
+    response: Response
+    code: int
+    subcode: int | None  # None: the errno, or whatever else a local pool gives
+    sentence: str
+
+
+HOLD, RETRY, RERUN, WAIT = Response
+
+TABLE: dict[Cause, Row] = {
+    # These also happen on a local pool, and keep HTCondor's codes.
+    Cause.CANNOT_START: Row(HOLD, 6, None, "{}"),
+    Cause.CANNOT_OPEN_OUTPUT: Row(HOLD, 7, None, "{}"),
+    Cause.CANNOT_OPEN_INPUT: Row(HOLD, 8, None, "{}"),
+    Cause.OUTPUT: Row(HOLD, 12, None, "Transfer output files failure: {}"),
+    Cause.INPUT: Row(HOLD, 13, None, "Transfer input files failure: {}"),
+    Cause.IWD: Row(HOLD, 14, None, "Cannot access initial working directory {}"),
+    Cause.USER_LOG: Row(HOLD, 22, None, "Failed to initialize user log to {}"),
+    Cause.ACCOUNT: Row(HOLD, 23, 0, "Cannot act as the job's owner: {}"),
+    Cause.INPUT_TOO_LARGE: Row(HOLD, 32, 0, "Transfer input files failure: {}"),
+    Cause.OUTPUT_TOO_LARGE: Row(HOLD, 33, 0, "Transfer output files failure: {}"),
+    Cause.MEMORY: Row(HOLD, 34, 0, "Job has gone over its memory limit: {}. Raise request_memory"),
+    Cause.CONTAINER: Row(HOLD, 35, 0, "Cannot run the job's container: {}"),
+    Cause.CHECKPOINT: Row(HOLD, 36, None, "Failed to transfer the checkpoint: {}"),
+    # 37: the job's owner can fix it.
+    Cause.UNSUPPORTED: Row(HOLD, 37, 1, "EC2E cannot run this job: {}"),
+    Cause.REQUIREMENTS: Row(HOLD, 37, 2, "No EC2 slot meets the job's requirements: {}"),
+    Cause.TOO_LARGE: Row(HOLD, 37, 3, "No allowed instance type fits the job: {}"),
+    Cause.NOT_ALLOWED: Row(HOLD, 37, 4, "The job may not use this route: {}"),
+    Cause.RUNTIME: Row(HOLD, 37, 5, "The job ran longer than EC2E_MAX_RUNTIME: {}"),
+    # 38: EC2E itself.
+    Cause.BAD_RESULT: Row(RETRY, 38, 1, "Data in transit was damaged or not valid: {}"),
+    Cause.INTERNAL: Row(RETRY, 38, 2, "EC2E failed unexpectedly: {}"),
+    # 39: the admin can fix it.
+    Cause.SETTING: Row(HOLD, 39, 1, "The EC2 route is misconfigured: {}"),
+    Cause.BOOT: Row(HOLD, 39, 2, "Instances of this route fail to boot: {}"),
+    # 40 and 41: AWS cannot be reached, or says no for now.
+    Cause.OUTAGE: Row(WAIT, 40, 1, "AWS is not answering: {}"),
+    Cause.CREDENTIALS: Row(WAIT, 40, 2, "AWS no longer accepts the broker's credentials: {}"),
+    Cause.THROTTLED: Row(WAIT, 41, 1, "AWS is throttling requests: {}"),
+    Cause.CAPACITY: Row(WAIT, 41, 2, "EC2 has no capacity: {}"),
+    Cause.QUOTA: Row(WAIT, 41, 3, "An AWS quota is used up: {}"),
+    # 42: the instance went away under the job.
+    Cause.LOST: Row(RETRY, 42, 1, "The attempt was lost: {}"),
+    Cause.SHUT_DOWN: Row(RETRY, 42, 2, "The instance was shut down: {}"),
+    Cause.RECLAIMED: Row(RERUN, 42, 3, "EC2 reclaimed the spot instance: {}"),
+}
+
+
+def one_line(text: str, limit: int = MAX_DETAIL) -> str:
+    """Text that is safe in an ad, an event log, a mail header and a terminal."""
+    return "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in text[:limit])
+
+
+class Failure(msgspec.Struct, frozen=True):
+    cause: Cause
+    detail: str  # names the thing at fault
+    errno: int = 0
+
+    @property
+    def response(self) -> Response:
+        return TABLE[self.cause].response
+
+    @property
+    def code(self) -> int:
+        return TABLE[self.cause].code
+
+    @property
+    def subcode(self) -> int:
+        fixed = TABLE[self.cause].subcode
+        return self.errno if fixed is None else fixed
+
+    @property
+    def reason(self) -> str:
+        return TABLE[self.cause].sentence.format(one_line(self.detail))
+
+
+class Fault(Exception):
+    """How every port reports a failure that the table knows."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure)
+        self.failure = failure
+
+    def __str__(self) -> str:
+        return self.failure.reason
+
+
+def fault(cause: Cause, detail: str, errno: int = 0) -> Fault:
+    return Fault(Failure(cause, one_line(detail), errno))

@@ -1,0 +1,89 @@
+"""What EC2 offers, and what the broker asks of it."""
+
+import enum
+
+from msgspec import Struct
+
+from ec2e.protocol.failures import Failure
+from ec2e.protocol.work import Resources
+
+MAX_SCRATCH_MB = 15_000 * 1024  # with the image, just under the largest gp3 volume in every region
+
+
+class Market(enum.Enum):
+    SPOT = "spot"
+    ON_DEMAND = "on-demand"
+
+
+class InstanceType(Struct, frozen=True):
+    name: str
+    cpus: int
+    memory_mb: int  # as advertised
+    usable_memory_mb: int  # what jobs may use
+    gpus: int = 0  # NVIDIA only
+    gpu_name: str = ""
+    gpu_memory_mb: int = 0  # of each
+    gpu_capability: float = 0.0
+    on_demand_price: float | None = None  # dollars an hour
+    spot_prices: dict[str, float] = {}  # by zone
+    markets: frozenset[Market] = frozenset(Market)
+
+    def room(self, disk_mb: int = MAX_SCRATCH_MB) -> Resources:
+        return Resources(self.cpus, self.usable_memory_mb, disk_mb, self.gpus)
+
+
+def usable_memory_mb(advertised_mb: int) -> int:
+    """A cautious guess at what firmware, the kernel, HTCondor and the agent leave."""
+    return max(0, int(advertised_mb * 0.94) - 400)
+
+
+class Catalog(Struct, frozen=True):
+    """A route's settings, checked against AWS and resolved."""
+
+    image: str  # an AMI id
+    arch: str  # as HTCondor spells it: X86_64 or aarch64
+    root_device: str
+    image_gb: int
+    subnets: dict[str, str]  # one for each zone, by zone
+    types: tuple[InstanceType, ...]
+    price_problem: str = ""  # why prices are missing, if they are
+
+
+class Pool(Struct, frozen=True):
+    """What EC2 runs out of."""
+
+    type: str
+    zone: str
+    market: Market
+
+
+class Launch(Struct, frozen=True):
+    """One CreateFleet call. Any of the pools will do; they share a market, and the best come first."""
+
+    route: str
+    pools: tuple[Pool, ...]
+    count: int
+    room: Resources  # the least that any of the types gives; disk_mb is the scratch space to attach
+    price: float | None  # of one instance in the dearest pool
+
+
+class CloudInstance(Struct, frozen=True):
+    id: str
+    region: str
+    pool: Pool
+    route: str
+    token: str  # of its launch
+    image: str
+    launched: float
+    alive: bool = True  # pending or running
+    stopped: bool = False  # not alive, but it still has to be terminated
+    reclaimed: bool = False
+    state_reason: str = ""
+
+
+class Launched(Struct, frozen=True):
+    """AWS's definite answer. It may hold fewer instances than were asked for, and then says why."""
+
+    instances: tuple[CloudInstance, ...]
+    failure: Failure | None = None
+    exhausted: tuple[Pool, ...] = ()  # had no capacity, or are not offered

@@ -1,0 +1,183 @@
+"""What the broker and an agent say to each other.
+
+Messages may come twice, late or out of order. Baked images outlive releases, so a new field needs a
+default, and unknown fields are ignored.
+"""
+
+import enum
+from typing import Annotated, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ec2e.protocol.failures import Failure
+from ec2e.protocol.work import Resources
+
+VERSION = 1
+OLDEST_VERSION = 1
+MAX_MESSAGE_BYTES = 256 * 1024
+MAX_TAIL_BYTES = 64 * 1024
+
+Count = Annotated[int, Meta(ge=0, le=2**53)]
+Seconds = Annotated[float, Meta(ge=0, le=1e11)]
+Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]
+Stream = Literal["stdout", "stderr"]
+
+
+class Boot(Struct, frozen=True):
+    """What an instance learns from its user data. It holds no secret."""
+
+    broker: str
+    region: str  # of the bucket and the queues
+    bucket: str
+    idle_timeout: float
+    max_lifetime: float
+    max_runtime: float
+    heartbeat_interval: float
+    boot_timeout: float
+    version: int = VERSION
+
+
+class Placement(Struct, frozen=True, omit_defaults=True):
+    attempt: Name
+    need: Resources
+    resume: tuple[Name, ...] = ()  # earlier attempts, newest first: the first checkpoint found is used
+
+
+class TailRequest(Struct, frozen=True):
+    request: Name
+    attempt: Name
+    stream: Stream
+    offset: int  # negative: from the end
+
+
+class Orders(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """Broker to agent, through the instance's inbox. It places one job at most."""
+
+    version: int
+    place: Placement | None = None
+    cancel: tuple[Name, ...] = ()  # may overtake the placement
+    forget: tuple[Name, ...] = ()  # ended attempts that need not be reported again
+    drain: bool = False  # take nothing more, and power off when empty
+    tail: TailRequest | None = None
+    send_logs: bool = False
+
+
+class Usage(Struct, frozen=True, omit_defaults=True):
+    """Of one attempt."""
+
+    user_cpu: Seconds = 0.0
+    system_cpu: Seconds = 0.0
+    rss_kb: Count = 0  # the peak
+    disk_kb: Count = 0
+    wall: Seconds = 0.0
+    input_bytes: Count = 0
+    output_bytes: Count = 0
+
+
+class Exit(Struct, frozen=True):
+    """The job's process ended by itself."""
+
+    by_signal: bool
+    value: Annotated[int, Meta(ge=0, le=255)]  # the exit code or the signal
+    usage: Usage
+
+
+class Stage(enum.Enum):
+    TAKEN = "taken"
+    RUNNING = "running"
+    ENDED = "ended"  # its cpus, memory, disk and GPUs are free again
+
+
+class AttemptStatus(Struct, frozen=True, omit_defaults=True):
+    """An ended attempt has a result in S3, or a failure, or neither because it was cancelled or refused."""
+
+    attempt: Name
+    stage: Stage
+    slot: Count = 0  # from 1, once the starter has been given the job's process to start
+    usage: Usage = Usage()
+    has_result: bool = False
+    failure: Failure | None = None
+    checkpoints: Count = 0  # how many are complete in S3
+    streamed: Count = 0  # rises whenever more stdout or stderr is in S3
+
+
+class Report(Struct, frozen=True, omit_defaults=True, kw_only=True, tag="report"):
+    """Agent to broker: the instance's whole state, so a later report repairs any that went missing.
+
+    The first is the hello, and the rest are also the heartbeat.
+    """
+
+    version: int
+    instance: Name
+    sequence: Count
+    capacity: Resources  # what jobs may use, as measured
+    attempts: tuple[AttemptStatus, ...] = ()
+    closed: bool = False  # it takes nothing more: a placement not listed here will never run
+    leaving: bool = False  # the last report: it is powering off
+    failure: Failure | None = None  # why it is closed, if a fault or a spot notice is why
+    logs_sent: Count = 0  # how often it has put its logs in S3
+
+
+class TailReply(Struct, frozen=True, kw_only=True, tag="tail"):
+    version: int
+    instance: Name
+    request: Name
+    offset: Count  # where `data` starts
+    data: Annotated[bytes, Meta(max_length=MAX_TAIL_BYTES)]
+
+
+class BadMessage(ValueError):
+    pass
+
+
+class WrongVersion(BadMessage):
+    def __init__(self, version: int, instance: str) -> None:
+        super().__init__(f"it speaks version {version}, and this side speaks {OLDEST_VERSION} to {VERSION}")
+        self.instance = instance
+
+
+class _Envelope(Struct):
+    version: int
+    instance: str = ""
+
+
+T = TypeVar("T")
+
+
+def encode(message: Boot | Orders | Report | TailReply) -> str:
+    return msgspec.json.encode(message).decode()
+
+
+def _decode(text: str, decoder: "msgspec.json.Decoder[T]") -> T:
+    if len(text) > MAX_MESSAGE_BYTES:
+        raise BadMessage(f"{len(text)} bytes is over the limit of {MAX_MESSAGE_BYTES}")
+    try:
+        envelope = msgspec.json.decode(text, type=_Envelope)
+        if not OLDEST_VERSION <= envelope.version <= VERSION:
+            raise WrongVersion(envelope.version, envelope.instance)
+        return decoder.decode(text)
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        raise BadMessage(str(error)) from error
+
+
+_BOOT = msgspec.json.Decoder(Boot)
+_ORDERS = msgspec.json.Decoder(Orders)
+_STATUS: "msgspec.json.Decoder[Report | TailReply]" = msgspec.json.Decoder(Report | TailReply)
+BOOT_MARK = "# ec2e-boot: "
+
+
+def decode_orders(text: str) -> Orders:
+    return _decode(text, _ORDERS)
+
+
+def decode_status(text: str) -> Report | TailReply:
+    return _decode(text, _STATUS)
+
+
+def decode_boot(user_data: str) -> Boot:
+    """User data is a shell script, for stock images. The agent reads one comment line of it."""
+    for line in user_data.splitlines():
+        if line.startswith(BOOT_MARK):
+            return _decode(line.removeprefix(BOOT_MARK), _BOOT)
+    raise BadMessage(f"the user data has no line that starts with {BOOT_MARK!r}")

@@ -1,0 +1,66 @@
+"""What one broker's things are called in an AWS account that others may share."""
+
+from dataclasses import dataclass
+
+BROKER_TAG = "ec2e:broker"
+ROUTE_TAG = "ec2e:route"
+LAUNCH_TAG = "ec2e:launch"
+
+
+@dataclass(frozen=True)
+class Names:
+    """A broker's id has no underscore or slash, so no broker's prefix starts another's."""
+
+    broker: str
+
+    @property
+    def prefix(self) -> str:
+        """Of queues and launch templates."""
+        return f"ec2e_{self.broker}_"
+
+    @property
+    def status_queue(self) -> str:
+        return f"{self.prefix}status"
+
+    @property
+    def inbox_prefix(self) -> str:
+        return f"{self.prefix}i-"
+
+    def inbox(self, instance: str) -> str:
+        return f"{self.prefix}{instance}"
+
+    @property
+    def jobs(self) -> str:
+        """Keys below this exist only while a job needs them."""
+        return f"{self.broker}/jobs/"
+
+    def input(self, attempt: str) -> str:
+        return f"{self.jobs}in/{attempt}"
+
+    def shared(self, owner: str, sha256: str) -> str:
+        return f"{self.jobs}shared/{owner}/{sha256}"
+
+    def result(self, attempt: str) -> str:
+        return f"{self.jobs}out/{attempt}"
+
+    def checkpoint(self, attempt: str) -> str:
+        """One key for each attempt: S3 replaces an object whole or not at all."""
+        return f"{self.jobs}checkpoint/{attempt}"
+
+    def streams(self, attempt: str) -> str:
+        """A prefix."""
+        return f"{self.jobs}stream/{attempt}/"
+
+    def attempt_of(self, key: str) -> str | None:
+        """The attempt that a key below `jobs` belongs to; None for a shared input."""
+        kind, _, rest = key.removeprefix(self.jobs).partition("/")
+        return None if kind == "shared" else rest.partition("/")[0]
+
+    def logs(self, instance: str) -> str:
+        return f"{self.broker}/logs/{instance}"
+
+    def ledger(self, month: str) -> str:
+        return f"{self.broker}/ledger/{month}"
+
+    def agent_bundle(self, digest: str) -> str:
+        return f"{self.broker}/agent/{digest}"

@@ -1,0 +1,101 @@
+"""The I/O that the daemons are given. Calls block, may come from any thread, and fail by raising Fault."""
+
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import IO, NamedTuple, Protocol
+
+from msgspec import Struct
+
+from ec2e.protocol.failures import Failure
+from ec2e.protocol.messages import Exit
+from ec2e.protocol.work import Files, Work
+
+
+class Store(Protocol):
+    """The bucket. Streams need not seek, and memory stays bounded whatever their size."""
+
+    def put(self, key: str, source: IO[bytes]) -> None:
+        """If reading `source` raises, no object appears, and that exception passes through."""
+
+    def get(self, key: str, sink: IO[bytes]) -> bool:
+        """False if there is no such object. An exception from `sink` passes through."""
+
+    def exists(self, key: str) -> bool: ...
+
+    def keys(self, prefix: str) -> list[str]:
+        """In order."""
+
+    def delete(self, keys: Iterable[str]) -> None: ...
+
+
+class Received(NamedTuple):
+    body: str
+    receipt: str
+
+
+class NoSuchQueue(Exception):
+    pass
+
+
+class Queues(Protocol):
+    """SQS, by queue name. `send`, `receive` and `acknowledge` raise NoSuchQueue."""
+
+    def create(self, name: str) -> None:
+        """It may exist already."""
+
+    def delete(self, name: str) -> None:
+        """It may be gone already."""
+
+    def names(self, prefix: str) -> list[str]: ...
+
+    def send(self, name: str, bodies: Iterable[str]) -> None: ...
+
+    def receive(self, name: str, wait: int) -> list[Received]: ...
+
+    def acknowledge(self, name: str, receipts: Iterable[str]) -> None: ...
+
+
+@dataclass
+class Progress:
+    """Shared between a transfer and whoever waits for it."""
+
+    done_bytes: int = 0
+    total_bytes: int = 0  # 0 while unknown
+    cancelled: threading.Event = field(default_factory=threading.Event)
+
+
+class Cancelled(Exception):
+    """A transfer stopped because its Progress was cancelled. It left no partial file."""
+
+
+class Staged(Struct, frozen=True):
+    shared: tuple[str, ...] = ()  # keys of the large inputs that the sandbox refers to
+
+
+class Collected(Struct, frozen=True):
+    exit: Exit
+    failure: Failure | None = None  # the output is incomplete; what could be delivered has been
+    retry_delivery: bool = False  # the failure is on the submit host, so the result is worth keeping
+
+
+class SubmitFiles(Protocol):
+    """Users' files on the submit host. All are read and written as their owner."""
+
+    def stage(self, attempt: str, work: Work, progress: Progress) -> Staged:
+        """Puts the input sandbox, with `work` in its manifest, in S3."""
+
+    def collect(self, attempt: str, owner: str, files: Files, progress: Progress) -> Collected | None:
+        """Delivers the attempt's result, durably; None if S3 has none. It can be repeated."""
+
+    def pull_streams(self, attempt: str, owner: str, files: Files) -> None:
+        """Brings streamed stdout and stderr up to date. It can be repeated."""
+
+    def delete_shared(self, keys: Iterable[str]) -> None:
+        """Deletes large inputs from S3, so that the next job to need one uploads it again."""
+
+    def append(self, owner: str, path: str, records: list[bytes], unless_present: bool) -> None:
+        """Appends each record to an event log in one write."""
+
+    def run(self, owner: str, command: list[str], stdin: bytes) -> None:
+        """Runs a program, such as the mailer, with no shell."""

@@ -1,0 +1,174 @@
+"""The source job as the broker sees it, and what the broker asks of the schedd."""
+
+import enum
+
+from msgspec import Struct
+
+from ec2e.protocol.failures import Failure
+from ec2e.protocol.work import JobId, Resources, Work
+
+
+class Status(enum.IntEnum):
+    IDLE = 1
+    RUNNING = 2
+    REMOVED = 3
+    COMPLETED = 4
+    HELD = 5
+    TRANSFERRING_OUTPUT = 6
+    SUSPENDED = 7
+
+
+class Log(Struct, frozen=True):
+    """One event log of a job."""
+
+    path: str  # absolute
+    format: str = "text"  # text, xml or json
+    mask: frozenset[int] | None = None  # the event numbers that DAGMan wants; None for all
+
+
+class Shape(Struct, frozen=True, cache_hash=True):
+    """All that placement knows of a job. Jobs of one shape are interchangeable."""
+
+    need: Resources
+    types: frozenset[str] | None = None  # those that meet its Requirements and GPU demands; None for any
+    on_demand: bool = False
+
+
+class Act(enum.Enum):
+    COMPLETE = "complete"
+    REQUEUE = "requeue"
+    HOLD = "hold"
+    REMOVE = "remove"
+
+
+class Verdict(Struct, frozen=True):
+    """What a job's policy, or a failure, calls for."""
+
+    act: Act
+    reason: str = ""
+    code: int = 0
+    subcode: int = 0
+
+
+class Totals(Struct, frozen=True, omit_defaults=True):
+    """The ad's running totals, which each attempt adds to."""
+
+    run_attempts: int = 0  # EC2RunAttempts
+    starts: int = 0  # NumJobStarts
+    shadow_starts: int = 0  # NumShadowStarts
+    completions: int = 0  # NumJobCompletions
+    wall: float = 0.0  # RemoteWallClockTime
+    slot_time: float = 0.0  # CumulativeSlotTime
+    committed: int = 0  # CommittedTime
+    user_cpu: float = 0.0  # CumulativeRemoteUserCpu
+    system_cpu: float = 0.0  # CumulativeRemoteSysCpu
+    bytes_sent: float = 0.0  # BytesSent: to the job
+    bytes_received: float = 0.0  # BytesRecvd
+    cost: float = 0.0  # EC2Cost
+    first_start: int = 0  # JobStartDate
+
+
+class Notify(Struct, frozen=True):
+    when: int  # JobNotification
+    address: str
+    command: str  # the program and its arguments, for the mail's text
+    success_exit_code: int = 0
+
+
+class SourceJob(Struct, frozen=True):
+    """A job that has EC2Route or the broker's claim. Its owner can forge all but `id` and `owner`."""
+
+    id: JobId
+    owner: str
+    route: str  # as the settings spell it, if they know it; empty when EC2Route is unset
+    status: Status
+    claimed: bool = False  # Managed is External, and ManagedManager is EC2E
+    claimable: bool = False  # idle, with no shadow and no manager
+    shape: Shape | None = None  # None while refused, or while its route has no catalog
+    refusal: Failure | None = None  # why it cannot run on its route
+    priority: int = 0
+    submitted: int = 0  # QDate
+    group: str = ""  # its accounting group
+    holds: int = 0  # NumHolds
+    hold: Verdict | None = None  # the ad's reason and codes, while it is held
+    policy: Verdict | None = None  # what periodic policy calls for now; only while claimed
+    wait_reason: str = ""  # EC2WaitReason
+    unavailable_since: int = 0  # GridResourceUnavailableTime
+    totals: Totals = Totals()
+    logs: tuple[Log, ...] = ()
+    notify: Notify | None = None
+    dag_node: bool = False
+    stays: bool = False  # it has a LeaveJobInQueue that may keep it after completion
+    fingerprint: str = ""  # changes when its program, arguments, environment, inputs or container do
+
+
+class Expression(Struct, frozen=True):
+    """ClassAd source text. A plain str is always a string literal."""
+
+    text: str
+
+
+Value = bool | int | float | str | Expression | None  # None clears the attribute
+Attributes = dict[str, Value]
+
+
+class Edit(Struct, frozen=True):
+    """A compare-and-set. Sent again after a crash, it changes nothing and gives the same answer.
+
+    With `claims`, it needs the job to be claimable, and takes the claim. Otherwise it needs the claim and
+    one of the `expected` statuses. The answer is whether it won. An edit that completes a job has won
+    if the job has left the queue.
+    """
+
+    job: JobId
+    stamp: str  # kept in the ad as EC2Edit; one step's edits share it, so that like edits batch
+    expected: tuple[Status, ...] = ()
+    changes: Attributes = {}  # set at once, if the condition holds
+    figures: Attributes = {}  # may be set before the rest, and whatever the outcome
+    claims: bool = False
+
+
+class Annotate(Struct, frozen=True):
+    """Sets attributes that decide nothing, with no condition. The job may be gone."""
+
+    job: JobId
+    figures: Attributes
+
+
+class Describe(Struct, frozen=True):
+    """Answered with the job's Work, or the Failure that stops it; None if the job is gone."""
+
+    job: JobId
+
+
+class Judge(Struct, frozen=True):
+    """Answered with the Verdict of periodic, then exit policy, on the live ad with `figures` laid over it."""
+
+    job: JobId
+    figures: Attributes
+
+
+class Remove(Struct, frozen=True):
+    """condor_rm, on behalf of policy."""
+
+    job: JobId
+    reason: str
+
+
+class FinishRemoval(Struct, frozen=True):
+    """Lets a claimed, removed job leave the queue. The schedd then writes the abort event."""
+
+    job: JobId
+
+
+Request = Edit | Annotate | Describe | Judge | Remove | FinishRemoval
+Answer = bool | Work | Failure | Verdict | None
+
+
+class Synced(Struct, frozen=True):
+    """`changed` and `gone` are never older than the answers."""
+
+    answers: tuple[Answer, ...]  # one for each request
+    changed: tuple[SourceJob, ...] = ()
+    gone: tuple[JobId, ...] = ()  # left the queue, or has neither route nor claim
+    complete: bool = False  # `changed` is every job there is

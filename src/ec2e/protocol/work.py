@@ -1,0 +1,89 @@
+"""What a job needs in order to run, parsed from its ad once, on the submit host."""
+
+from msgspec import Struct
+
+JobId = str  # "12.0"
+
+
+class Resources(Struct, frozen=True):
+    cpus: int = 0
+    memory_mb: int = 0
+    disk_mb: int = 0
+    gpus: int = 0
+
+    def fits_in(self, room: "Resources") -> bool:
+        return (
+            self.cpus <= room.cpus
+            and self.memory_mb <= room.memory_mb
+            and self.disk_mb <= room.disk_mb
+            and self.gpus <= room.gpus
+        )
+
+    def __add__(self, other: "Resources") -> "Resources":
+        return Resources(
+            self.cpus + other.cpus,
+            self.memory_mb + other.memory_mb,
+            self.disk_mb + other.disk_mb,
+            self.gpus + other.gpus,
+        )
+
+    def __sub__(self, other: "Resources") -> "Resources":
+        return Resources(
+            self.cpus - other.cpus,
+            self.memory_mb - other.memory_mb,
+            self.disk_mb - other.disk_mb,
+            self.gpus - other.gpus,
+        )
+
+
+class Files(Struct, frozen=True, omit_defaults=True):
+    """The job's transfer commands. Paths are as in its ad: absolute, or relative to `iwd`."""
+
+    iwd: str
+    executable: str | None = None  # None when the program is in the image
+    inputs: tuple[str, ...] = ()  # paths and URLs
+    stdin: str | None = None
+    stdout: str | None = None
+    stderr: str | None = None
+    stream_stdout: bool = False
+    stream_stderr: bool = False
+    proxy: str | None = None
+    outputs: tuple[str, ...] | None = None  # None: new and changed files
+    remaps: str = ""  # transfer_output_remaps, unparsed
+    output_destination: str | None = None
+    preserve_relative_paths: bool = False
+    success_exit_code: int | None = None  # set for ON_SUCCESS: after any other end only the streams return
+    checkpoint_files: tuple[str, ...] | None = None  # None: the same rule as for outputs
+    plugins: dict[str, str] = {}  # the job's own transfer_plugins: URL scheme to path
+    max_input_mb: int | None = None
+    max_output_mb: int | None = None
+    spooled: bool = False  # `iwd` is the job's spool directory
+
+
+class Container(Struct, frozen=True, omit_defaults=True):
+    image: str  # docker://..., an absolute path in the instance's image, or a name in the sandbox
+    target_dir: str | None = None  # where the sandbox appears inside
+
+
+class Work(Struct, frozen=True, omit_defaults=True):
+    """`$$(Name)` is already expanded, except for INSTANCE_ATTRIBUTES in arguments and environment."""
+
+    job: JobId
+    owner: str
+    need: Resources
+    files: Files
+    command: str  # the job's Cmd; empty for a container's own entry point
+    arguments: tuple[str, ...] = ()
+    environment: dict[str, str] = {}
+    ad: dict[str, str] = {}  # attribute to expression text, one line each, for $_CONDOR_JOB_AD
+    machine_ad: dict[str, str] = {}  # likewise for $_CONDOR_MACHINE_AD, less INSTANCE_ATTRIBUTES
+    container: Container | None = None
+    kill_signal: int = 15
+    vacate_seconds: int | None = None  # how long the job asks to have between kill_signal and SIGKILL
+    checkpoint_exit_code: int | None = None
+    checkpoint_on_evict: bool = False
+    limit_memory: bool = True  # False when the job states no request_memory of its own
+
+
+# Slot attributes that only the instance knows.
+INSTANCE_ATTRIBUTES = ("Name", "Machine", "EC2InstanceId", "EC2InstanceType", "AssignedGPUs")
