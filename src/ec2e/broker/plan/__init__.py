@@ -1,0 +1,1 @@
+"""Placement, fairness and money. No I/O and no clock."""

@@ -1,0 +1,91 @@
+"""What the planner is told, and what it answers."""
+
+import enum
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from ec2e.protocol.fleet import Catalog, Launch, Market, Pool
+from ec2e.protocol.source import Shape
+from ec2e.protocol.work import JobId, Resources
+from ec2e.settings import Limits, Route
+
+
+class Group(Struct, frozen=True, cache_hash=True):
+    """Waiting jobs that differ only in their order and readiness."""
+
+    route: str
+    owner: str
+    shape: Shape
+
+
+class Readiness(enum.IntEnum):
+    UNCLAIMED = 0
+    STAGING = 1  # claimed, and its input is not yet in S3
+    READY = 2
+
+
+class HostState(enum.Enum):
+    LAUNCHING = "launching"  # asked for, with no answer yet
+    BOOTING = "booting"
+    UP = "up"
+    CLOSED = "closed"  # takes nothing, and still counts against limits
+
+
+class Host(Struct, frozen=True):
+    """An instance, or one that has been asked for."""
+
+    id: str
+    route: str
+    type: str | None  # None while launching
+    market: Market
+    room: Resources
+    free: Resources
+    price: float | None  # dollars an hour; while launching, that of the dearest pool
+    state: HostState
+    idle: bool  # it has no job
+    types: frozenset[str] = frozenset()  # what it may turn out to be, while launching
+
+
+class Offer(Struct, frozen=True):
+    """What a usable route could launch."""
+
+    route: Route
+    catalog: Catalog
+    avoid: frozenset[Pool]  # lately had no capacity
+    markets: tuple[Market, ...]  # the route's, less those that are resting on a quota
+    max_launch: int | None  # new instances now: 0 during a back-off, 1 for a probe
+
+
+class Situation(Struct, frozen=True):
+    hosts: Sequence[Host]
+    offers: Mapping[str, Offer]  # by route
+    limits: Limits  # the site's
+    placed: Mapping[tuple[str, str], int]  # jobs on instances, by route and owner
+    spent: Mapping[tuple[str, str], float]  # this month's dollars, likewise; owner "" is boot and idle time
+    turnover: Mapping[str, int]  # jobs that ended in the last two seconds, by route
+    run_seconds: Mapping[Group, float] = {}  # how long a job holds its slot, where some have ended
+    boot_seconds: float = 60.0  # from a launch to the instance's hello
+
+
+class WaitKind(enum.Enum):
+    FLEET_FULL = "fleet full"
+    BUDGET = "budget"
+    NO_PRICE = "no price"
+    NO_CAPACITY = "no capacity"
+    BOOTING = "booting"
+    STAGING = "staging"  # it has room, and waits only for its input
+
+
+class Wait(Struct, frozen=True):
+    kind: WaitKind
+    text: str  # for EC2WaitReason, so it stays the same while the cause does
+
+
+class Plan(Struct, frozen=True):
+    place: list[tuple[JobId, str]]  # each job with its host's id
+    claim: list[JobId]
+    release: list[JobId]  # claimed, with no room in sight
+    launch: list[Launch]
+    retire: list[str]  # hosts to drain
+    waits: dict[Group, Wait]

@@ -1,0 +1,10 @@
+"""What an instance is taken to cost."""
+
+from ec2e.protocol.fleet import InstanceType, Market, Pool
+
+
+def price_of(type: InstanceType, pool: Pool) -> float | None:
+    """Dollars an hour. Spot never costs more than on-demand, which stands in for an unknown spot price."""
+    if pool.market is Market.SPOT:
+        return type.spot_prices.get(pool.zone, type.on_demand_price)
+    return type.on_demand_price
