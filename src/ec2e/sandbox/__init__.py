@@ -1,0 +1,1 @@
+"""HTCondor's file-transfer rules, and the helper that applies them as a user."""

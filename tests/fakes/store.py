@@ -1,0 +1,46 @@
+"""A Store in memory, which counts its calls and can be made to fail."""
+
+import collections
+import shutil
+import threading
+from io import BytesIO
+
+
+class MemoryStore:
+    def __init__(self):
+        self.objects = {}
+        self.calls = collections.Counter()  # by (method, key)
+        self.fault = None  # raised by every call while it is set
+        self._lock = threading.Lock()
+
+    def _count(self, method, key):
+        with self._lock:
+            self.calls[method, key] += 1
+        if self.fault:
+            raise self.fault
+
+    def put(self, key, source):
+        self._count("put", key)
+        body = BytesIO()
+        shutil.copyfileobj(source, body)
+        self.objects[key] = body.getvalue()
+
+    def get(self, key, sink):
+        self._count("get", key)
+        body = self.objects.get(key)
+        if body is not None:
+            shutil.copyfileobj(BytesIO(body), sink)
+        return body is not None
+
+    def exists(self, key):
+        self._count("exists", key)
+        return key in self.objects
+
+    def keys(self, prefix):
+        self._count("keys", prefix)
+        return sorted(key for key in list(self.objects) if key.startswith(prefix))
+
+    def delete(self, keys):
+        for key in keys:
+            self._count("delete", key)
+            self.objects.pop(key, None)
