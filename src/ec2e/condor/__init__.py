@@ -1,0 +1,1 @@
+"""HTCondor: its configuration, its schedd, and the formats of its ads, logs and mail."""

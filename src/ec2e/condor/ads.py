@@ -1,0 +1,32 @@
+"""ClassAd text in the old syntax, which hooks and the schedd read. It loads without the bindings."""
+
+import math
+
+from ec2e.protocol.source import Expression, Value
+
+
+def quote(text: str) -> str:
+    """A string literal that ends its line.
+
+    The old syntax has one escape, for the quote. Any other backslash is itself, and so is one just
+    before the line's last quote. Nothing can stand for a line break.
+    """
+    if "\n" in text or "\0" in text:
+        raise ValueError(f"a ClassAd string cannot hold a line break or a NUL: {text[:80]!r}")
+    return '"' + text.replace('"', '\\"') + '"'
+
+
+def unparse(value: Value) -> str:
+    """The right-hand side of `Name = value`."""
+    match value:
+        case None:
+            return "undefined"
+        case bool():
+            return str(value).lower()
+        case int():
+            return str(int(value))
+        case float():
+            return repr(value) if math.isfinite(value) else f'real("{value}")'
+        case Expression():
+            return value.text
+    return quote(value)

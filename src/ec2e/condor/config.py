@@ -1,0 +1,52 @@
+"""HTCondor's configuration.
+
+It is read through condor_config_val, since the bindings end the process on a syntax error.
+"""
+
+import re
+import subprocess
+import textwrap
+from collections.abc import Mapping
+
+from ec2e.protocol.failures import Cause, fault
+from ec2e.settings import Problem
+
+_TIMEOUT = 60
+_KNOB = re.compile(r"^([^#\s]+) (?:= ?([^\n]*)|@=(\w+)\n(.*?)^@\3)$", re.M | re.S)
+
+
+def _config_val(*arguments: str) -> subprocess.CompletedProcess[str]:
+    command = ["condor_config_val", *arguments]
+    try:
+        return subprocess.run(
+            command, capture_output=True, encoding="utf-8", errors="replace", timeout=_TIMEOUT
+        )
+    except FileNotFoundError:
+        raise fault(Cause.SETTING, "condor_config_val is not on the PATH: install HTCondor") from None
+    except subprocess.TimeoutExpired:
+        raise fault(Cause.SETTING, f"HTCondor's configuration took over {_TIMEOUT} s to read") from None
+
+
+def read() -> dict[str, str]:
+    """Every knob's expanded value, by upper-case name. A file that HTCondor rejects raises Fault."""
+    dump = _config_val("-dump", "-expand")
+    if dump.returncode:
+        raise fault(Cause.SETTING, f"HTCondor cannot read its configuration: {dump.stderr.strip()}")
+    return {
+        name.upper(): textwrap.dedent(line or block).strip()
+        for name, line, _, block in _KNOB.findall(dump.stdout)
+    }
+
+
+def source_of(knob: str) -> str:
+    """Where the knob was last set, as "FILE, line N"; empty if no file sets it."""
+    found = re.search(r"^ # at: ([^<].*)$", _config_val("-verbose", knob).stdout, re.M)
+    return found[1] if found else ""
+
+
+def problems(config: Mapping[str, str]) -> list[Problem]:
+    """The faults in routes and expressions, which `settings.load` cannot see. `config` is from `read`."""
+    # Imported late: the agent boots through this module, and has no use for the bindings.
+    from ec2e.condor import routes
+
+    return routes.problems(config)
