@@ -1,0 +1,88 @@
+"""Runs a command so that neither it nor anything it starts outlives the process that asked for it.
+
+The keeper adopts orphans, and kills all that descend from it once the command ends or its lifeline, a pipe,
+closes. The kernel closes that pipe even when the asker is killed outright.
+"""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Kept:
+    def __init__(
+        self, command: Sequence[str], within: Sequence[str] = (), holding: Sequence[int] = (), **options: Any
+    ) -> None:
+        """`within` is a command that runs the keeper. `holding` stays open until all has ended."""
+        theirs, ours = os.pipe()
+        self._lifeline = os.fdopen(ours, "wb")
+        options = {"stdin": subprocess.DEVNULL, "start_new_session": True, **options}
+        keeper = [*within, sys.executable, "-P", __file__, str(theirs), *command]
+        try:
+            self.process = subprocess.Popen(keeper, pass_fds=(theirs, *holding), **options)
+        finally:
+            os.close(theirs)
+
+    def descendants(self) -> list[psutil.Process]:
+        try:
+            return psutil.Process(self.process.pid).children(recursive=True)
+        except psutil.NoSuchProcess:
+            return []
+
+    def find(self, *words: str) -> list[psutil.Process]:
+        """The descendants whose command line, with directories taken off, starts with `words`."""
+        found = []
+        for process in self.descendants():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if tuple(map(os.path.basename, process.cmdline()[: len(words)])) == words:
+                    found.append(process)
+        return found
+
+    def stop(self) -> None:
+        self._lifeline.close()
+        self.process.wait()
+
+
+def shell_status(exit_code: int) -> int:
+    return exit_code if exit_code >= 0 else 128 - exit_code
+
+
+def _kill_descendants() -> None:
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+            process.kill()
+
+
+def _watch(lifeline: int) -> None:
+    os.read(lifeline, 1)
+    _kill_descendants()
+
+
+def _keep(lifeline: int, command: Sequence[str]) -> int:
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    # Handlers, since the command would inherit SIG_IGN. It gets a terminal's signals by itself.
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    child = subprocess.Popen(command)
+    threading.Thread(target=_watch, args=(lifeline,), daemon=True).start()
+    while (ended := os.wait())[0] != child.pid:
+        pass
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            _kill_descendants()
+            os.wait()
+    return shell_status(os.waitstatus_to_exitcode(ended[1]))
+
+
+if __name__ == "__main__":
+    sys.exit(_keep(int(sys.argv[1]), sys.argv[2:]))
