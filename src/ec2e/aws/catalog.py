@@ -1,0 +1,166 @@
+"""Checks a route's settings against AWS, and finds what it may launch."""
+
+from fnmatch import fnmatchcase
+
+from msgspec.structs import replace
+
+from ec2e.aws.prices import OnDemandPrices, spot_prices
+from ec2e.aws.session import Reply, Service
+from ec2e.protocol.failures import Fault
+from ec2e.protocol.fleet import Catalog, InstanceType, Market, usable_memory_mb
+from ec2e.settings import ROUTE_KNOBS, Route
+
+_ARCHES = {"x86_64": "X86_64", "arm64": "aarch64"}
+# EC2 does not report CUDA compute capability.
+_CAPABILITIES = {
+    "K520": 3.0,
+    "K80": 3.7,
+    "M60": 5.2,
+    "V100": 7.0,
+    "T4": 7.5,
+    "T4g": 7.5,
+    "A100": 8.0,
+    "A10G": 8.6,
+    "L4": 8.9,
+    "L40S": 8.9,
+    "H100": 9.0,
+    "H200": 9.0,
+    "B200": 10.0,
+    "B300": 10.3,
+    "RTX PRO Server 6000": 12.0,
+}
+
+
+def find_image(ec2: Service, ssm: Service, route: Route) -> Reply:
+    image_id = route.image
+    if image_id.startswith("/"):
+        image_id = ssm.call("get_parameter", Name=route.image)["Parameter"]["Value"]
+    images = ec2.call("describe_images", ImageIds=[image_id])["Images"]
+    if not images:
+        raise ec2.knobs["IMAGE"].wrong(
+            f"this account sees no such image in {route.region} (InvalidAMIID.NotFound)"
+        )
+    image: Reply = images[0]
+    if image["State"] != "available":
+        raise ec2.knobs["IMAGE"].wrong(f"the image is {image['State']} (InvalidAMIID.Unavailable)")
+    if image["Architecture"] not in _ARCHES or image.get("Platform", "").lower() == "windows":
+        raise ec2.knobs["IMAGE"].wrong("it has to be Linux, for x86_64 or arm64")
+    if not _root_gb(image):
+        raise ec2.knobs["IMAGE"].wrong("its root device has to be an EBS volume")
+    return image
+
+
+def find_subnets(ec2: Service, route: Route) -> list[Reply]:
+    """In the admin's order."""
+    if route.subnets:
+        subnets = ec2.all("describe_subnets", "Subnets", SubnetIds=list(route.subnets))
+        if len({subnet["VpcId"] for subnet in subnets}) > 1:
+            raise ec2.knobs["SUBNETS"].wrong("they have to be in one VPC")
+        return sorted(subnets, key=lambda subnet: route.subnets.index(subnet["SubnetId"]))
+    subnets = ec2.all("describe_subnets", "Subnets", Filters=[{"Name": "default-for-az", "Values": ["true"]}])
+    if not subnets:
+        raise ec2.knobs["SUBNETS"].wrong(f"{route.region} has no default VPC, so name the subnets to use")
+    return sorted(subnets, key=lambda subnet: subnet["AvailabilityZone"])
+
+
+def check_groups(ec2: Service, route: Route, vpc: str | None) -> None:
+    if not route.security_groups:
+        return
+    for group in ec2.all("describe_security_groups", "SecurityGroups", GroupIds=list(route.security_groups)):
+        if vpc and group["VpcId"] != vpc:
+            raise ec2.knobs["SECURITY_GROUPS"].wrong(f"{group['GroupId']} is not in the subnets' VPC, {vpc}")
+
+
+def find_types(ec2: Service, route: Route, arch: str | None) -> list[InstanceType]:
+    filters = [{"Name": "instance-type", "Values": list(route.instance_types)}]
+    offered = ec2.all("describe_instance_types", "InstanceTypes", Filters=filters)
+    chosen: dict[str, InstanceType] = {}
+    complaints = []
+    for pattern in route.instance_types:
+        matching = [entry for entry in offered if _matches(entry["InstanceType"], pattern)]
+        usable = [e for e in matching if arch is None or arch in e["ProcessorInfo"]["SupportedArchitectures"]]
+        chosen |= {entry["InstanceType"]: _instance_type(entry) for entry in usable}
+        if not matching:
+            complaints.append(f"{pattern} matches no type in {route.region} (InvalidInstanceType)")
+        elif not usable:
+            complaints.append(f"{pattern} matches no type of the image's architecture, {arch}")
+    # Not every region has every family in the default list.
+    default = ROUTE_KNOBS["INSTANCE_TYPES"]
+    if complaints and not (chosen and route.instance_types == default.parse(default.default)):
+        raise ec2.knobs["INSTANCE_TYPES"].wrong("; ".join(complaints))
+    return [chosen[name] for name in sorted(chosen)]
+
+
+def resolve(ec2: Service, ssm: Service, on_demand: OnDemandPrices, route: Route) -> Catalog:
+    subnets = find_subnets(ec2, route)  # first, since any failure of SSM's looks like the image's
+    check_groups(ec2, route, subnets[0]["VpcId"])
+    image = find_image(ec2, ssm, route)
+    by_zone = {subnet["AvailabilityZone"]: subnet["SubnetId"] for subnet in reversed(subnets)}
+    catalog = Catalog(
+        image=image["ImageId"],
+        arch=_ARCHES[image["Architecture"]],
+        root_device=image["RootDeviceName"],
+        image_gb=_root_gb(image),
+        subnets=dict(sorted(by_zone.items())),
+        types=tuple(find_types(ec2, route, image["Architecture"])),
+    )
+    return _priced(catalog, ec2, on_demand, route)
+
+
+def _priced(catalog: Catalog, ec2: Service, on_demand: OnDemandPrices, route: Route) -> Catalog:
+    fixed: dict[str, float] = {}
+    spot: dict[str, dict[str, float]] = {}
+    problems = []
+    if unstated := [kind.name for kind in catalog.types if kind.name not in route.prices]:
+        try:
+            fixed = on_demand.of(route.region)
+        except Fault as error:
+            problems.append(f"no on-demand prices: {error.failure.detail}")
+        try:
+            spot = spot_prices(ec2, unstated) if Market.SPOT in route.market else {}
+        except Fault as error:
+            problems.append(f"no spot prices: {error.failure.detail}")
+        if not (problems or any(name in fixed or name in spot for name in unstated)):
+            problems.append(f"AWS lists no price for {unstated[0]} in {route.region}")
+    fixed = fixed | route.prices
+    spot |= {name: dict.fromkeys(catalog.subnets, price) for name, price in route.prices.items()}
+    types = tuple(
+        replace(
+            kind,
+            on_demand_price=fixed.get(kind.name),
+            spot_prices={zone: p for zone, p in spot.get(kind.name, {}).items() if zone in catalog.subnets},
+        )
+        for kind in catalog.types
+    )
+    return replace(catalog, types=types, price_problem="; ".join(problems))
+
+
+def _root_gb(image: Reply) -> int:
+    disks = {disk["DeviceName"]: disk.get("Ebs", {}) for disk in image.get("BlockDeviceMappings", ())}
+    return int(disks.get(image.get("RootDeviceName"), {}).get("VolumeSize", 0))
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """Bare metal takes many minutes to boot, so it has to be asked for."""
+    return fnmatchcase(name, pattern) and ("metal" in pattern or "metal" not in name)
+
+
+def _instance_type(entry: Reply) -> InstanceType:
+    memory = entry["MemoryInfo"]["SizeInMiB"]
+    kind = InstanceType(
+        name=entry["InstanceType"],
+        cpus=entry["VCpuInfo"]["DefaultVCpus"],
+        memory_mb=memory,
+        usable_memory_mb=usable_memory_mb(memory),
+        markets=frozenset(market for market in Market if market.value in entry["SupportedUsageClasses"]),
+    )
+    for gpu in entry.get("GpuInfo", {}).get("Gpus", ()):
+        if gpu["Manufacturer"] == "NVIDIA":
+            return replace(
+                kind,
+                gpus=gpu["Count"],
+                gpu_name=gpu["Name"],
+                gpu_memory_mb=gpu["MemoryInfo"]["SizeInMiB"],
+                gpu_capability=_CAPABILITIES.get(gpu["Name"], 0.0),
+            )
+    return kind

@@ -1,0 +1,184 @@
+"""One broker's instances and launch templates."""
+
+import hashlib
+import io
+import json
+from collections.abc import Iterable
+
+from ec2e.aws import catalog as catalogs
+from ec2e.aws import fleet, template
+from ec2e.aws.bundle import agent_bundle
+from ec2e.aws.errors import DENIED, NO_SUCH_TEMPLATE, AwsFault, Stated, stated_by
+from ec2e.aws.prices import OnDemandPrices
+from ec2e.aws.s3 import Bucket
+from ec2e.aws.session import Account, Reply, Service
+from ec2e.protocol.failures import Cause, Failure
+from ec2e.protocol.fleet import Catalog, CloudInstance, Launch, Launched, Market, Pool
+from ec2e.protocol.names import BROKER_TAG, LAUNCH_TAG, ROUTE_TAG, Names
+from ec2e.settings import Route, Settings
+
+_MAX_IDS = 1000
+_NO_SUCH_INSTANCE = {"InvalidInstanceID.NotFound", "InvalidInstanceID.Malformed"}
+# AWS turned the call away before it looked at the token.
+_UNHEARD = (Cause.OUTAGE, Cause.THROTTLED, Cause.CREDENTIALS)
+
+
+class Ec2:
+    """Instances are in their route's region. The bucket stays in the broker's."""
+
+    def __init__(self, account: Account, settings: Settings) -> None:
+        self._account = account
+        self._settings = settings
+        self._names = Names(settings.broker_id)
+        self._bucket = Bucket(account, settings.bucket)
+        self._prices = OnDemandPrices(account)
+        self._services: dict[object, Service] = {}
+        self._templates: set[tuple[str, str]] = set()  # region and name of those known to exist
+        self._in_doubt: set[str] = set()  # tokens of launches whose outcome is unknown
+
+    def catalog(self, route: Route) -> Catalog:
+        knobs = stated_by(route)
+        return catalogs.resolve(self._service("ec2", knobs), self._service("ssm", knobs), self._prices, route)
+
+    def launch(self, route: Route, catalog: Catalog, launch: Launch, token: str) -> Launched:
+        """Raises Fault only when the outcome is unknown. Then call it again, with the same arguments."""
+        # An SDK retry could hide a try that launched behind one that was refused.
+        ec2 = self._service("ec2", stated_by(route), tries=1)
+        sent = False
+        try:
+            name = self._template(route, catalog, launch.room.disk_mb)
+            sent = True
+            reply = ec2.call(
+                "create_fleet", **fleet.request(self._names.broker, name, catalog, launch, token)
+            )
+            launched = fleet.outcome(ec2, reply, catalog, launch, token)
+            codes = {error["ErrorCode"] for error in reply.get("Errors", ())}
+        except AwsFault as error:
+            if (sent and error.maybe_done) or (token in self._in_doubt and error.failure.cause in _UNHEARD):
+                self._in_doubt.add(token)
+                raise
+            codes = {error.code}
+            launched = Launched(
+                (), error.failure, launch.pools if error.failure.cause is Cause.CAPACITY else ()
+            )
+        if codes & NO_SUCH_TEMPLATE:
+            self._templates.clear()
+        if "IdempotentParameterMismatch" in codes:
+            launched = self._launched_earlier(route.region, token)
+        self._in_doubt.discard(token)
+        return launched
+
+    def instances(self, region: str) -> list[CloudInstance]:
+        """EC2 also lists those that ended within about an hour."""
+        reservations = self._in(region).all(
+            "describe_instances", "Reservations", Filters=self._own(), PaginationConfig={"PageSize": 1000}
+        )
+        return [
+            _instance(entry, region) for reservation in reservations for entry in reservation["Instances"]
+        ]
+
+    def terminate(self, region: str, ids: Iterable[str]) -> None:
+        """If some cannot be terminated, the rest still are."""
+        wanted = list(ids)
+        batches = [wanted[start : start + _MAX_IDS] for start in range(0, len(wanted), _MAX_IDS)]
+        refused = None
+        while batches:
+            batch = batches.pop()
+            try:
+                self._in(region).call("terminate_instances", InstanceIds=batch)
+            except AwsFault as error:
+                # One id fails a whole call. An unknown one has no tag, so the policy may deny it too.
+                if error.code not in _NO_SUCH_INSTANCE | DENIED | {"OperationNotPermitted"}:
+                    raise
+                if half := len(batch) // 2:
+                    batches += [batch[:half], batch[half:]]
+                elif error.code not in _NO_SUCH_INSTANCE:
+                    refused = error
+        if refused:
+            raise refused
+
+    def console(self, region: str, id: str) -> str:
+        """Empty if EC2 has none."""
+        ec2 = self._in(region)
+        try:
+            try:
+                reply = ec2.call("get_console_output", InstanceId=id, Latest=True)
+            except AwsFault as error:
+                if error.code not in ("UnsupportedOperation", "IncorrectInstanceState"):
+                    raise
+                reply = ec2.call("get_console_output", InstanceId=id)  # only Nitro types have the latest
+        except AwsFault as error:
+            if error.code in _NO_SUCH_INSTANCE:
+                return ""
+            raise
+        return str(reply.get("Output") or "")
+
+    def delete_templates(self, region: str) -> None:
+        ec2 = self._in(region)
+        for found in ec2.all("describe_launch_templates", "LaunchTemplates", Filters=self._own()):
+            self._templates.discard((region, found["LaunchTemplateName"]))
+            try:
+                ec2.call("delete_launch_template", LaunchTemplateId=found["LaunchTemplateId"])
+            except AwsFault as error:
+                if error.code not in NO_SUCH_TEMPLATE:
+                    raise
+
+    def _template(self, route: Route, catalog: Catalog, scratch_mb: int) -> str:
+        bundle = agent_bundle()
+        contents = template.contents(self._settings, route, catalog, scratch_mb, bundle.sha256)
+        name = self._names.prefix + hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:20]
+        if (route.region, name) in self._templates:
+            return name
+        key = self._names.agent_bundle(bundle.sha256)
+        if not self._bucket.exists(key):
+            self._bucket.put(key, io.BytesIO(bundle.data))
+        try:
+            self._service("ec2", stated_by(route)).call(
+                "create_launch_template",
+                LaunchTemplateName=name,
+                LaunchTemplateData=contents,
+                TagSpecifications=[
+                    template.tag_specification("launch-template", {BROKER_TAG: self._names.broker})
+                ],
+            )
+        except AwsFault as error:
+            if error.code != "InvalidLaunchTemplateName.AlreadyExistsException":
+                raise
+        self._templates.add((route.region, name))
+        return name
+
+    def _launched_earlier(self, region: str, token: str) -> Launched:
+        """The token was used before the settings or the code changed, so only tags tell what it launched."""
+        found = tuple(instance for instance in self.instances(region) if instance.token == token)
+        return Launched(found, None if found else Failure(Cause.OUTAGE, f"launch {token} left no instance"))
+
+    def _own(self) -> list[Reply]:
+        return [{"Name": f"tag:{BROKER_TAG}", "Values": [self._names.broker]}]
+
+    def _in(self, region: str) -> Service:
+        knobs = (route.knob("REGION") for route in self._settings.routes.values() if route.region == region)
+        return self._service("ec2", {"REGION": Stated(next(knobs, "EC2E_REGION"), region)})
+
+    def _service(self, name: str, knobs: dict[str, Stated], **options: int) -> Service:
+        """Kept, because each remembers which calls have worked with those settings."""
+        key = (name, *knobs.values(), *options.items())
+        return self._services.setdefault(key, self._account.service(name, knobs, **options))
+
+
+def _instance(entry: Reply, region: str) -> CloudInstance:
+    tags = {tag["Key"]: tag["Value"] for tag in entry.get("Tags", ())}
+    state, reason = entry["State"]["Name"], entry.get("StateReason", {})
+    market = Market.SPOT if entry.get("InstanceLifecycle") == "spot" else Market.ON_DEMAND
+    return CloudInstance(
+        id=entry["InstanceId"],
+        region=region,
+        pool=Pool(entry["InstanceType"], entry["Placement"].get("AvailabilityZone", ""), market),
+        route=tags.get(ROUTE_TAG, ""),
+        token=tags.get(LAUNCH_TAG, ""),
+        image=entry["ImageId"],
+        launched=entry["LaunchTime"].timestamp(),
+        alive=state in ("pending", "running"),
+        stopped=state in ("stopping", "stopped"),
+        reclaimed=reason.get("Code") in ("Server.SpotInstanceTermination", "Server.SpotInstanceShutdown"),
+        state_reason=reason.get("Message", ""),
+    )

@@ -1,0 +1,68 @@
+"""What instances cost, in dollars an hour, for Linux with no licence."""
+
+import json
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from ec2e.aws.errors import Stated
+from ec2e.aws.session import Account, Service
+from ec2e.protocol.failures import Fault
+
+_PRICING_REGION = "us-east-1"  # one of the few that serve the API; it knows the others' prices
+_FRESH_SECONDS = 86400
+_PRODUCT = {
+    "capacitystatus": "Used",
+    "marketoption": "OnDemand",
+    "operatingSystem": "Linux",
+    "operation": "RunInstances",
+    "preInstalledSw": "NA",
+    "tenancy": "Shared",
+}
+
+
+class OnDemandPrices:
+    """A whole region takes about ten calls, so it is kept for a day, and for longer if AWS fails."""
+
+    def __init__(self, account: Account) -> None:
+        self._pricing = account.service("pricing", {"REGION": Stated("the Pricing API", _PRICING_REGION)})
+        self._known: dict[str, tuple[float, dict[str, float]]] = {}
+
+    def of(self, region: str) -> dict[str, float]:
+        expiry, prices = self._known.get(region, (0.0, {}))
+        if not prices or expiry < time.monotonic():
+            try:
+                prices = self._fetch(region)
+            except Fault:
+                if not prices:
+                    raise
+            else:
+                self._known[region] = (time.monotonic() + _FRESH_SECONDS, prices)
+        return prices
+
+    def _fetch(self, region: str) -> dict[str, float]:
+        wanted = _PRODUCT | {"regionCode": region}
+        filters = [{"Type": "TERM_MATCH", "Field": field, "Value": value} for field, value in wanted.items()]
+        products = self._pricing.all("get_products", "PriceList", ServiceCode="AmazonEC2", Filters=filters)
+        return {
+            product["product"]["attributes"]["instanceType"]: price
+            for product in map(json.loads, products)
+            for term in product["terms"].get("OnDemand", {}).values()
+            for dimension in term["priceDimensions"].values()
+            if (price := float(dimension["pricePerUnit"].get("USD", 0)))
+        }
+
+
+def spot_prices(ec2: Service, types: Sequence[str]) -> dict[str, dict[str, float]]:
+    """By type, then by zone."""
+    history = ec2.all(
+        "describe_spot_price_history",
+        "SpotPriceHistory",
+        InstanceTypes=list(types),
+        ProductDescriptions=["Linux/UNIX"],
+        StartTime=datetime.now(UTC),
+    )
+    prices: dict[str, dict[str, float]] = {}
+    for entry in sorted(history, key=lambda entry: entry["Timestamp"]):
+        prices.setdefault(entry["InstanceType"], {})[entry["AvailabilityZone"]] = float(entry["SpotPrice"])
+    return prices

@@ -1,0 +1,167 @@
+"""Credentials and clients, and the one path that every call takes."""
+
+import functools
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import botocore.session
+from botocore.config import Config
+from botocore.credentials import CredentialResolver, InstanceMetadataProvider
+from botocore.exceptions import ClientError
+from botocore.loaders import create_loader
+
+from ec2e.aws import errors
+from ec2e.aws.errors import AwsFault, Circumstances, Refusal, Stated
+from ec2e.aws.metadata import Metadata
+from ec2e.protocol.failures import Fault
+
+Reply = dict[str, Any]
+
+# Few tries: callers retry at their own pace, and a fault has to reach the job's ad promptly.
+_TRIES = 3
+_CONFIG = Config(
+    connect_timeout=3,
+    read_timeout=45,  # longer than a long poll
+    max_pool_connections=48,
+    tcp_keepalive=True,
+    response_checksum_validation="when_required",  # sandboxes carry their own SHA-256
+)
+_MODELS = create_loader()
+
+
+@functools.cache
+def _known_regions() -> frozenset[str]:
+    return frozenset(
+        name for part in _MODELS.load_data("partitions")["partitions"] for name in part["regions"]
+    )
+
+
+class _Unusable(Exception):
+    """No credentials could be had."""
+
+
+class _Login:
+    """The credentials as they were when it was first used, and the clients that sign with them."""
+
+    def __init__(self, metadata: Metadata | None) -> None:
+        self._session = botocore.session.Session()
+        self._session.register_component("data_loader", _MODELS)
+        if metadata:
+            provider = CredentialResolver([InstanceMetadataProvider(metadata)])
+            self._session.register_component("credential_provider", provider)
+        self._lock = threading.Lock()  # clients are safe to share between threads, but a session is not
+        self._credentials: Any = None
+        self._clients: dict[tuple[str, str, int], Any] = {}
+
+    def keys(self) -> Any:
+        try:
+            if self._credentials is None:
+                with self._lock:
+                    self._credentials = self._session.get_credentials()
+            keys = self._credentials and self._credentials.get_frozen_credentials()
+        except Fault:
+            raise
+        except Exception as error:
+            if isinstance(error, ClientError) or errors.refusal_of(error).outage:
+                raise
+            # Its text may quote a credentials file, or what a credential_process printed.
+            raise _Unusable(f"loading them failed with {type(error).__name__}") from None
+        if not keys:
+            raise _Unusable("none in the environment, the credentials file or an instance role")
+        return keys
+
+    def client(self, service: str, region: str, tries: int) -> Any:
+        self.keys()
+        key = (service, region, tries)
+        if key not in self._clients:
+            own = Config(
+                retries={"mode": "standard", "total_max_attempts": tries},
+                signature_version="s3v4" if service == "s3" else "v4",
+            )
+            with self._lock:
+                if key not in self._clients:
+                    self._clients[key] = self._session.create_client(
+                        service, region, config=_CONFIG.merge(own)
+                    )
+        return self._clients[key]
+
+
+class Account:
+    """Signs with the default credential chain, or with the instance role at `metadata_url` alone."""
+
+    def __init__(self, region: str, metadata_url: str | None = None) -> None:
+        self.region = region
+        self._metadata = Metadata(metadata_url) if metadata_url else None
+        self._login = _Login(self._metadata)
+        self.answered: set[str] = set()  # the regions that have accepted its credentials
+
+    def service(self, name: str, knobs: Mapping[str, Stated] | None = None, tries: int = _TRIES) -> "Service":
+        """`knobs` are the settings that an error may be blamed on. REGION among them decides the region."""
+        return Service(self, name, {"REGION": Stated("EC2E_REGION", self.region), **(knobs or {})}, tries)
+
+    def with_client(self, service: str, region: str, tries: int, act: Callable[[Any], Reply]) -> Reply:
+        """The SDK reads a credentials file once, so after a refusal it is read again."""
+        login = self._login
+        try:
+            return act(login.client(service, region, tries))
+        except _Unusable:
+            renewed = _Login(self._metadata)
+        except ClientError as error:
+            if errors.refusal_of(error).code not in errors.ABOUT_CREDENTIALS:
+                raise
+            renewed = _Login(self._metadata)
+            if renewed.keys() == login.keys():
+                raise
+        self._login = renewed
+        return act(renewed.client(service, region, tries))
+
+
+class Service:
+    """One AWS service in one region. Its calls raise AwsFault."""
+
+    def __init__(self, account: Account, name: str, knobs: Mapping[str, Stated], tries: int) -> None:
+        self._account = account
+        self._name = name
+        self._tries = tries
+        self._worked: set[str] = set()
+        self.knobs = knobs
+        self.region = knobs["REGION"].value
+
+    def call(self, operation: str, **params: Any) -> Reply:
+        return self.run(operation, lambda client: getattr(client, operation)(**params))
+
+    def all(self, operation: str, field: str, **params: Any) -> list[Any]:
+        """`field` of every page."""
+        pages = self.run(
+            operation, lambda client: client.get_paginator(operation).paginate(**params).build_full_result()
+        )
+        return list(pages.get(field, ()))
+
+    def run(self, operation: str, act: Callable[[Any], Reply]) -> Reply:
+        """`act` is given the client, and may be run twice."""
+        if not self.region:
+            raise self.knobs["REGION"].wrong("run ec2e setup")
+        try:
+            reply = self._account.with_client(self._name, self.region, self._tries, act)
+        except _Unusable as error:
+            raise self.fault(operation, Refusal("NoCredentials", str(error))) from None
+        except errors.SDK_ERRORS as error:
+            raise self.fault(operation, errors.refusal_of(error)) from None
+        self._account.answered.add(self.region)
+        # EC2 can deny a fleet's launches inside a reply that succeeds.
+        if not reply.get("Errors") or reply.get("Instances"):
+            self._worked.add(operation)
+        return reply
+
+    def fault(self, operation: str, refusal: Refusal) -> AwsFault:
+        """Also for the errors that come inside a successful reply."""
+        answered = self.region in self._account.answered
+        circumstances = Circumstances(
+            action=f"{self._name}:{operation.title().replace('_', '')}",
+            knobs=self.knobs,
+            region_exists=self.region in _known_regions() or bool(self._worked),
+            credentials_worked=answered,
+            action_worked=operation in self._worked,
+        )
+        return errors.classify(refusal, circumstances)

@@ -1,0 +1,100 @@
+"""SQS, as Queues."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ec2e.aws.errors import NO_SUCH_QUEUE, AwsFault, Refusal
+from ec2e.aws.session import Account, Reply
+from ec2e.protocol.messages import MAX_MESSAGE_BYTES
+from ec2e.protocol.ports import NoSuchQueue, Received
+
+ATTRIBUTES = {
+    "MessageRetentionPeriod": str(14 * 86400),  # the most: reports wait for a submit host that is down
+    "SqsManagedSseEnabled": "true",
+    "VisibilityTimeout": "30",  # how soon a message returns when its reader dies
+}
+_BATCH = 10
+_LONGEST_POLL = 20
+_ENTRY_TRIES = 3
+
+
+def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    batch: list[str] = []
+    total = 0
+    for text in texts:
+        size = len(text.encode())
+        if batch and (len(batch) == _BATCH or total + size > MAX_MESSAGE_BYTES):
+            yield batch
+            batch, total = [], 0
+        batch.append(text)
+        total += size
+    if batch:
+        yield batch
+
+
+class Sqs:
+    def __init__(self, account: Account) -> None:
+        self._sqs = account.service("sqs")
+        self._urls: dict[str, str] = {}
+
+    def create(self, name: str) -> None:
+        try:
+            self._urls[name] = self._sqs.call("create_queue", QueueName=name, Attributes=ATTRIBUTES)[
+                "QueueUrl"
+            ]
+        except AwsFault as error:
+            if error.code not in ("QueueAlreadyExists", "QueueNameExists"):  # with other attributes
+                raise
+
+    def delete(self, name: str) -> None:
+        with contextlib.suppress(NoSuchQueue):
+            self._call("delete_queue", name)
+        self._urls.pop(name, None)
+
+    def names(self, prefix: str) -> list[str]:
+        # Without a page size, SQS stops at 1,000 and does not say so.
+        urls = self._sqs.all(
+            "list_queues", "QueueUrls", QueueNamePrefix=prefix, PaginationConfig={"PageSize": 1000}
+        )
+        return sorted(url.rpartition("/")[2] for url in urls)
+
+    def send(self, name: str, bodies: Iterable[str]) -> None:
+        for batch in _batches(bodies):
+            self._call_batch("send_message_batch", name, "MessageBody", batch)
+
+    def receive(self, name: str, wait: int) -> list[Received]:
+        reply = self._call(
+            "receive_message", name, MaxNumberOfMessages=_BATCH, WaitTimeSeconds=min(wait, _LONGEST_POLL)
+        )
+        return [Received(message["Body"], message["ReceiptHandle"]) for message in reply.get("Messages", ())]
+
+    def acknowledge(self, name: str, receipts: Iterable[str]) -> None:
+        for batch in _batches(receipts):
+            self._call_batch("delete_message_batch", name, "ReceiptHandle", batch)
+
+    def _call(self, operation: str, name: str, **params: Any) -> Reply:
+        try:
+            url = self._urls.get(name) or self._sqs.call("get_queue_url", QueueName=name)["QueueUrl"]
+            self._urls[name] = url
+            return self._sqs.call(operation, QueueUrl=url, **params)
+        except AwsFault as error:
+            if error.code in NO_SUCH_QUEUE:
+                self._urls.pop(name, None)
+                raise NoSuchQueue(name) from None
+            raise
+
+    def _call_batch(self, operation: str, name: str, field: str, texts: list[str]) -> None:
+        """Entries fail inside a reply that succeeds, where the SDK does not retry them."""
+        entries = [{"Id": str(index), field: text} for index, text in enumerate(texts)]
+        for _ in range(_ENTRY_TRIES):
+            reply = self._call(operation, name, Entries=entries)
+            # A stale receipt only means that the message may come again.
+            failed = {f["Id"]: f for f in reply.get("Failed", ()) if f["Code"] != "ReceiptHandleIsInvalid"}
+            entries = [entry for entry in entries if entry["Id"] in failed]
+            if not entries:
+                return
+        first = failed[entries[0]["Id"]]
+        raise self._sqs.fault(
+            operation, Refusal(first["Code"], first.get("Message", ""), not first["SenderFault"])
+        )

@@ -1,0 +1,81 @@
+"""What goes in a launch template."""
+
+import base64
+import math
+import string
+
+from ec2e import shipped
+from ec2e.aws.session import Reply
+from ec2e.protocol.fleet import Catalog
+from ec2e.protocol.messages import BOOT_MARK, Boot, encode
+from ec2e.protocol.names import BROKER_TAG, Names
+from ec2e.settings import Route, Settings
+
+_CACHE_MB = 4096  # the agent's, for shared inputs
+_PROVISIONING_MB = 3072
+_FILE_SYSTEM_SHARE = 1.075  # inodes, the journal and root's reserve
+_LARGEST_VOLUME_GB = 16384
+
+
+class _Script(string.Template):
+    delimiter = "@"
+
+
+def tag_specification(resource: str, tags: dict[str, str]) -> Reply:
+    return {"ResourceType": resource, "Tags": [{"Key": key, "Value": value} for key, value in tags.items()]}
+
+
+def user_data(settings: Settings, route: Route, bundle_sha256: str) -> str:
+    """The knobs' patterns allow nothing that a shell would interpret."""
+    boot = Boot(
+        broker=settings.broker_id,
+        region=settings.region,
+        bucket=settings.bucket,
+        idle_timeout=route.idle_timeout,
+        max_lifetime=route.max_lifetime,
+        max_runtime=route.max_runtime,
+        heartbeat_interval=min(60, route.heartbeat_timeout / 4),
+        boot_timeout=route.boot_timeout,
+    )
+    return _Script((shipped.AMI / "user-data.sh").read_text()).substitute(
+        boot_line=BOOT_MARK + encode(boot),
+        boot_timeout=route.boot_timeout,
+        region=settings.region,
+        bucket=settings.bucket,
+        key=Names(settings.broker_id).agent_bundle(bundle_sha256),
+        sha256=bundle_sha256,
+    )
+
+
+def root_gb(image_gb: int, scratch_mb: int) -> int:
+    added = math.ceil((_CACHE_MB + _PROVISIONING_MB + scratch_mb) * _FILE_SYSTEM_SHARE / 1024)
+    return min(image_gb + added, _LARGEST_VOLUME_GB)
+
+
+def contents(
+    settings: Settings, route: Route, catalog: Catalog, scratch_mb: int, bundle_sha256: str
+) -> Reply:
+    profile = route.instance_profile
+    disk = {
+        "VolumeType": "gp3",
+        "VolumeSize": root_gb(catalog.image_gb, scratch_mb),
+        "Encrypted": True,
+        "DeleteOnTermination": True,
+    }
+    groups = {"SecurityGroupIds": list(route.security_groups)} if route.security_groups else {}
+    return groups | {
+        "ImageId": catalog.image,
+        "UserData": base64.b64encode(user_data(settings, route, bundle_sha256).encode()).decode(),
+        "IamInstanceProfile": {"Arn" if profile.startswith("arn:") else "Name": profile},
+        "MetadataOptions": {
+            "HttpEndpoint": "enabled",
+            "HttpTokens": "required",
+            "HttpPutResponseHopLimit": 1,
+        },
+        "InstanceInitiatedShutdownBehavior": "terminate",
+        "BlockDeviceMappings": [{"DeviceName": catalog.root_device, "Ebs": disk}],
+        "TagSpecifications": [
+            tag_specification(resource, {BROKER_TAG: settings.broker_id})
+            for resource in ("instance", "volume")
+        ],
+    }
