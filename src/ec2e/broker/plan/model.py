@@ -55,6 +55,7 @@ class Offer(Struct, frozen=True):
     avoid: frozenset[Pool]  # lately had no capacity
     markets: tuple[Market, ...]  # the route's, less those that are resting on a quota
     max_launch: int | None  # new instances now: 0 during a back-off, 1 for a probe
+    max_cpus: int | None = None  # new vCPUs now, where a quota is known to be near
 
 
 class Situation(Struct, frozen=True):
@@ -64,8 +65,7 @@ class Situation(Struct, frozen=True):
     placed: Mapping[tuple[str, str], int]  # jobs on instances, by route and owner
     spent: Mapping[tuple[str, str], float]  # this month's dollars, likewise; owner "" is boot and idle time
     turnover: Mapping[str, int]  # jobs that ended in the last two seconds, by route
-    run_seconds: Mapping[Group, float] = {}  # how long a job holds its slot, where some have ended
-    boot_seconds: float = 60.0  # from a launch to the instance's hello
+    last_served: Mapping[str, float] = {}  # when each owner last had a job placed; it settles ties
 
 
 class WaitKind(enum.Enum):

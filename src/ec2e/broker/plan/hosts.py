@@ -1,0 +1,100 @@
+"""Room on the instances that a route has, or is about to have."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ec2e.broker.plan.menu import Menu
+from ec2e.broker.plan.model import Host, HostState
+from ec2e.protocol.fleet import Market
+from ec2e.protocol.source import Shape
+from ec2e.protocol.work import Resources
+
+
+@dataclass(slots=True)
+class _Vacancy:
+    """What is still free on a host. A reservation takes it below zero."""
+
+    host: Host
+    cpus: int
+    memory_mb: int
+    disk_mb: int
+    gpus: int
+
+    def take(self, need: Resources) -> None:
+        self.cpus -= need.cpus or 1
+        self.memory_mb -= need.memory_mb
+        self.disk_mb -= need.disk_mb
+        self.gpus -= need.gpus
+
+    def shortfall(self, need: Resources) -> float:
+        """The part of the job that does not fit yet, in the resource that is scarcest."""
+        wanted = (need.cpus, need.memory_mb, need.disk_mb, need.gpus)
+        free = (self.cpus, self.memory_mb, self.disk_mb, self.gpus)
+        return max((1 - has / wants for wants, has in zip(wanted, free, strict=True) if wants), default=0.0)
+
+
+def _packing_order(host: Host) -> tuple[bool, bool, bool, int, int, str]:
+    """The fullest first, so that the spare ones go idle; on-demand is kept for jobs that insist on it."""
+    on_demand = host.market is Market.ON_DEMAND
+    return host.state is not HostState.UP, host.idle, on_demand, host.free.cpus, host.free.memory_mb, host.id
+
+
+class Hosts:
+    def __init__(self, hosts: Sequence[Host], menu: Menu, needs: Sequence[Resources]) -> None:
+        """`hosts` are the route's open ones, and `needs` those of its waiting jobs."""
+        self._hosts = hosts
+        self._menu = menu
+        cpus, memory = min(n.cpus or 1 for n in needs), min(n.memory_mb for n in needs)
+        useful = [host for host in hosts if host.free.cpus >= cpus and host.free.memory_mb >= memory]
+        self._vacancies = [
+            _Vacancy(host, host.free.cpus, host.free.memory_mb, host.free.disk_mb, host.free.gpus)
+            for host in sorted(useful, key=_packing_order)
+        ]
+        self._searches: dict[Shape, Iterator[Host]] = {}
+        self._kinds: list[Host] | None = None
+
+    def seat(self, shape: Shape) -> Host | None:
+        """Takes room for one job."""
+        search = self._searches.get(shape)
+        if search is None:
+            search = self._searches[shape] = self._search(shape)
+        return next(search, None)
+
+    def could_fit(self, shape: Shape) -> bool:
+        """Whether some host would take the job, once empty."""
+        if self._kinds is None:
+            self._kinds = list({(h.type, h.types, h.market, h.room): h for h in self._hosts}.values())
+        return any(self._suits(host, shape) for host in self._kinds)
+
+    def reserve(self, shape: Shape) -> bool:
+        """Keeps later jobs out of the room that is closest to being enough, if there is any to keep."""
+        suited = (v for v in self._vacancies if v.cpus > 0 and self._suits(v.host, shape))
+        closest = min(suited, key=lambda vacancy: vacancy.shortfall(shape.need), default=None)
+        if closest:
+            closest.take(shape.need)
+        return closest is not None
+
+    def close(self, host: Host) -> None:
+        for vacancy in self._vacancies:
+            if vacancy.host is host:
+                vacancy.cpus = 0
+
+    def _search(self, shape: Shape) -> Iterator[Host]:
+        # Room only shrinks during a pass, so a host that has been passed over needs no second look.
+        need = shape.need
+        cpus, memory, disk, gpus = need.cpus or 1, need.memory_mb, need.disk_mb, need.gpus
+        for v in self._vacancies:
+            if v.cpus >= cpus and v.memory_mb >= memory and self._suits(v.host, shape):
+                while v.cpus >= cpus and v.memory_mb >= memory and v.disk_mb >= disk and v.gpus >= gpus:
+                    v.take(need)
+                    yield v.host
+
+    def _suits(self, host: Host, shape: Shape) -> bool:
+        return (
+            shape.need.fits_in(host.room)
+            and (host.market is Market.ON_DEMAND or not shape.on_demand)
+            and (
+                shape.types is None or (host.type in shape.types if host.type else host.types <= shape.types)
+            )
+            and not (host.room.gpus and self._menu.shuns_gpus(shape))
+        )

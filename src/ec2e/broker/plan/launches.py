@@ -1,0 +1,165 @@
+"""New instances for the jobs that no host has room for, within the limits."""
+
+import math
+from collections import Counter, defaultdict, deque
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from ec2e.broker.plan.limits import Allowance, Scope
+from ec2e.broker.plan.menu import Menu, Option
+from ec2e.broker.plan.model import Readiness, Wait, WaitKind
+from ec2e.broker.plan.sizing import Demand, Draft, size
+from ec2e.broker.plan.turns import Lane
+from ec2e.protocol.fleet import MAX_SCRATCH_MB, Launch, Market
+from ec2e.protocol.work import Resources
+
+# What one pass takes on. The next pass carries on from there.
+MAX_DEMANDS = 4096
+MAX_DRAFTS = 128
+MAX_CALLS = 4
+
+MAX_TYPES = 60
+# How much dearer a stand-in may be. Spot gets more, since its capacity comes from variety.
+SPREAD = {Market.SPOT: 1.5, Market.ON_DEMAND: 1.2}
+
+MIN_SCRATCH_MB = 16 * 1024
+SCRATCH_MB_PER_CPU = 2 * 1024
+SCRATCH_HEADROOM = 1.1  # for the file system's own use
+
+NEXT_PASS = Wait(WaitKind.BOOTING, "Waiting for an instance to start")
+
+
+class Launches:
+    """Admits jobs in their fair order while the limits might stretch to them, then packs them exactly."""
+
+    def __init__(self, allowance: Allowance, menus: Mapping[str, Menu]) -> None:
+        self._allowance = allowance
+        self._menus = menus
+        self._demands: deque[Demand] = deque()
+        # Lower bounds on what the admitted jobs will take: dollars an hour, and instances.
+        self._worth: defaultdict[Scope, float] = defaultdict(float)
+        self._bulk: defaultdict[Scope, float] = defaultdict(float)
+        self._drafted: Counter[str] = Counter()
+        self._drafted_cpus: Counter[str] = Counter()
+        self._barred: dict[Scope, Wait] = {}
+
+    def admit(self, lane: Lane) -> Wait | None:
+        """Takes on the lane's next job, or says why not."""
+        route, shape = lane.group.route, lane.group.shape
+        menu, scopes = self._menus[route], self._allowance.scopes[route]
+        cheapest = menu.cheapest(shape)
+        if isinstance(cheapest, Wait):
+            return cheapest
+        if refusal := self._refusal(route, cheapest):
+            return refusal
+        choice = menu.choice(shape, cheapest.market)
+        for scope in scopes:
+            if scope in self._barred:
+                return self._barred[scope]
+            if self._bulk[scope] + choice.bulk / 2 > scope.instances:
+                return scope.full("MAX_INSTANCES")
+            if self._worth[scope] + choice.worth > scope.dollars:
+                return scope.full("MAX_HOURLY_COST")
+        if len(self._demands) >= MAX_DEMANDS:
+            return NEXT_PASS
+        for scope in scopes:
+            self._worth[scope] += choice.worth
+            self._bulk[scope] += choice.bulk
+        self._demands.append(Demand(lane, choice))
+        return None
+
+    def bar(self, scope: Scope, why: Wait) -> None:
+        """Admits no more there: what the limit frees is being saved for an earlier job."""
+        self._barred[scope] = why
+
+    def pack(self) -> list[Launch]:
+        """The calls to make. Jobs that turn out to have no room go back to their lanes."""
+        counts: Counter[Launch] = Counter()
+        refused: dict[Lane, Wait] = {}
+        while self._demands:
+            lane = self._demands[0].lane
+            draft = refused.get(lane) or self._draft(self._demands[0])
+            if isinstance(draft, Wait):
+                lane.blocked = refused[lane] = draft
+                lane.taken -= 1
+                self._drop([self._demands[0]])
+                continue
+            launch = self._reserve(lane.group.route, draft)
+            self._drop(draft.jobs)
+            if any(job.lane.readiness is Readiness.READY for job in draft.jobs):
+                counts[launch] += 1
+        return [replace(launch, count=count) for launch, count in counts.items()][:MAX_CALLS]
+
+    def _refusal(self, route: str, option: Option) -> Wait | None:
+        if refusal := self._allowance.refusal(route, option.price):
+            return refusal
+        offer = self._menus[route].offer
+        if offer.max_launch is not None and self._drafted[route] >= offer.max_launch:
+            return NEXT_PASS if offer.max_launch else self._menus[route].no_capacity()
+        if offer.max_cpus is not None and self._drafted_cpus[route] + option.room.cpus > offer.max_cpus:
+            return self._menus[route].no_capacity()
+        return None
+
+    def _draft(self, first: Demand) -> Draft | Wait:
+        route = first.lane.group.route
+        fitting = [option for option in self._menus[route].options if option in first.choice.options]
+        if refusal := self._refusal(route, fitting[0]):
+            return refusal
+        if self._drafted.total() >= MAX_DRAFTS:
+            return NEXT_PASS
+        dollars, cpus = self._left(route)
+        options = [option for option in fitting if option.price <= dollars and option.room.cpus <= cpus]
+        # Aim to use half of the instances that are left, which keeps some for work that comes later.
+        scopes = self._allowance.scopes[route]
+        share = max(self._worth[scope] / max(1.0, scope.instances / 2) for scope in scopes)
+        draft = size(self._demands, options, share)
+        while len(draft.jobs) > 1 and _disk_mb(draft) * SCRATCH_HEADROOM > MAX_SCRATCH_MB:
+            draft = size(draft.jobs[:-1], options, share)
+        return draft
+
+    def _left(self, route: str) -> tuple[float, float]:
+        """Dollars an hour, and vCPUs."""
+        most = self._menus[route].offer.max_cpus
+        dollars = min(scope.dollars for scope in self._allowance.scopes[route])
+        return dollars, math.inf if most is None else most - self._drafted_cpus[route]
+
+    def _reserve(self, route: str, draft: Draft) -> Launch:
+        """Offers every type that would do as well at a similar price, and sets aside the dearest."""
+        chosen = draft.option
+        dollars, cpus = self._left(route)
+        ceiling = min(dollars, chosen.price * SPREAD[chosen.market])
+        stand_ins = [
+            option
+            for option in self._menus[route].options
+            if option is not chosen
+            and option in draft.suitable
+            and option.price <= ceiling
+            and option.room.cpus <= cpus
+            and chosen.room.fits_in(option.room)
+        ]
+        options = [chosen, *stand_ins][:MAX_TYPES]
+        pools = {pool: price for o in options for pool, price in o.pools.items() if (price or 0.0) <= dollars}
+        known = [price for price in pools.values() if price is not None]
+        for scope in self._allowance.scopes[route]:
+            scope.charge(1, max(known, default=0.0))
+        self._drafted[route] += 1
+        self._drafted_cpus[route] += max(option.room.cpus for option in options)
+        room = replace(chosen.room, disk_mb=_scratch_mb(_disk_mb(draft), chosen.room))
+        return Launch(route, tuple(pools), 1, room, max(known) if len(known) == len(pools) else None)
+
+    def _drop(self, jobs: list[Demand]) -> None:
+        for job in jobs:
+            self._demands.remove(job)
+            for scope in self._allowance.scopes[job.lane.group.route]:
+                self._worth[scope] -= job.choice.worth
+
+
+def _disk_mb(draft: Draft) -> int:
+    return sum(job.lane.group.shape.need.disk_mb for job in draft.jobs)
+
+
+def _scratch_mb(requested: int, room: Resources) -> int:
+    """A power of two, since each size needs its own launch template."""
+    wanted = max(math.ceil(requested * SCRATCH_HEADROOM), MIN_SCRATCH_MB, SCRATCH_MB_PER_CPU * room.cpus)
+    return min(1 << (wanted - 1).bit_length(), MAX_SCRATCH_MB)

@@ -1,0 +1,124 @@
+"""Which instance types a route could launch for a job, in which market, and at what price."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from ec2e.broker.plan.model import Offer, Wait, WaitKind
+from ec2e.broker.plan.prices import price_of
+from ec2e.protocol.fleet import InstanceType, Market, Pool
+from ec2e.protocol.source import Shape
+from ec2e.protocol.work import Resources
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Option:
+    """One type in one market."""
+
+    type: InstanceType
+    market: Market
+    room: Resources
+    pools: dict[Pool, float | None]  # those that may be used, with their prices
+    price: float  # of the cheapest; with no money limit it may be a guess
+
+    def holds(self, need: Resources) -> int:
+        """How many such jobs it runs at once."""
+        room = self.room
+        most = min(room.cpus // max(1, need.cpus), room.memory_mb // max(1, need.memory_mb))
+        return min(most, room.gpus // need.gpus) if need.gpus else most
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """The options for one shape. They share a market."""
+
+    options: frozenset[Option]
+    worth: float  # dollars an hour for one job, on the option that suits it best, when that is full
+    bulk: float  # the part of the largest option that one job takes
+
+
+def _guess(kind: InstanceType) -> float:
+    """Ranks types that have no price, roughly as on-demand prices do."""
+    return 0.03 * kind.cpus + 0.004 * kind.memory_mb / 1024 + 0.5 * kind.gpus
+
+
+def _fits(shape: Shape, kind: InstanceType) -> bool:
+    return (shape.types is None or kind.name in shape.types) and shape.need.fits_in(kind.room())
+
+
+class Menu:
+    """Works each thing out when first asked, since most passes ask for little."""
+
+    def __init__(self, offer: Offer, money_limit: str | None) -> None:
+        self.offer = offer
+        self._money_limit = money_limit
+        self._shuns: dict[Shape, bool] = {}
+        self._cheapest: dict[Shape, Option | Wait] = {}
+        self._choices: dict[Shape, Choice] = {}
+
+    @cached_property
+    def options(self) -> list[Option]:
+        """Cheapest first, and at one price in the route's order of markets."""
+        offer, found = self.offer, []
+        for market in offer.markets:
+            for kind in offer.catalog.types:
+                pools = (Pool(kind.name, zone, market) for zone in sorted(offer.catalog.subnets))
+                prices = {pool: price_of(kind, pool) for pool in pools if pool not in offer.avoid}
+                if self._money_limit:
+                    prices = {pool: price for pool, price in prices.items() if price is not None}
+                if prices and market in kind.markets:
+                    least = min((p for p in prices.values() if p is not None), default=_guess(kind))
+                    found.append(Option(kind, market, kind.room(), prices, least))
+        return sorted(found, key=lambda o: (o.price, offer.markets.index(o.market), o.type.name))
+
+    def shuns_gpus(self, shape: Shape) -> bool:
+        """A job that can do without a GPU instance neither launches one nor keeps one alive."""
+        if shape not in self._shuns:
+            self._shuns[shape] = any(not t.gpus and _fits(shape, t) for t in self.offer.catalog.types)
+        return self._shuns[shape]
+
+    def cheapest(self, shape: Shape) -> Option | Wait:
+        """For one job alone. So spot gives way once all that is left of it is dearer than on-demand."""
+        if shape not in self._cheapest:
+            self._cheapest[shape] = next(self._fitting(shape), None) or self._why_none(shape)
+        return self._cheapest[shape]
+
+    def choice(self, shape: Shape, market: Market) -> Choice:
+        """`market` is that of the shape's cheapest option."""
+        if shape not in self._choices:
+            held = {o: o.holds(shape.need) for o in self._fitting(shape) if o.market is market}
+            worth = min(option.price / jobs for option, jobs in held.items())
+            self._choices[shape] = Choice(frozenset(held), worth, 1 / max(held.values()))
+        return self._choices[shape]
+
+    def no_capacity(self) -> Wait:
+        route = self.offer.route
+        types = f"{route.knob('INSTANCE_TYPES')} = {' '.join(route.instance_types)}"
+        return Wait(WaitKind.NO_CAPACITY, f"Waiting for EC2 to have capacity or quota for one of {types}")
+
+    def _fitting(self, shape: Shape) -> Iterator[Option]:
+        for option in self.options:
+            if (
+                shape.need.fits_in(option.room)
+                and (shape.types is None or option.type.name in shape.types)
+                and (option.market is Market.ON_DEMAND or not shape.on_demand)
+                and not (option.room.gpus and self.shuns_gpus(shape))
+            ):
+                yield option
+
+    def _why_none(self, shape: Shape) -> Wait:
+        route, catalog = self.offer.route, self.offer.catalog
+        if shape.on_demand and Market.ON_DEMAND not in route.market:
+            text = f"The job insists on an on-demand instance, but {route.knob('MARKET')} = spot"
+            return Wait(WaitKind.NO_CAPACITY, text)
+        kinds = [t for t in catalog.types if _fits(shape, t) and not (t.gpus and self.shuns_gpus(shape))]
+        spot = Market.SPOT in route.market and not shape.on_demand
+        priced = any(t.on_demand_price is not None or (spot and t.spot_prices) for t in kinds)
+        if self._money_limit and kinds and not priced:
+            cause = f" ({catalog.price_problem})" if catalog.price_problem else ""
+            return Wait(
+                WaitKind.NO_PRICE,
+                f"No price is known for an instance type that fits the job{cause}, and {self._money_limit} "
+                f"needs one: state prices in {route.knob('PRICES')}",
+            )
+        return self.no_capacity()

@@ -1,0 +1,134 @@
+"""One pass: goes through the waiting jobs in their fair order, and finds each the best room there is.
+
+That is a host that is up, then one that is starting, then a new instance. A group is dropped at its first
+job that gets none, so a pass costs what there is room for, however many jobs wait.
+"""
+
+from collections import defaultdict
+
+from ec2e.broker.plan.hosts import Hosts
+from ec2e.broker.plan.launches import NEXT_PASS, Launches
+from ec2e.broker.plan.limits import Allowance, Scope
+from ec2e.broker.plan.menu import Menu
+from ec2e.broker.plan.model import Group, Host, HostState, Plan, Readiness, Situation, Wait, WaitKind
+from ec2e.broker.plan.queue import Entry, Queue
+from ec2e.broker.plan.retire import make_way
+from ec2e.broker.plan.turns import Lane, Turns
+from ec2e.protocol.work import JobId, Resources
+
+# Each one leaves room unused, and costs a look at every host.
+MAX_RESERVATIONS = 8
+
+_STAGING = Wait(WaitKind.STAGING, "Sending the job's input to S3")
+
+
+def plan(queue: Queue, situation: Situation) -> Plan:
+    lanes = [Lane(*lane) for lane in queue.lanes() if lane[0].route in situation.offers]
+    return _Pass(lanes, situation).run()
+
+
+class _Pass:
+    def __init__(self, lanes: list[Lane], situation: Situation) -> None:
+        self._lanes = lanes
+        self._situation = situation
+        self._allowance = Allowance(situation)
+        self._turns = Turns(situation)
+        needs: defaultdict[str, list[Resources]] = defaultdict(list)
+        for lane in lanes:
+            needs[lane.group.route].append(lane.group.shape.need)
+        open_hosts: defaultdict[str, list[Host]] = defaultdict(list)
+        for host in situation.hosts:
+            if host.state is not HostState.CLOSED:
+                open_hosts[host.route].append(host)
+        self._menus: dict[str, Menu] = {}
+        self._hosts: dict[str, Hosts] = {}
+        for route in needs:
+            own, site = self._allowance.scopes[route]
+            self._menus[route] = Menu(situation.offers[route], own.money_limit() or site.money_limit())
+            self._hosts[route] = Hosts(open_hosts[route], self._menus[route], needs[route])
+        self._launches = Launches(self._allowance, self._menus)
+        self._place: list[tuple[JobId, str]] = []
+        self._retire: list[str] = []
+        self._waits: dict[Group, Wait] = {}
+        self._promised: set[str] = set()  # hosts that have been given a job
+        self._reservers: set[str] = set()  # owners
+        self._contested: set[Scope] = set()  # an earlier job is waiting for what these free
+
+    def run(self) -> Plan:
+        for lane in self._lanes:
+            lane.blocked = self._allowance.over_budget(lane.group)
+        funded = [lane for lane in self._lanes if not lane.blocked]
+        for lane in self._turns.over(funded):
+            lane.blocked = self._seat(lane)
+        launch = self._launches.pack()
+        self._stage_ahead([lane for lane in funded if lane.blocked and lane.blocked is not NEXT_PASS])
+        claim: list[Entry] = []
+        release: list[Entry] = []
+        for lane in self._lanes:
+            if lane.readiness is Readiness.UNCLAIMED:
+                claim += lane.entries[: lane.taken]
+            elif lane.blocked is not NEXT_PASS:
+                release += lane.entries[lane.taken :]
+            if lane.blocked:
+                self._waits[lane.group] = lane.blocked
+        claimed, released = ([job for _, job in sorted(entries)] for entries in (claim, release))
+        return Plan(self._place, claimed, released, launch, self._retire, self._waits)
+
+    def _seat(self, lane: Lane) -> Wait | None:
+        """Finds room for the lane's next job, or says why there is none."""
+        group = lane.group
+        own, site = self._allowance.scopes[group.route]
+        if own.jobs < 1 or site.jobs < 1:
+            return (own if own.jobs < 1 else site).full("MAX_JOBS")
+        if host := self._hosts[group.route].seat(group.shape):
+            self._promised.add(host.id)
+            if host.state is not HostState.UP:
+                self._waits[group] = NEXT_PASS
+            elif lane.readiness is Readiness.READY:
+                self._place.append((lane.entries[lane.taken][1], host.id))
+            else:
+                self._waits.setdefault(group, _STAGING)
+        elif refusal := self._launches.admit(lane):
+            if refusal is not NEXT_PASS:
+                self._prevent_starvation(lane, refusal)
+            return refusal
+        else:
+            self._waits[group] = NEXT_PASS
+        own.jobs -= 1
+        site.jobs -= 1
+        lane.taken += 1
+        return None
+
+    def _prevent_starvation(self, lane: Lane, refusal: Wait) -> None:
+        """Keeps later, smaller jobs from taking each bit of room as it comes free."""
+        group, hosts = lane.group, self._hosts[lane.group.route]
+        scopes = self._allowance.scopes[group.route]
+        cheapest = self._menus[group.route].cheapest(group.shape)
+        price = None if isinstance(cheapest, Wait) else cheapest.price
+        binding = [] if price is None else [scope for scope in scopes if not scope.allows(price)]
+        if hosts.could_fit(group.shape):
+            if group.owner not in self._reservers and len(self._reservers) < MAX_RESERVATIONS:
+                self._reservers.add(group.owner)
+                lane.reserving = hosts.reserve(group.shape)
+        elif price is not None and binding and self._contested.isdisjoint(binding):
+            # Draining for a job that is not first in line would only hand the room to another.
+            leaving = make_way(self._situation.hosts, scopes, price, self._promised)
+            if leaving is None:
+                return
+            for host in leaving:
+                self._retire.append(host.id)
+                self._promised.add(host.id)
+                if host.route in self._hosts:
+                    self._hosts[host.route].close(host)
+            for scope in binding:
+                self._launches.bar(scope, refusal)
+        self._contested.update(binding)
+
+    def _stage_ahead(self, lanes: list[Lane]) -> None:
+        """Claims as many more jobs as have just ended, so that they are ready when the next ones end."""
+        ahead = dict(self._situation.turnover)
+        for lane in self._turns.over(lane for lane in lanes if ahead.get(lane.group.route)):
+            route = lane.group.route
+            if ahead[route] and self._hosts[route].could_fit(lane.group.shape):
+                ahead[route] -= 1
+                lane.taken += 1
