@@ -1,0 +1,67 @@
+"""`python -m ec2e.agent`. However it ends, the instance powers off."""
+
+import contextlib
+import logging
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from ec2e import __version__
+from ec2e.agent.logs import AGENT_LOG
+from ec2e.agent.startd import Startd
+from ec2e.condor import config as condor_config
+from ec2e.loop import log_to
+from ec2e.protocol.failures import Cause, Fault, fault
+from ec2e.protocol.messages import BadMessage
+from ec2e.settings import AgentSettings, load_agent
+
+log = logging.getLogger("ec2e.agent")
+
+
+def run(settings: AgentSettings, config: Mapping[str, str]) -> None:
+    if not config.get("WORKER_HOOK_FETCH_WORK") or not config.get("EC2E_HOOKS"):
+        raise fault(Cause.BOOT, "HTCondor's configuration lacks 50-ec2e-worker.conf or EC2E_HOOKS")
+    os.umask(0o022)
+    log_to(os.path.join(config["LOG"], AGENT_LOG))
+    log.info("EC2E agent %s", __version__)
+    home = Path(settings.agent_dir)
+    home.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        startd = Startd(config, home)
+        stack.callback(startd.kill)
+        # Imported late, so that the startd boots while boto3 loads.
+        from ec2e.agent.daemon import serve
+
+        if failure := serve(settings, config, startd):
+            raise Fault(failure)
+
+
+def main() -> int:
+    # The console is all that the broker can read of an instance that never said hello.
+    console = logging.StreamHandler()
+    console.setLevel(logging.WARNING)
+    console.setFormatter(logging.Formatter("ec2e agent: %(message)s"))
+    log.addHandler(console)
+    # A configuration that cannot be read names no way to power off. That is left to the image's backstop.
+    config = condor_config.read()
+    settings = load_agent(config)
+    try:
+        run(settings, config)
+    except Fault as error:
+        log.error("%s", error.failure.detail)
+    except (BadMessage, OSError) as error:
+        log.error("cannot start: %s", error)
+    except Exception:
+        log.exception("failed unexpectedly")
+    else:
+        return 0
+    finally:
+        log.info("powering off")
+        subprocess.run(settings.poweroff_command)
+    return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,49 @@
+"""The accounts that jobs run as."""
+
+import os
+import pwd
+import subprocess
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ec2e.protocol.failures import Cause, fault
+
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+class Account(NamedTuple):
+    name: str
+    uid: int
+    gid: int
+
+    @property
+    def dedicated(self) -> bool:
+        """Whatever it owns belongs to one job. Without root, jobs share the agent's own account."""
+        return self.uid != os.getuid()
+
+    def run(
+        self, command: Sequence[str], environment: Mapping[str, str] = {}, timeout: float | None = None
+    ) -> subprocess.CompletedProcess[str]:
+        return subprocess.run(
+            command,
+            user=self.uid,
+            group=self.gid if self.dedicated else None,
+            extra_groups=[] if self.dedicated else None,
+            cwd="/",
+            env={"PATH": SYSTEM_PATH, **environment},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=timeout,
+        )
+
+
+def account(name: str) -> Account:
+    """The named account, or the agent's own when it is not root."""
+    try:
+        entry = pwd.getpwuid(os.getuid()) if os.getuid() else pwd.getpwnam(name)
+    except KeyError:
+        raise fault(Cause.BOOT, f"the image has no account {name}") from None
+    if entry.pw_uid == 0:
+        raise fault(Cause.BOOT, f"the image's account {name} is root")
+    return Account(entry.pw_name, entry.pw_uid, entry.pw_gid)

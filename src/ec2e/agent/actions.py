@@ -1,0 +1,163 @@
+"""What the agent's core asks for, and what it is told. Each action ends in a loop.Done."""
+
+from typing import ClassVar
+
+from msgspec import Struct
+
+from ec2e.protocol.messages import Exit, Placement, Report, TailRequest
+from ec2e.protocol.work import Resources
+
+
+class Hardware(Struct, frozen=True):
+    capacity: Resources
+    gpus: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES names them
+
+
+class Notices(Struct, frozen=True):
+    reclaim: str = ""  # what the spot notice says
+    rebalance: bool = False
+
+
+class Terms(Struct, frozen=True):
+    """What the core needs to know of a job's Work."""
+
+    kill_signal: int = 15
+    vacate_seconds: int | None = None
+    checkpoint_exit_code: int | None = None
+    checkpoint_on_evict: bool = False
+    limit_memory: bool = True
+    streams: bool = False
+
+
+class Terminated(Struct, frozen=True):
+    """An event: the agent got SIGTERM."""
+
+
+class StartdDied(Struct, frozen=True):
+    """An event."""
+
+    how: str
+
+
+class CheckMachine(Struct, frozen=True):
+    """Gives the Hardware, once the startd fetches."""
+
+    lane: ClassVar[str] = "inbox"
+
+
+class Receive(Struct, frozen=True):
+    """Gives a list of Received, or None if there is no inbox."""
+
+    lane: ClassVar[str] = "inbox"
+    wait: int
+
+
+class Acknowledge(Struct, frozen=True):
+    lane: ClassVar[str] = "errands"
+    receipts: tuple[str, ...]
+
+
+class Send(Struct, frozen=True):
+    lane: ClassVar[str] = "reports"
+    report: Report
+
+
+class Tail(Struct, frozen=True):
+    """Sends the TailReply."""
+
+    lane: ClassVar[str] = "errands"
+    request: TailRequest
+
+
+class SendLogs(Struct, frozen=True):
+    lane: ClassVar[str] = "errands"
+
+
+class PollNotices(Struct, frozen=True):
+    """Gives Notices."""
+
+    lane: ClassVar[str] = "notices"
+
+
+class MeasureMemory(Struct, frozen=True):
+    """Gives the megabytes that each running job holds, by attempt."""
+
+    lane: ClassVar[str] = "memory"
+
+
+class OnAttempt(Struct, frozen=True):
+    attempt: str
+
+
+class Step(OnAttempt, frozen=True):
+    """An attempt takes one step at a time. One that was interrupted gives None."""
+
+    lane: ClassVar[str] = "steps"
+
+
+class Prepare(Step, frozen=True):
+    """Fills the sandbox and gets the container. Gives the Terms."""
+
+    placement: Placement
+    slot: int
+    gpus: tuple[str, ...]
+
+
+class Run(Step, frozen=True):
+    """Has the slot run the job's process. Gives its Exit, once its stray processes are dead too."""
+
+
+class UploadCheckpoint(Step, frozen=True):
+    """Gives True."""
+
+    evicted: bool
+
+
+class UploadResult(Step, frozen=True):
+    """Gives the final Usage."""
+
+    exit: Exit
+
+
+class FlushStreams(Step, frozen=True):
+    """The last push. Gives whether there was more."""
+
+
+class Clean(Step, frozen=True):
+    """Leaves nothing of the attempt on the machine."""
+
+
+class PushStreams(OnAttempt, frozen=True):
+    """Gives whether there was more."""
+
+    lane: ClassVar[str] = "streams"
+
+
+class MeasureUsage(OnAttempt, frozen=True):
+    """Gives the Usage so far, or None if the job is not running."""
+
+    lane: ClassVar[str] = "usage"
+
+
+class Signal(OnAttempt, frozen=True):
+    """Signals the job's process, or keeps it from starting."""
+
+    lane: ClassVar[str] = "signals"
+    number: int
+
+
+class Interrupt(OnAttempt, frozen=True):
+    """Stops a Prepare or an UploadResult."""
+
+    lane: ClassVar[str] = "signals"
+
+
+Action = (
+    CheckMachine | Receive | Acknowledge | Send | Tail | SendLogs | PollNotices | MeasureMemory
+    | Step | PushStreams | MeasureUsage | Signal | Interrupt
+)  # fmt: skip
+
+
+def lanes(slots: int) -> dict[str, int]:
+    single = dict.fromkeys(("inbox", "reports", "notices", "memory", "usage", "signals"), 1)
+    return single | {"steps": slots, "streams": 4, "errands": 4}

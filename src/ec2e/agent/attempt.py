@@ -1,0 +1,185 @@
+"""One attempt's way through the instance: prepare, run, checkpoint, upload, clean. No I/O."""
+
+import logging
+from collections.abc import Iterator
+from signal import SIGKILL
+
+from msgspec.structs import replace
+
+from ec2e.agent import actions as act
+from ec2e.agent import timings
+from ec2e.agent.timings import NEVER, Timer
+from ec2e.loop import Done
+from ec2e.protocol.failures import Cause, Failure, Response
+from ec2e.protocol.messages import AttemptStatus, Boot, Exit, Placement, Stage
+
+log = logging.getLogger(__name__)
+
+PATIENCE = {act.Prepare: timings.PREPARE_PATIENCE, act.UploadResult: timings.RESULT_PATIENCE}
+
+
+class Attempt:
+    def __init__(
+        self, boot: Boot, placement: Placement, slot: int, gpus: tuple[str, ...], now: float
+    ) -> None:
+        self.id = placement.attempt
+        self.need = placement.need
+        self.slot = slot
+        self.gpus = gpus
+        self.terms = act.Terms()
+        self.status = AttemptStatus(self.id, Stage.TAKEN)
+        self.stopped = False
+        self._boot = boot
+        # The first is in flight, or waits for its timer.
+        self._steps: list[act.Step] = [act.Prepare(self.id, placement, slot, gpus)]
+        self._step_timer = Timer(now)
+        self._failures = 0
+        self._failing_since = now
+        self._started = NEVER
+        self._kill_at = NEVER
+        self._killed = False
+        self._streams = Timer()
+        self._usage = Timer()
+        self._urgent: list[act.Action] = []
+
+    @property
+    def running(self) -> bool:
+        return self._step_timer.busy and isinstance(self._steps[0], act.Run)
+
+    def next_wake(self) -> float:
+        if not self.running:
+            return self._step_timer.wake
+        return min(self._kill_at, self._overdue_at, self._streams.wake, self._usage.wake)
+
+    def actions(self, now: float) -> Iterator[act.Action]:
+        if self._step_timer.fires(now):
+            if self.running and self._started == NEVER:
+                self._begin(now)
+            yield self._steps[0]
+        if self.running and now >= self._overdue_at:
+            self.stop(
+                Failure(Cause.RUNTIME, f"{self._boot.max_runtime:.0f} seconds"), timings.CANCEL_GRACE, now
+            )
+        yield from self._urgent
+        self._urgent = []
+        if not self.running:
+            return
+        if now >= self._kill_at:
+            self._kill_at, self._killed = NEVER, True
+            yield act.Signal(self.id, SIGKILL)
+        if self._streams.fires(now):
+            yield act.PushStreams(self.id)
+        if self._usage.fires(now):
+            yield act.MeasureUsage(self.id)
+
+    def stop(self, failure: Failure | None, grace: tuple[float, float], now: float) -> None:
+        """With no failure it is a cancel, which alone abandons a finished job's result."""
+        step = self._steps[0]
+        if self.running:
+            default, most = grace
+            asked = self.terms.vacate_seconds
+            seconds = default if asked is None else min(asked, most)
+            self._kill_at = min(self._kill_at, now + seconds)
+            if seconds and not self.stopped:
+                self._urgent.append(act.Signal(self.id, self.terms.kill_signal))
+        elif self.stopped or isinstance(step, act.Clean) or (isinstance(step, act.UploadResult) and failure):
+            return
+        else:
+            # A checkpoint on its way up is worth finishing.
+            keep = self._step_timer.busy or isinstance(step, act.UploadCheckpoint)
+            self._steps = ([step] if keep else []) + self._wind_up()
+            if not keep:
+                self._step_timer.by(now)
+            elif isinstance(step, act.Prepare | act.UploadResult):
+                self._urgent.append(act.Interrupt(self.id))
+        self._fail(failure)
+
+    def on_done(self, done: Done, now: float) -> None:
+        match done.action:
+            case act.PushStreams():
+                self._streams.done(now + timings.STREAM_INTERVAL)
+                self._count_stream(done.result)
+            case act.MeasureUsage():
+                pause = min(max(now - self._started, timings.FIRST_USAGE), self._boot.heartbeat_interval)
+                self._usage.done(now + pause)
+                if done.result and self.running:
+                    self.status = replace(self.status, usage=done.result)
+            case act.Step() if done.failure and self._worth_retrying(done.failure, now):
+                self._step_timer.done(now + timings.backoff(self._failures))
+            case act.Step():
+                self._failures = 0
+                self._steps.pop(0)
+                self._advance(done)
+                self._step_timer.done(now if self._steps else NEVER)
+
+    @property
+    def _overdue_at(self) -> float:
+        return NEVER if self.stopped else self._started + self._boot.max_runtime
+
+    def _begin(self, now: float) -> None:
+        self._started = now
+        self.status = replace(self.status, stage=Stage.RUNNING, slot=self.slot)
+        self._usage.by(now + timings.FIRST_USAGE)
+        if self.terms.streams:
+            self._streams.by(now + timings.STREAM_INTERVAL)
+
+    def _worth_retrying(self, failure: Failure, now: float) -> bool:
+        step = self._steps[0]
+        log.warning("%s: %s failed: %s", self.id, type(step).__name__, failure.reason)
+        if not self._failures:
+            self._failing_since = now
+        self._failures += 1
+        unwanted = self.stopped and type(step) in PATIENCE
+        patient = now - self._failing_since < PATIENCE.get(type(step), timings.BRIEF_PATIENCE)
+        return failure.response is Response.WAIT and patient and not unwanted
+
+    def _advance(self, done: Done) -> None:
+        match done.action:
+            case act.Clean():
+                self.status = replace(self.status, stage=Stage.ENDED)
+            case act.FlushStreams():
+                self._count_stream(done.result)
+            case act.UploadCheckpoint() if done.failure and done.failure.response is Response.WAIT:
+                pass  # the job goes on, and its last checkpoint stands
+            case _ if done.failure:
+                outage = done.failure.response is Response.WAIT
+                self._fail(Failure(Cause.LOST, done.failure.reason) if outage else done.failure)
+                self._steps = self._wind_up()
+            case act.Prepare() if not self.stopped:
+                self.terms = done.result
+                self._steps = [act.Run(self.id)]
+            case act.Run():
+                self._steps = self._after(done.result)
+            case act.UploadCheckpoint() if done.result:
+                self.status = replace(self.status, checkpoints=self.status.checkpoints + 1)
+            case act.UploadResult() if done.result:
+                self.status = replace(self.status, usage=done.result, has_result=True)
+
+    def _after(self, exit: Exit | None) -> list[act.Step]:
+        if exit is None:
+            return self._wind_up()
+        self.status = replace(self.status, usage=exit.usage)
+        checkpointed = not exit.by_signal and exit.value == self.terms.checkpoint_exit_code
+        if checkpointed:
+            rest = self._wind_up() if self.stopped else [act.Run(self.id)]
+            return [act.UploadCheckpoint(self.id, evicted=False), *rest]
+        if not self.stopped:
+            return [act.UploadResult(self.id, exit), act.Clean(self.id)]
+        # SIGKILL may have cut its files short, so, as on a local pool, they are not kept.
+        if self.terms.checkpoint_on_evict and not self._killed:
+            return [act.UploadCheckpoint(self.id, evicted=True), *self._wind_up()]
+        return self._wind_up()
+
+    def _wind_up(self) -> list[act.Step]:
+        flush: list[act.Step] = [act.FlushStreams(self.id)] if self.terms.streams else []
+        return [*flush, act.Clean(self.id)]
+
+    def _fail(self, failure: Failure | None) -> None:
+        """The first reason to stop is the one that is reported."""
+        if not self.stopped:
+            self.stopped = True
+            self.status = replace(self.status, failure=failure)
+
+    def _count_stream(self, more: bool | None) -> None:
+        if more:
+            self.status = replace(self.status, streamed=self.status.streamed + 1)

@@ -1,0 +1,142 @@
+"""Runs a job under Apptainer, with the options that a local starter uses."""
+
+import hashlib
+import logging
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+import threading
+from concurrent.futures import Future, wait
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ec2e.agent.accounts import SYSTEM_PATH, Account, account
+from ec2e.agent.process import Process, Seat
+from ec2e.protocol.failures import Cause, Fault, fault
+from ec2e.protocol.ports import Cancelled, Progress
+from ec2e.protocol.work import Container
+
+log = logging.getLogger(__name__)
+
+PULL_TIMEOUT = 3600.0
+TEST_TIMEOUT = 600.0
+_REMOTE = re.compile(r"[a-z0-9]+://")
+_OPENCL = "/etc/OpenCL/vendors"
+
+
+class Containers:
+    def __init__(self, apptainer: tuple[str, ...], images: Path) -> None:
+        self._apptainer = apptainer
+        self._images = images
+        self._pulls: dict[str, Future[str]] = {}
+        self._lock = threading.Lock()
+
+    def prepare(self, container: Container, seat: Seat, user: Account, progress: Progress) -> list[str]:
+        """Gives the options and the image, once a container has been seen to start with them."""
+        if _REMOTE.match(container.image):
+            image = self._pulled(container.image, progress)
+        else:
+            image = os.path.join(seat.scratch, container.image)
+        options = [*_options(container, seat), image]
+        # Otherwise a bad image would look like a job that exits with 255.
+        self._call(user, container.image, ["-q", "test", *options], _outside(seat.scratch), TEST_TIMEOUT)
+        return options
+
+    def wrap(self, process: Process, container: Container, options: list[str], entry_point: bool) -> Process:
+        scratch = process.seat.scratch
+        inside = container.target_dir or scratch
+        argv = list(process.argv)
+        if not entry_point:
+            argv[0] = argv[0].replace(scratch, inside)
+        # The job's variables are for the container alone, so none can steer Apptainer. It sets HOME itself.
+        environment = {
+            f"APPTAINERENV_{name}": value.replace(scratch, inside)
+            for name, value in process.environment.items()
+            if name != "HOME" and name.isidentifier()
+        }
+        # HTCondor finds a job's processes by these.
+        marks = {k: v for k, v in process.environment.items() if k.startswith("_CONDOR_ANCESTOR_")}
+        command = (*self._runtime(container.image), "-s", "run" if entry_point else "exec")
+        return replace(
+            process,
+            argv=(*command, "--no-eval", *options, *argv),
+            environment=environment | marks | _outside(scratch),
+        )
+
+    def _runtime(self, image: str) -> tuple[str, ...]:
+        program = shutil.which(self._apptainer[0])
+        if program is None:
+            missing = f"the instance's image has no {self._apptainer[0]} (EC2E_APPTAINER)"
+            raise fault(Cause.CONTAINER, f"{image} needs Apptainer, and {missing}")
+        return (program, *self._apptainer[1:])
+
+    def _call(
+        self, user: Account, image: str, arguments: list[str], environment: dict[str, str], timeout: float
+    ) -> None:
+        try:
+            done = user.run([*self._runtime(image), *arguments], environment, timeout)
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise fault(Cause.CONTAINER, f"{image}: {error}") from error
+        if done.returncode:
+            said = re.sub(r"\x1b\[[0-9;]*m", "", done.stderr).strip()[-800:]
+            raise fault(Cause.CONTAINER, f"{image}: {said or f'Apptainer exited with {done.returncode}'}")
+
+    def _pulled(self, url: str, progress: Progress) -> str:
+        """Jobs share one pull, which goes on if one of them is cancelled. A failed pull is not kept."""
+        with self._lock:
+            pull = self._pulls.get(url)
+            if pull is None or (pull.done() and pull.exception()):
+                pull = self._pulls[url] = Future()
+                threading.Thread(target=self._pull_into, args=(url, pull), name="pull", daemon=True).start()
+        while not wait([pull], timeout=0.2).done:
+            if progress.cancelled.is_set():
+                raise Cancelled
+        return pull.result()
+
+    def _pull_into(self, url: str, pull: "Future[str]") -> None:
+        try:
+            pull.set_result(self._pull(url))
+        except Fault as error:
+            pull.set_exception(error)
+        except OSError as error:
+            pull.set_exception(fault(Cause.CONTAINER, f"{url}: {error}"))
+
+    def _pull(self, url: str) -> str:
+        """Not as a job, which could poison the image, nor as root, which can reach the instance's role."""
+        log.info("pulling %s", url)
+        puller = account("nobody")
+        image = self._images / f"{hashlib.sha256(url.encode()).hexdigest()}.sif"
+        with tempfile.TemporaryDirectory(dir=self._images) as work:
+            os.chown(work, puller.uid, -1)
+            pulled = Path(work, "image.sif")
+            self._call(
+                puller, url, ["-q", "pull", str(pulled), url], _outside(work) | {"HOME": work}, PULL_TIMEOUT
+            )
+            os.chown(pulled, os.getuid(), -1, follow_symlinks=False)
+            pulled.rename(image)
+        image.chmod(0o444)
+        return str(image)
+
+
+def _outside(directory: str) -> dict[str, str]:
+    """Apptainer's own environment."""
+    return {"PATH": SYSTEM_PATH, "APPTAINER_CACHEDIR": directory, "APPTAINER_TMPDIR": directory}
+
+
+def _options(container: Container, seat: Seat) -> list[str]:
+    inside = container.target_dir or seat.scratch
+    options = [
+        "--containall",
+        "--workdir",
+        seat.scratch,
+        "--home",
+        f"{seat.scratch}:{inside}",
+        "--pwd",
+        inside,
+    ]
+    if seat.gpus:
+        options += ["--nv", *(["--bind", _OPENCL] if os.path.isdir(_OPENCL) else [])]
+    return options

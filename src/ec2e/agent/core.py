@@ -1,0 +1,236 @@
+"""The agent's decisions: which attempts to take, what to report, and when to go. No I/O, and no clock."""
+
+import logging
+from collections.abc import Iterator, Sequence
+
+from ec2e.agent import actions as act
+from ec2e.agent import memory, timings
+from ec2e.agent.attempt import Attempt
+from ec2e.agent.inbox import Inbox
+from ec2e.agent.reporter import Reporter, fit
+from ec2e.agent.timings import NEVER, Timer
+from ec2e.loop import Done
+from ec2e.protocol.failures import Cause, Failure
+from ec2e.protocol.messages import VERSION, AttemptStatus, Boot, Orders, Placement, Report, Stage
+from ec2e.protocol.work import Resources
+
+log = logging.getLogger(__name__)
+
+Event = Done | act.Terminated | act.StartdDied
+
+
+class Agent:
+    """Once it has `finished`, the instance powers off."""
+
+    def __init__(self, boot: Boot, instance: str, now: float) -> None:
+        self.finished = False
+        self.failure: Failure | None = None
+        self._boot = boot
+        self._instance = instance
+        self._born = now
+        self._hardware = act.Hardware(Resources())
+        self._inbox = Inbox()
+        self._reporter = Reporter(boot.heartbeat_interval)
+        self._attempts: dict[str, Attempt] = {}
+        self._statuses: dict[str, AttemptStatus] = {}  # until the broker says to forget them
+        self._seen: set[str] = set()
+        self._errands: list[act.Action] = [act.CheckMachine()]
+        self._notices = Timer(now)
+        self._memory = Timer(now)
+        self._memory_asked = now
+        self._idle_timeout = boot.idle_timeout
+        self._idle_until = now + boot.boot_timeout
+        self._closed = False
+        self._leave_by = NEVER
+        self._logs_pending = 0
+        self._logs_sent = 0
+
+    def step(self, events: Sequence[Event], now: float) -> list[act.Action]:
+        for event in events:
+            self._on_event(event, now)
+        actions = list(self._attempt_actions(now))
+        self._consider_leaving(now)
+        actions += [*self._errands, *self._inbox.actions(now)]
+        self._errands = []
+        if self._notices.fires(now):
+            actions.append(act.PollNotices())
+        if self._anything_runs and self._memory.fires(now):
+            self._memory_asked = now
+            actions.append(act.MeasureMemory())
+        if self._reporter.fires(now):
+            actions.append(act.Send(self._report()))
+        return actions
+
+    def next_wake(self, now: float) -> float:
+        wakes = [self._inbox.next_wake(), self._reporter.next_wake(), self._notices.wake, self._leave_by]
+        wakes += [attempt.next_wake() for attempt in self._attempts.values()]
+        if self._anything_runs:
+            wakes.append(self._memory.wake)
+        if not self._closed:
+            wakes += [self._born + self._boot.max_lifetime, NEVER if self._attempts else self._idle_until]
+        return min(*wakes, now + self._boot.heartbeat_interval)
+
+    @property
+    def _anything_runs(self) -> bool:
+        return any(attempt.running for attempt in self._attempts.values())
+
+    def _on_event(self, event: Event, now: float) -> None:
+        match event:
+            case act.Terminated():
+                self._evict(Failure(Cause.SHUT_DOWN, f"the agent on {self._instance} was told to stop"), now)
+            case act.StartdDied(how):
+                cause = Cause.LOST if self._inbox.found else Cause.BOOT
+                self._evict(Failure(cause, f"the startd on {self._instance} {how}"), now)
+            case Done(act.OnAttempt(attempt)):
+                if attempt in self._attempts:
+                    self._on_attempt(self._attempts[attempt], event, now)
+            case Done():
+                self._on_done(event, now)
+
+    def _on_done(self, done: Done, now: float) -> None:
+        match done.action:
+            case act.CheckMachine() if done.failure:
+                self._close("it failed its checks", now, Failure(Cause.BOOT, done.failure.detail))
+            case act.CheckMachine():
+                self._hardware = done.result
+                self._inbox.open(now)
+            case act.Receive():
+                self._on_received(done, now)
+            case act.Send(report):
+                self._reporter.on_sent(done, now)
+                self.finished |= report.leaving and not done.failure
+            case act.SendLogs():
+                self._logs_pending -= 1
+                self._logs_sent += not done.failure
+                self._reporter.by(now)
+            case act.PollNotices():
+                self._notices.done(now + timings.NOTICE_INTERVAL)
+                notices = done.result or act.Notices()
+                if notices.reclaim:
+                    self._evict(Failure(Cause.RECLAIMED, f"{self._instance}: {notices.reclaim}"), now)
+                elif notices.rebalance:
+                    self._close("EC2 advises a rebalance", now)
+            case act.MeasureMemory():
+                rest = timings.MEMORY_REST * (now - self._memory_asked)
+                self._memory.done(now + max(timings.MEMORY_INTERVAL, rest))
+                capacity = self._hardware.capacity.memory_mb
+                for attempt, failure in memory.offenders(self._attempts, done.result or {}, capacity):
+                    attempt.stop(failure, (0, 0), now)
+
+    def _on_received(self, done: Done, now: float) -> None:
+        greeted = self._inbox.found
+        batch = self._inbox.on_received(done, now)
+        if self._inbox.found and not greeted:
+            self._idle_until = now + max(self._idle_timeout, timings.FIRST_JOB_WAIT)
+            self._reporter.by(now)
+        if self._inbox.gone:
+            self._close("its inbox is gone", now)
+        for orders in batch:
+            self._obey(orders, now)
+
+    def _obey(self, orders: Orders, now: float) -> None:
+        for id in orders.forget:
+            if id not in self._attempts:
+                self._statuses.pop(id, None)
+        for id in orders.cancel:
+            if id in self._attempts:
+                log.info("%s: cancelled", id)
+                self._attempts[id].stop(None, timings.CANCEL_GRACE, now)
+            else:
+                self._report_again(id, now)
+        if orders.place:
+            self._take(orders.place, now)
+        if orders.drain:
+            self._close("the broker drains it", now)
+        if orders.tail:
+            self._errands.append(act.Tail(orders.tail))
+        if orders.send_logs:
+            self._send_logs()
+
+    def _take(self, placement: Placement, now: float) -> None:
+        id, others = placement.attempt, self._attempts.values()
+        need = sum((attempt.need for attempt in others), placement.need)
+        slots = set(range(1, self._hardware.capacity.cpus + 1)) - {attempt.slot for attempt in others}
+        if id in self._seen or self._closed or not slots or not need.fits_in(self._hardware.capacity):
+            self._report_again(id, now)
+            return
+        gpus = [gpu for gpu in self._hardware.gpus if not any(gpu in attempt.gpus for attempt in others)]
+        attempt = Attempt(self._boot, placement, min(slots), tuple(gpus[: placement.need.gpus]), now)
+        log.info("%s: taken, for slot %d", id, attempt.slot)
+        self._seen.add(id)
+        self._attempts[id], self._statuses[id] = attempt, attempt.status
+        self._reporter.by(now + timings.TAKEN_DELAY)
+
+    def _report_again(self, id: str, now: float) -> None:
+        """An attempt that is not here has ended, and now can never start."""
+        self._seen.add(id)
+        self._statuses.setdefault(id, AttemptStatus(id, Stage.ENDED))
+        self._reporter.by(now)
+
+    def _on_attempt(self, attempt: Attempt, done: Done, now: float) -> None:
+        attempt.on_done(done, now)
+        if isinstance(done.action, act.Run | act.Clean) and done.failure:
+            if done.failure.cause is Cause.CANNOT_START:
+                self._idle_timeout = 0
+            elif done.failure.cause in (Cause.LOST, Cause.SHUT_DOWN, Cause.INTERNAL):
+                self._close("a slot is broken", now, done.failure)
+        if attempt.status.stage is Stage.ENDED:
+            failure = attempt.status.failure
+            log.info("%s: ended%s", attempt.id, f": {failure.reason}" if failure else "")
+            self._publish(attempt, now)
+            del self._attempts[attempt.id]
+            self._idle_until = now + self._idle_timeout
+
+    def _attempt_actions(self, now: float) -> Iterator[act.Action]:
+        for attempt in self._attempts.values():
+            yield from attempt.actions(now)
+            self._publish(attempt, now)
+
+    def _publish(self, attempt: Attempt, now: float) -> None:
+        if attempt.status is not self._statuses[attempt.id]:
+            self._reporter.note(self._statuses[attempt.id], attempt.status, now)
+            self._statuses[attempt.id] = attempt.status
+
+    def _evict(self, failure: Failure, now: float) -> None:
+        self._close("it must stop", now, failure)
+        for attempt in self._attempts.values():
+            attempt.stop(failure, timings.EVICT_GRACE, now)
+
+    def _close(self, why: str, now: float, failure: Failure | None = None) -> None:
+        if not self._closed or (failure and not self.failure):
+            log.info("taking no more jobs: %s", failure.reason if failure else why)
+            self._closed, self.failure = True, failure
+            self._reporter.by(now)
+
+    def _consider_leaving(self, now: float) -> None:
+        if now >= self._born + self._boot.max_lifetime:
+            self._close("its lifetime is over", now)
+        if self._attempts:
+            return
+        if now >= self._idle_until and not self._closed:
+            stuck = Failure(Cause.BOOT, f"the startd on {self._instance} never asked for a job")
+            why = "it is idle" if self._inbox.found else "it never found its inbox"
+            self._close(why, now, None if self._hardware.capacity.cpus else stuck)
+        if self._closed and self._leave_by == NEVER:
+            self._leave_by = now + timings.BRIEF_PATIENCE
+            self._reporter.by(now)
+            if self.failure and self.failure.cause is not Cause.RECLAIMED:
+                self._send_logs()
+        self.finished |= now >= self._leave_by
+
+    def _send_logs(self) -> None:
+        self._logs_pending += 1
+        self._errands.append(act.SendLogs())
+
+    def _report(self) -> Report:
+        return Report(
+            version=VERSION,
+            instance=self._instance,
+            sequence=self._reporter.sequence,
+            capacity=self._hardware.capacity,
+            attempts=fit(list(self._statuses.values())),
+            closed=self._closed,
+            leaving=self._leave_by != NEVER and not self._logs_pending,
+            failure=self.failure,
+            logs_sent=self._logs_sent,
+        )

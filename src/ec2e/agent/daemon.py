@@ -1,0 +1,39 @@
+"""Puts the agent together, and runs its loop."""
+
+import contextlib
+import signal
+import time
+from collections.abc import Mapping
+
+from ec2e.agent import actions as act
+from ec2e.agent.core import Agent
+from ec2e.agent.performer import Performer
+from ec2e.agent.startd import Startd
+from ec2e.aws.metadata import Metadata
+from ec2e.aws.s3 import Bucket
+from ec2e.aws.session import Account
+from ec2e.aws.sqs import Sqs
+from ec2e.loop import Loop
+from ec2e.protocol.failures import Failure
+from ec2e.protocol.messages import decode_boot
+from ec2e.protocol.names import Names
+from ec2e.sandbox.helper import Helper
+from ec2e.settings import AgentSettings
+
+
+def serve(settings: AgentSettings, config: Mapping[str, str], startd: Startd) -> Failure | None:
+    """Returns when it is time to power off, with the fault if one is why."""
+    with contextlib.closing(Helper()) as helper:
+        metadata = Metadata(settings.metadata_url)
+        boot = decode_boot(metadata.user_data())
+        aws = Account(boot.region, settings.metadata_url)
+        names = Names(boot.broker)
+        performer = Performer(
+            settings, config, names, metadata, Sqs(aws), Bucket(aws, boot.bucket), helper, startd.slots
+        )
+        agent = Agent(boot, performer.host.instance, time.time())
+        loop = Loop(agent, performer.perform, act.lanes(int(config["NUM_CPUS"])))
+        signal.signal(signal.SIGTERM, lambda *_: loop.post(act.Terminated()))
+        startd.watch(lambda how: loop.post(act.StartdDied(how)))
+        loop.run()
+        return agent.failure

@@ -1,0 +1,126 @@
+"""The job's process as a local starter would make it: arguments, environment and ads. No I/O."""
+
+import marshal
+import os
+import re
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from ec2e.condor.ads import quote
+from ec2e.protocol.failures import Cause, Failure, one_line
+from ec2e.protocol.work import INSTANCE_ATTRIBUTES, Work
+from ec2e.sandbox.instance import Layout
+
+JOB_AD = ".job.ad"
+MACHINE_AD = ".machine.ad"
+_REFERENCE = re.compile(rf"\$\$\(({'|'.join(INSTANCE_ATTRIBUTES)})(?::([^)]*))?\)", re.I)
+# What submit puts in an environment for the starter to replace.
+_SCRATCH_MARK = "#CoNdOrScRaTcHdIr#"
+
+
+class Host(Struct, frozen=True):
+    instance: str
+    instance_type: str
+    thread_variables: tuple[str, ...]  # STARTER_NUM_THREADS_ENV_VARS
+
+
+class Seat(Struct, frozen=True):
+    """Where an attempt runs."""
+
+    host: Host
+    slot: int
+    scratch: str
+    gpus: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return f"slot{self.slot}@{self.host.instance}"
+
+    @property
+    def attributes(self) -> dict[str, str]:
+        """INSTANCE_ATTRIBUTES, of those that it has."""
+        return {
+            "Name": self.name,
+            "Machine": self.host.instance,
+            "EC2InstanceId": self.host.instance,
+            "EC2InstanceType": self.host.instance_type,
+        } | ({"AssignedGPUs": ",".join(self.gpus)} if self.gpus else {})
+
+    def expand(self, text: str) -> str:
+        values = {name.lower(): value for name, value in self.attributes.items()}
+        return _REFERENCE.sub(lambda found: values.get(found[1].lower(), found[2] or ""), text)
+
+
+class Process(Struct, frozen=True):
+    seat: Seat
+    layout: Layout
+    argv: tuple[str, ...]
+    environment: dict[str, str]
+
+    def encode(self) -> bytes:
+        """For hooks/launch.py. It imports marshal at no cost, and every Python 3 reads version 4."""
+        paths = (("input", self.layout.stdin), ("output", self.layout.stdout), ("error", self.layout.stderr))
+        streams = [(step, os.fsencode(path)) for step, path in paths]
+        argv = [os.fsencode(word) for word in self.argv]
+        environment = {os.fsencode(name): os.fsencode(value) for name, value in self.environment.items()}
+        return marshal.dumps((os.fsencode(self.seat.scratch), streams, argv, environment), 4)
+
+    def failure(self, step: str, errno: int) -> Failure:
+        """In the words of a local pool's hold."""
+        why = os.strerror(errno)
+        streams = {"input": self.layout.stdin, "output": self.layout.stdout, "error": self.layout.stderr}
+        if step in streams:
+            cause = Cause.CANNOT_OPEN_INPUT if step == "input" else Cause.CANNOT_OPEN_OUTPUT
+            text = f"Failed to open '{streams[step]}' as standard {step}: {why} (errno {errno})"
+        else:
+            cause = Cause.CANNOT_START
+            arguments = f" with arguments {' '.join(self.argv[1:])[:500]}" if self.argv[1:] else ""
+            text = f"Failed to execute '{self.argv[0]}'{arguments}: (errno={errno}: '{why}')"
+        return Failure(cause, one_line(f"Error from {self.seat.name}: {text}"), errno)
+
+
+def describe(work: Work, layout: Layout, seat: Seat, starter: Mapping[str, str]) -> Process:
+    """`starter` is the environment that the starter gave the launch hook."""
+    command = [os.path.join(seat.scratch, layout.command)] if layout.command else []
+    argv = (*command, *map(seat.expand, work.arguments))
+    return Process(seat, layout, argv, _environment(work, layout, seat, starter))
+
+
+def _environment(work: Work, layout: Layout, seat: Seat, starter: Mapping[str, str]) -> dict[str, str]:
+    elsewhere = starter.get("_CONDOR_SCRATCH_DIR", seat.scratch)
+    given = {name: value.replace(elsewhere, seat.scratch) for name, value in starter.items()}
+    own = {
+        name: seat.expand(value).replace(_SCRATCH_MARK, seat.scratch)
+        for name, value in work.environment.items()
+        if name
+    }
+    # A starter that sets HOME lets the job's own stand. The rest of its variables win.
+    found = own | given | ({"HOME": own["HOME"]} if "HOME" in own else {})
+    found |= {name: own.get(name) or str(work.need.cpus) for name in seat.host.thread_variables}
+    found |= {
+        "_CONDOR_SLOT": f"slot{seat.slot}",
+        "_CONDOR_JOB_AD": os.path.join(seat.scratch, JOB_AD),
+        "_CONDOR_MACHINE_AD": os.path.join(seat.scratch, MACHINE_AD),
+        "CUDA_VISIBLE_DEVICES": ",".join(seat.gpus),
+    }
+    if seat.gpus:
+        found["_CONDOR_AssignedGPUs"] = found["NVIDIA_VISIBLE_DEVICES"] = ",".join(seat.gpus)
+    if layout.proxy:
+        found["X509_USER_PROXY"] = os.path.join(seat.scratch, layout.proxy)
+    return found
+
+
+def job_ad(work: Work, seat: Seat) -> bytes:
+    assigned = {"AssignedGPUs": quote(",".join(seat.gpus))} if seat.gpus else {}
+    return _render([work.ad, {"Iwd": quote(seat.scratch), "RemoteHost": quote(seat.name)}, assigned])
+
+
+def machine_ad(work: Work, seat: Seat) -> bytes:
+    known = {name: quote(value) for name, value in seat.attributes.items()}
+    return _render([work.machine_ad, known, {"SlotID": str(seat.slot)}])
+
+
+def _render(layers: Sequence[Mapping[str, str]]) -> bytes:
+    lines = {name.lower(): f"{name} = {text}\n" for layer in layers for name, text in layer.items()}
+    return os.fsencode("".join(lines[name] for name in sorted(lines)))

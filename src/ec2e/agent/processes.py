@@ -1,0 +1,104 @@
+"""Finds, measures and ends a job's processes, with no help from cgroups."""
+
+import contextlib
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+from ec2e.agent.accounts import Account
+
+MB = 1024 * 1024
+
+
+def census() -> dict[int, list[int]]:
+    """Every pid, by its owner."""
+    found = defaultdict(list)
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError):
+            found[os.stat(f"/proc/{pid}").st_uid].append(pid)
+    return found
+
+
+def family(main: psutil.Process, account: Account, pids: Mapping[int, list[int]]) -> list[psutil.Process]:
+    """Going by the account also finds the processes that left their parents."""
+    members = []
+    if not account.dedicated:
+        with contextlib.suppress(psutil.Error):
+            members = [main, *main.children(recursive=True)]
+        return members
+    for pid in pids.get(account.uid, ()):
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            # A starter borrows the uid for a moment, and the agent's helper works under it.
+            if process.uids().real == account.uid and not _is_helper(process):
+                members.append(process)
+    return members
+
+
+def _is_helper(process: psutil.Process) -> bool:
+    parent = process.parent()
+    return parent is not None and parent.ppid() == os.getpid() and parent.uids().real == 0
+
+
+def cpu_seconds(members: Iterable[psutil.Process]) -> tuple[float, float]:
+    """User and system time, with that of the children that they have reaped."""
+    user = system = 0.0
+    for process in members:
+        with contextlib.suppress(psutil.Error):
+            times = process.cpu_times()
+            user += times.user + times.children_user
+            system += times.system + times.children_system
+    return user, system
+
+
+def held_bytes(members: Sequence[psutil.Process], share: int) -> int:
+    """What a job holds that the kernel cannot take back. Up to `share`, a cheap overestimate will do."""
+    files = _shm_bytes(members)
+    resident = 0
+    for process in members:
+        with contextlib.suppress(psutil.Error):
+            resident += process.memory_info().rss
+    if resident + files <= share:
+        return resident + files
+    # Twice, since a worker that exits during the count leaves its pages to be counted again.
+    return min(_proportional_bytes(members, files) for _ in range(2))
+
+
+def _proportional_bytes(members: Iterable[psutil.Process], shm_files: int) -> int:
+    """Counts once the pages that forked workers share, and leaves out mapped files."""
+    totals = {"Anon": 0, "Shmem": 0}
+    for process in members:
+        with contextlib.suppress(OSError):
+            rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+            for kind, kb in re.findall(r"^Pss_(Anon|Shmem): +(\d+)", rollup, re.M):
+                totals[kind] += int(kb) * 1024
+    return totals["Anon"] + max(totals["Shmem"], shm_files)
+
+
+def _shm_bytes(members: Iterable[psutil.Process]) -> int:
+    """Files in the job's own /dev/shm are memory too."""
+    for process in members:
+        with contextlib.suppress(OSError):
+            path = f"/proc/{process.pid}/root/dev/shm"
+            # The machine's /dev/shm is not the job's, and nor is a folder that is no mount.
+            if os.stat(path).st_dev not in (os.stat("/dev/shm").st_dev, os.stat(f"{path}/..").st_dev):
+                return psutil.disk_usage(path).used
+            break
+    return 0
+
+
+def kill_tree(root: psutil.Process) -> None:
+    with contextlib.suppress(psutil.Error):
+        for process in [root, *root.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+
+def kill_account(account: Account) -> None:
+    """One kill(-1) reaches them all at once, so no process escapes by forking."""
+    if account.dedicated:
+        account.run(["/bin/sh", "-c", "kill -KILL -1"])

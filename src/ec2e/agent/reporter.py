@@ -1,0 +1,66 @@
+"""When to send a report: one in flight, news coalesced, failures retried. No I/O."""
+
+import logging
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ec2e.agent import timings
+from ec2e.agent.timings import Timer
+from ec2e.loop import Done
+from ec2e.protocol.messages import AttemptStatus, Stage
+
+log = logging.getLogger(__name__)
+
+# Characters, of up to four bytes each, for all the failures in one message.
+DETAIL_BUDGET = 40_000
+
+
+class Reporter:
+    def __init__(self, heartbeat_interval: float) -> None:
+        self.sequence = 0
+        self._heartbeat_interval = heartbeat_interval
+        self._timer = Timer()
+        self._failures = 0
+        self._not_before = 0.0
+
+    def next_wake(self) -> float:
+        return max(self._timer.wake, self._not_before)
+
+    def by(self, when: float) -> None:
+        self._timer.by(when)
+
+    def note(self, before: AttemptStatus, after: AttemptStatus, now: float) -> None:
+        if after.stage is Stage.ENDED:
+            self.by(now)
+        elif replace(before, usage=after.usage) != after:
+            self.by(now + timings.RUNNING_DELAY)
+        elif before != after:
+            self.by(now + timings.USAGE_DELAY)
+
+    def fires(self, now: float) -> bool:
+        if now < self._not_before or not self._timer.fires(now):
+            return False
+        self.sequence += 1
+        return True
+
+    def on_sent(self, done: Done, now: float) -> None:
+        if done.failure:
+            log.warning("cannot report: %s", done.failure.reason)
+            self._failures += 1
+            self._not_before = now + min(timings.backoff(self._failures), self._heartbeat_interval)
+            self._timer.done(now)
+        else:
+            self._failures = 0
+            self._timer.done(now + self._heartbeat_interval)
+
+
+def fit(statuses: Sequence[AttemptStatus]) -> tuple[AttemptStatus, ...]:
+    """Shortens the failures' details, when there are so many that SQS would refuse the report."""
+    share = DETAIL_BUDGET // max(1, sum(status.failure is not None for status in statuses))
+    return tuple(
+        replace(status, failure=replace(status.failure, detail=status.failure.detail[:share]))
+        if status.failure
+        else status
+        for status in statuses
+    )

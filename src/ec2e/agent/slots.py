@@ -1,0 +1,171 @@
+"""Runs one process at a time on each of the startd's slots, by answering the hooks."""
+
+import contextlib
+import os
+import re
+import secrets
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from pathlib import Path
+from queue import SimpleQueue
+from signal import SIGKILL
+
+import psutil
+
+from ec2e.agent.accounts import Account
+from ec2e.agent.process import Process
+from ec2e.agent.switchboard import Call
+from ec2e.protocol.failures import Cause, Fault, fault
+from ec2e.protocol.messages import Exit, Usage
+
+START_TIMEOUT = 120.0
+# The startd evicts a fetched job when its lease is over, which by default is after 20 minutes.
+LEASE = 10 * 365 * 86400
+
+
+class Run:
+    """One start of a job's process. `describe` is given the environment that the starter made."""
+
+    def __init__(self, account: Account, describe: Callable[[dict[str, str]], Process]) -> None:
+        self.account = account
+        self.ticket = secrets.token_hex(16)
+        self.main: psutil.Process | None = None
+        self.outcome: Future[Exit | None] = Future()
+        self._describe = describe
+        self._process: Process | None = None
+        self._lock = threading.Lock()
+
+    def end(self, outcome: Exit | Fault | None) -> None:
+        """The first outcome stands."""
+        with contextlib.suppress(InvalidStateError):
+            if isinstance(outcome, Fault):
+                self.outcome.set_exception(outcome)
+            else:
+                self.outcome.set_result(outcome)
+
+    def signal(self, number: int) -> None:
+        with self._lock:
+            if self.main is None:
+                self.end(None)
+            else:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    self.main.send_signal(number if 0 < number <= 64 else SIGKILL)
+
+    def launch(self, pid: int, environ: bytes) -> bytes:
+        with self._lock:
+            if self.main or self.outcome.done():
+                raise ValueError("the job has been started or withdrawn")
+            pairs = (os.fsdecode(entry).partition("=") for entry in environ.split(b"\0") if entry)
+            try:
+                self._process = self._describe({name: value for name, _, value in pairs})
+                self.main = psutil.Process(pid)
+            except psutil.NoSuchProcess:
+                return b""
+            return self._process.encode()
+
+    def launch_failed(self, step: str, errno: int) -> None:
+        if self._process:
+            self.end(Fault(self._process.failure(step, errno)))
+
+
+class Slots:
+    def __init__(self, count: int, launcher: Path) -> None:
+        self.fetching = threading.Event()
+        self.startd_pid = 0
+        self.address = ""
+        self._launcher = launcher
+        self._waiting: dict[int, SimpleQueue[Run]] = {slot: SimpleQueue() for slot in range(1, count + 1)}
+        self._given: dict[int, Run] = {}
+        self._runs: dict[str, Run] = {}
+
+    def run(self, slot: int, run: Run) -> Exit | None:
+        """None if it was signalled before it started."""
+        self._runs[run.ticket] = run
+        self._waiting[slot].put(run)
+        try:
+            with contextlib.suppress(TimeoutError):
+                run.outcome.result(START_TIMEOUT)
+            if run.main is None:
+                run.end(fault(Cause.LOST, f"slot {slot} did not start the job in {START_TIMEOUT:.0f} s"))
+            return run.outcome.result()
+        finally:
+            del self._runs[run.ticket]
+
+    def abandon(self, why: str) -> None:
+        for run in list(self._runs.values()):
+            run.end(fault(Cause.LOST, why))
+
+    def answer(self, call: Call) -> bytes:
+        """Raises ValueError for a call that is malformed, or not the caller's to make."""
+        if call.verb == "fetch":
+            return self._fetch(call)
+        if call.verb in ("exit", "evict"):
+            ad = _attributes(call.body)
+            self._run_of(call, ad.get("ec2eticket", "")).end(_outcome(call.verb, ad))
+            return b""
+        ticket, _, body = call.body.partition(b"\n")
+        run = self._run_of(call, ticket.decode())
+        if call.verb == "launch":
+            return run.launch(call.pid, body)
+        if call.verb != "failed":
+            raise ValueError("unknown verb")
+        step, errno = body.decode().split()
+        run.launch_failed(step, int(errno) % 256)
+        return b""
+
+    def _run_of(self, call: Call, ticket: str) -> Run:
+        """The ticket ties a call to one run, and the uid keeps out a neighbour that has seen it."""
+        run = self._runs.get(ticket)
+        if run is None or run.account.uid != call.uid:
+            raise ValueError("it has no such job")
+        return run
+
+    def _fetch(self, call: Call) -> bytes:
+        ad = _attributes(call.body)
+        slot = int(ad.get("slotid", ""))
+        if _parent(call.pid) != self.startd_pid or slot not in self._waiting or ad.get("activity") != "Idle":
+            raise ValueError("only an idle slot of the startd may fetch")
+        self.fetching.set()
+        # A starter waits for its exit hook, and a slot for its starter. No other hook tells of a death.
+        if last := self._given.pop(slot, None):
+            last.end(fault(Cause.LOST, f"the starter of slot {slot} died"))
+        while (run := self._waiting[slot].get()).outcome.done():
+            pass
+        self._given[slot] = run
+        name = run.account.name
+        # Nothing in it comes from the user. Starters before 24 obey Owner, and later ones OsUser or User.
+        return (
+            f'Cmd = "{self._launcher}"\nArguments = "{self.address} {run.ticket}"\n'
+            f'Owner = "{name}"\nOsUser = "{name}"\nUser = "{name}@localhost"\n'
+            f'JobUniverse = 5\nJobLeaseDuration = {LEASE}\nEC2ETicket = "{run.ticket}"\n'
+        ).encode()
+
+
+def _parent(pid: int) -> int | None:
+    try:
+        return psutil.Process(pid).ppid()
+    except psutil.Error:
+        return None
+
+
+def _attributes(ad: bytes) -> dict[str, str]:
+    """Enough of a parser for numbers, booleans and single words."""
+    pairs = re.findall(r'^(\w+) = "?([\w.+-]{1,64})"?$', ad.decode(errors="replace"), re.M | re.A)
+    return {name.lower(): value for name, value in pairs}
+
+
+def _outcome(verb: str, ad: dict[str, str]) -> Exit | Fault:
+    if "jobpid" not in ad:
+        return fault(Cause.LOST, "the starter could not run the launch hook")
+    if verb == "evict":
+        return fault(Cause.SHUT_DOWN, "HTCondor on the instance evicted the job")
+
+    def number(name: str) -> float:
+        # The job shares the exit hook's account, and one figure out of range would void a whole report.
+        value = float(ad.get(name, 0))
+        return value if 0 <= value < 1e10 else 0.0
+
+    by_signal = ad.get("exitbysignal") == "true"
+    usage = Usage(number("remoteusercpu"), number("remotesyscpu"), int(number("residentsetsize")))
+    return Exit(by_signal, int(number("exitsignal" if by_signal else "exitcode")) % 256, usage)

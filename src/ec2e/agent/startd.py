@@ -1,0 +1,47 @@
+"""The startd. It has no master to restart it: when it dies, the instance goes."""
+
+import os
+import shutil
+import subprocess
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import psutil
+
+from ec2e.agent import processes
+from ec2e.agent.slots import Slots
+from ec2e.agent.switchboard import Switchboard
+
+
+class Startd:
+    def __init__(self, config: Mapping[str, str], directory: Path) -> None:
+        count = int(config["NUM_CPUS"])
+        # A copy, since the job's private /tmp would hide hooks that are installed below /tmp.
+        launcher = Path(shutil.copy(Path(config["EC2E_HOOKS"], "launch.py"), directory))
+        self.slots = Slots(count, launcher)
+        # Without root, every slot's hooks call as one user.
+        self.slots.address = Switchboard(self.slots.answer, calls_per_user=2 * count + 8).address
+        # Starters' hooks inherit this environment, and they run as the job's account.
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+        self._process = subprocess.Popen(
+            [config["STARTD"], "-f"],
+            env=environment | {"EC2E_AGENT_SOCKET": self.slots.address},
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self._tree = psutil.Process(self._process.pid)
+        self.slots.startd_pid = self._process.pid
+
+    def watch(self, on_death: Callable[[str], None]) -> None:
+        def wait() -> None:
+            status = self._process.wait()
+            how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+            on_death(how)
+            self.slots.abandon(f"the startd {how}")
+
+        threading.Thread(target=wait, name="startd", daemon=True).start()
+
+    def kill(self) -> None:
+        """It has nothing to save, and asked nicely it would abort over its waiting hooks."""
+        processes.kill_tree(self._tree)

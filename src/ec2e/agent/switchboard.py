@@ -1,0 +1,59 @@
+"""The socket that the hooks call. A call is a verb, a newline and a body, and gets one answer."""
+
+import contextlib
+import logging
+import os
+import secrets
+import socket
+import struct
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+log = logging.getLogger(__name__)
+
+MAX_CALL_BYTES = 1024 * 1024
+CALL_TIMEOUT = 30.0
+
+
+class Call(NamedTuple):
+    pid: int
+    uid: int
+    verb: str
+    body: bytes
+
+
+class Switchboard:
+    """The name is abstract, so a job's private /tmp cannot hide it. Anyone can call: `answer` checks who."""
+
+    def __init__(self, answer: Callable[[Call], bytes], calls_per_user: int) -> None:
+        self.address = f"ec2e-agent-{secrets.token_hex(8)}"
+        self._answer = answer
+        # A job that floods the socket takes only its own account's lines.
+        self._lines: dict[int, threading.Semaphore] = defaultdict(lambda: threading.Semaphore(calls_per_user))
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(f"\0{self.address}")
+        self._listener.listen(socket.SOMAXCONN)
+        threading.Thread(target=self._accept, name="switchboard", daemon=True).start()
+
+    def _accept(self) -> None:
+        while True:
+            connection, _ = self._listener.accept()
+            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+            pid, uid, _ = struct.unpack("iII", credentials)
+            if self._lines[uid].acquire(blocking=False):
+                threading.Thread(target=self._serve, args=(connection, pid, uid), daemon=True).start()
+            else:
+                connection.close()
+
+    def _serve(self, connection: socket.socket, pid: int, uid: int) -> None:
+        try:
+            with connection, connection.makefile("rb") as reader, contextlib.suppress(OSError):
+                connection.settimeout(CALL_TIMEOUT)
+                verb, _, body = reader.read(MAX_CALL_BYTES).partition(b"\n")
+                connection.sendall(self._answer(Call(pid, uid, os.fsdecode(verb), body)))
+        except ValueError as error:
+            log.debug("refused a call from uid %d: %s", uid, error)
+        finally:
+            self._lines[uid].release()

@@ -1,0 +1,59 @@
+"""The agent's timings, in seconds, each with its reason; and the timer that its core keeps them with."""
+
+import math
+
+NEVER = math.inf
+
+# How long news may wait for company. A trivial job ends within these, and so needs one report.
+TAKEN_DELAY = 2.0
+RUNNING_DELAY = 0.3
+USAGE_DELAY = 1.0
+
+LONG_POLL = 20  # the most that SQS allows
+ACKNOWLEDGE_DELAY = 5.0  # fills a batch, well within the time for which SQS hides a message
+INBOX_GONE = 5.0  # SQS may deny a new queue for a moment
+FIRST_JOB_WAIT = 10.0  # however short the idle timeout, the broker needs time to answer the hello
+
+NOTICE_INTERVAL = 2.0  # AWS advises 5 at most; the rest of the two minutes is the job's
+MEMORY_INTERVAL = 0.25  # a job can fill a gigabyte in half a second
+MEMORY_REST = 4  # times as long as the last measurement took: reading a large job's pages stalls it
+STREAM_INTERVAL = 1.0
+FIRST_USAGE = 5.0  # then twice as long each time, up to the heartbeat interval
+
+# Between kill_sig and SIGKILL: the default, and the most that a job may ask for.
+CANCEL_GRACE = (3.0, 600.0)  # condor_rm should act at once; HTCondor's MachineMaxVacateTime
+EVICT_GRACE = (30.0, 60.0)  # leaves half of a spot notice for the checkpoint
+
+# How long a step is tried while AWS fails.
+PREPARE_PATIENCE = 600.0  # nothing has been spent on the job yet
+RESULT_PATIENCE = 4 * 3600.0  # the whole run is at stake
+BRIEF_PATIENCE = 30.0  # checkpoints, streams, logs and the last report: there is a fallback for each
+
+
+def backoff(failures: int, longest: float = 15.0) -> float:
+    return min(longest, 0.1 * 2.0 ** min(failures, 10))
+
+
+class Timer:
+    """Paces an action of which one is in flight at most."""
+
+    def __init__(self, due: float = NEVER) -> None:
+        self.due = due
+        self.busy = False
+
+    @property
+    def wake(self) -> float:
+        return NEVER if self.busy else self.due
+
+    def by(self, when: float) -> None:
+        self.due = min(self.due, when)
+
+    def fires(self, now: float) -> bool:
+        if now < self.wake:
+            return False
+        self.due, self.busy = NEVER, True
+        return True
+
+    def done(self, again: float = NEVER) -> None:
+        self.busy = False
+        self.by(again)
