@@ -1,16 +1,21 @@
 """The job's process as a local starter would make it: arguments, environment and ads. No I/O."""
 
+from __future__ import annotations
+
 import marshal
 import os
 import re
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from ec2e.condor.ads import quote
 from ec2e.protocol.failures import Cause, Failure, one_line
 from ec2e.protocol.work import INSTANCE_ATTRIBUTES, Work
-from ec2e.sandbox.instance import Layout
+
+if TYPE_CHECKING:  # the startd is started before the sandbox's code loads
+    from ec2e.sandbox.instance import Layout
 
 JOB_AD = ".job.ad"
 MACHINE_AD = ".machine.ad"

@@ -1,0 +1,185 @@
+"""An instance for the agent's core to run on, in virtual time."""
+
+import heapq
+import itertools
+import math
+from dataclasses import dataclass, field
+from signal import SIGKILL
+
+from ec2e.agent import actions as act
+from ec2e.agent.core import Agent
+from ec2e.loop import Done
+from ec2e.protocol.failures import Failure
+from ec2e.protocol.messages import VERSION, Exit, TailReply, Usage, encode
+from ec2e.protocol.ports import Received
+
+LATENCY = 0.01
+
+
+@dataclass(frozen=True)
+class Script:
+    """How an attempt's job behaves."""
+
+    seconds: float = 0.0  # for each run
+    codes: tuple[int, ...] = (0,)  # how each run exits; the last one repeats
+    terms: act.Terms = field(default_factory=act.Terms)
+    memory_mb: int = 0
+    on_signal: int | None = None  # the code that it exits with, instead of dying
+    ignores_signal: bool = False
+    prepare_seconds: float = 0.0
+    upload_seconds: float = 0.0
+    prepare_failure: Failure | None = None
+    run_failure: Failure | None = None
+
+
+class FakeMachine:
+    """Call `advance` whenever the time reaches `next_wake`, or later.
+
+    `script` gives the Script for an attempt's id, and `send` takes each message for the status queue.
+    Subclasses may override `store_result` and `store_checkpoint` to put them where a broker looks.
+    """
+
+    def __init__(self, boot, instance, hardware, script, send, now=0.0):
+        self.agent = Agent(boot, instance, now)
+        self.instance = instance
+        self.now = now
+        self.has_inbox = True
+        self.outage = None  # the Failure of every AWS call, while set
+        self.check_failure = None
+        self.notices = act.Notices()
+        self.performed = []  # (time, action)
+        self.running = {}  # by attempt: when it started
+        self.results = {}
+        self._hardware, self._script, self._send = hardware, script, send
+        self._inbox = []
+        self._runs = {}
+        self._pending = []  # (time, order, action, outcome): an action is performed as it ends
+        self._order = itertools.count()
+        self._step([])
+
+    @property
+    def powered_off(self):
+        return self.agent.finished
+
+    def deliver(self, body):
+        self._inbox.append(Received(body, f"receipt-{next(self._order)}"))
+        self._hasten(act.Receive)
+
+    def post(self, event):
+        self._step([event])
+
+    def next_wake(self):
+        if self.powered_off:
+            return math.inf
+        return max(
+            self.now, min(self.agent.next_wake(self.now), self._pending[0][0] if self._pending else math.inf)
+        )
+
+    def advance(self, until):
+        while (wake := self.next_wake()) <= until:
+            self.now = wake
+            events = []
+            while self._pending and self._pending[0][0] <= wake:
+                _, _, action, outcome = heapq.heappop(self._pending)
+                result = outcome() if outcome else self._perform(action)
+                failed = isinstance(result, Failure)
+                events.append(Done(action, None if failed else result, result if failed else None))
+                if isinstance(action, act.Run):
+                    del self.running[action.attempt]
+            self._step(events)
+        self.now = until
+
+    def store_result(self, attempt, exit):
+        self.results[attempt] = exit
+
+    def store_checkpoint(self, attempt):
+        pass
+
+    def _step(self, events):
+        actions = self.agent.step(events, self.now)
+        for action in () if self.powered_off else actions:
+            self.performed.append((self.now, action))
+            if isinstance(action, act.Run):
+                self.running[action.attempt] = self.now
+            self._schedule(action, self._duration(action))
+
+    def _schedule(self, action, seconds, outcome=None):
+        heapq.heappush(self._pending, (self.now + seconds + LATENCY, next(self._order), action, outcome))
+
+    def _hasten(self, kind, attempt=None, outcome=None):
+        for entry in self._pending:
+            action = entry[2]
+            if isinstance(action, kind) and getattr(action, "attempt", None) == attempt:
+                if entry[0] > self.now + LATENCY:
+                    self._pending.remove(entry)
+                    heapq.heapify(self._pending)
+                    self._schedule(action, 0, outcome)
+                return
+
+    def _duration(self, action):
+        match action:
+            case act.Receive(wait) if self.has_inbox and not self._inbox and not self.outage:
+                return wait
+            case act.Prepare(attempt):
+                return self._script(attempt).prepare_seconds
+            case act.Run(attempt):
+                return self._script(attempt).seconds
+            case act.UploadResult(attempt):
+                return self._script(attempt).upload_seconds
+        return 0
+
+    def _exit(self, attempt, by_signal, value):
+        return Exit(by_signal, value, Usage(wall=self.now - self.running[attempt]))
+
+    def _perform(self, action):
+        match action:
+            case act.CheckMachine():
+                return self.check_failure or self._hardware
+            case act.PollNotices():
+                return self.notices
+            case act.MeasureMemory():
+                return {attempt: self._script(attempt).memory_mb for attempt in self.running}
+            case act.MeasureUsage(attempt):
+                return Usage(wall=self.now - self.running[attempt]) if attempt in self.running else None
+            case act.Run(attempt):
+                script = self._script(attempt)
+                count = self._runs[attempt] = self._runs.get(attempt, -1) + 1
+                code = script.codes[min(count, len(script.codes) - 1)]
+                return script.run_failure or self._exit(attempt, False, code)
+            case act.Signal(attempt, number):
+                script = self._script(attempt)
+                dies = number == SIGKILL or script.on_signal is None
+                if number == SIGKILL or not script.ignores_signal:
+                    value = number if dies else script.on_signal
+                    self._hasten(act.Run, attempt, lambda: self._exit(attempt, dies, value))
+            case act.Interrupt(attempt):
+                self._hasten((act.Prepare, act.UploadResult), attempt, lambda: None)
+            case act.Clean():
+                pass
+            case _:
+                return self.outage or self._call_aws(action)
+        return None
+
+    def _call_aws(self, action):
+        match action:
+            case act.Receive() if self.has_inbox:
+                batch, self._inbox = self._inbox[:10], self._inbox[10:]
+                return batch
+            case act.Send(report):
+                self._send(encode(report))
+            case act.Tail(request):
+                reply = TailReply(
+                    version=VERSION, instance=self.instance, request=request.request, offset=0, data=b""
+                )
+                self._send(encode(reply))
+            case act.Prepare(attempt):
+                return self._script(attempt).prepare_failure or self._script(attempt).terms
+            case act.UploadResult(attempt, exit):
+                self.store_result(attempt, exit)
+                return exit.usage
+            case act.UploadCheckpoint(attempt):
+                self.store_checkpoint(attempt)
+                return True
+            case act.PushStreams() | act.FlushStreams():
+                return True
+        return None
