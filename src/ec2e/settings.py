@@ -101,6 +101,7 @@ BROKER_KNOBS = {
     "SOCKET": Knob(_unquote, ""),
     "DATABASE": Knob(_unquote, ""),
     "BROKER_LOG": Knob(_unquote, ""),
+    "ADMINS": Knob(lambda text: tuple(re.findall(r"[^\s,\"']+", text)), "condor"),
     "WATCHDOG_TIMEOUT": Knob(_seconds, "300"),
 }
 # EC2E_<KNOB> bounds all routes together, and EC2E_ROUTE_<route>_<KNOB> one route as well.
@@ -204,6 +205,7 @@ class Settings(Struct, frozen=True):
     socket: str
     database: str
     broker_log: str
+    admins: tuple[str, ...]  # besides root and the broker's own user
     watchdog_timeout: int
     limits: Limits
     routes: dict[str, Route]

@@ -117,6 +117,7 @@ class Report(Struct, frozen=True, omit_defaults=True, kw_only=True, tag="report"
     leaving: bool = False  # the last report: it is powering off
     failure: Failure | None = None  # why it is closed, if a fault or a spot notice is why
     logs_sent: Count = 0  # how often it has put its logs in S3
+    time: Seconds = 0.0  # by the instance's clock; it ends the bill when a report is read late
 
 
 class TailReply(Struct, frozen=True, kw_only=True, tag="tail"):

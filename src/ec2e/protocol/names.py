@@ -56,6 +56,10 @@ class Names:
         kind, _, rest = key.removeprefix(self.jobs).partition("/")
         return None if kind == "shared" else rest.partition("/")[0]
 
+    @staticmethod
+    def owner_of(shared_key: str) -> str:
+        return shared_key.split("/")[-2]
+
     def logs(self, instance: str) -> str:
         return f"{self.broker}/logs/{instance}"
 

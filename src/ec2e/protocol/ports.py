@@ -71,6 +71,7 @@ class Cancelled(Exception):
 
 class Staged(Struct, frozen=True):
     shared: tuple[str, ...] = ()  # keys of the large inputs that the sandbox refers to
+    program: str = ""  # changes when the transferred executable does
 
 
 class Collected(Struct, frozen=True):

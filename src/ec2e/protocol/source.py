@@ -76,7 +76,7 @@ class Notify(Struct, frozen=True):
 
 
 class SourceJob(Struct, frozen=True):
-    """A job that has EC2Route or the broker's claim. Its owner can forge all but `id` and `owner`."""
+    """A job with EC2Route, EC2Edit or the broker's claim. Its owner can forge all but `id` and `owner`."""
 
     id: JobId
     owner: str
@@ -84,6 +84,7 @@ class SourceJob(Struct, frozen=True):
     status: Status
     claimed: bool = False  # Managed is External, and ManagedManager is EC2E
     claimable: bool = False  # idle, with no shadow and no manager
+    stranded: bool = False  # running, with no shadow and no manager
     shape: Shape | None = None  # None while refused, or while its route has no catalog
     refusal: Failure | None = None  # why it cannot run on its route
     priority: int = 0
@@ -146,6 +147,7 @@ class Judge(Struct, frozen=True):
 
     job: JobId
     figures: Attributes
+    exit_figures: Attributes = {}  # laid over those, for exit policy alone
 
 
 class Remove(Struct, frozen=True):
@@ -170,5 +172,5 @@ class Synced(Struct, frozen=True):
 
     answers: tuple[Answer, ...]  # one for each request
     changed: tuple[SourceJob, ...] = ()
-    gone: tuple[JobId, ...] = ()  # left the queue, or has neither route nor claim
+    gone: tuple[JobId, ...] = ()  # left the queue, or has none of EC2Route, EC2Edit and the claim
     complete: bool = False  # `changed` is every job there is

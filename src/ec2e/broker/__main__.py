@@ -1,0 +1,103 @@
+"""Starts the broker: `python3 -m ec2e.broker`, as condor_master runs it."""
+
+import faulthandler
+import logging
+import os
+import secrets
+import signal
+import sys
+import time
+
+from msgspec.structs import replace
+
+from ec2e import __version__, settings
+from ec2e.aws.ec2 import Ec2
+from ec2e.aws.s3 import Bucket
+from ec2e.aws.session import Account
+from ec2e.aws.sqs import Sqs
+from ec2e.broker.actions import LANES, Reconfigured, Stop
+from ec2e.broker.core import Broker
+from ec2e.broker.database import CannotOpen, Database
+from ec2e.broker.perform import Performer
+from ec2e.broker.server import CommandServer
+from ec2e.condor import config
+from ec2e.condor.schedd import Schedd
+from ec2e.loop import Loop, log_to
+from ec2e.protocol.names import Names
+from ec2e.sandbox.helper import Helper
+from ec2e.sandbox.submit import SubmitSide
+
+log = logging.getLogger("ec2e.broker")
+
+
+class Daemon:
+    def __init__(self) -> None:
+        self._config = config.read()
+        self._rearm_at = 0.0
+
+    def _settings(self) -> settings.Settings:
+        loaded = settings.load(self._config)
+        for problem in (
+            *loaded.problems,
+            *settings.unknown_knobs(self._config),
+            *config.problems(self._config),
+        ):
+            log.warning("%s", problem.message)
+        return replace(loaded, problems=(*loaded.problems, *config.problems(self._config)))
+
+    def run(self) -> bool:
+        """Says whether to start again, with settings that cannot change in place."""
+        log_to(settings.load(self._config).broker_log)
+        start = self._settings()
+        log.info("EC2E %s broker %s starting, pid %d", __version__, start.broker_id, os.getpid())
+        self._database = Database(start.database)
+        names, account = Names(start.broker_id), Account(start.region)
+        schedd, helper, store = Schedd(), Helper(), Bucket(account, start.bucket)
+        files = SubmitSide(helper, store, names)
+        performer = Performer(
+            names, schedd, Sqs(account), store, Ec2(account, start), files, lambda: self._config
+        )
+        self._core = Broker(start, self._database.records, lambda: secrets.token_hex(12), time.time())
+        self._loop = Loop(self._core, performer, LANES)
+        signal.signal(signal.SIGHUP, self._reconfigure)
+        for number in (signal.SIGTERM, signal.SIGQUIT, signal.SIGINT):
+            signal.signal(number, lambda *_: self._loop.post(Stop()))
+        CommandServer(start.socket, self._loop.post, lambda: self._core.settings.admins)
+        self._loop.run(self._after_step)
+        log.info("stopping; jobs and instances carry on")
+        self._database.close()
+        schedd.close()
+        helper.close()
+        return self._core.wants_restart
+
+    def _reconfigure(self, *_: object) -> None:
+        self._config = config.read()
+        self._loop.post(Reconfigured(self._settings()))
+
+    def _after_step(self) -> None:
+        self._database.save()
+        # condor_master restarts a broker that exits, but cannot tell that one hangs.
+        if time.monotonic() >= self._rearm_at:
+            self._rearm_at = time.monotonic() + 1
+            faulthandler.dump_traceback_later(self._core.settings.watchdog_timeout + 1, exit=True)
+
+
+def main() -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    status = 0
+    try:
+        if Daemon().run():
+            os.execv(sys.executable, sys.orig_argv)
+    except CannotOpen as error:
+        log.error("%s", error)
+        print(f"ec2e broker: {error}", file=sys.stderr)
+        status = 1
+    except Exception:
+        log.exception("the broker failed")
+        status = 1
+    # Workers may be in the middle of a transfer. All that matters is saved, so nothing waits for them.
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,201 @@
+"""Answers the commands that come over the socket."""
+
+from collections import Counter
+from functools import partial
+
+from ec2e.broker import timings
+from ec2e.broker.actions import Command, ReadLogs
+from ec2e.broker.attempts import Attempts
+from ec2e.broker.billing import Billing
+from ec2e.broker.context import Context
+from ec2e.broker.link import ScheddLink
+from ec2e.broker.reasons import Reasons
+from ec2e.broker.records import Flag, Life
+from ec2e.broker.routes import EVERY_ROUTE, Routes
+from ec2e.broker.transfers import Transfers
+from ec2e.loop import Done
+from ec2e.protocol import commands as wire
+from ec2e.protocol import messages
+from ec2e.protocol.messages import Orders, Report, TailReply, TailRequest
+from ec2e.protocol.source import Status
+
+
+class Answers:
+    def __init__(
+        self,
+        context: Context,
+        link: ScheddLink,
+        routes: Routes,
+        billing: Billing,
+        attempts: Attempts,
+        transfers: Transfers,
+        reasons: Reasons,
+    ) -> None:
+        self._c = context
+        self._link = link
+        self._routes = routes
+        self._billing = billing
+        self._attempts = attempts
+        self._transfers = transfers
+        self._reasons = reasons
+        self.notices: tuple[str, ...] = ()  # about a configuration that was not applied
+        self._tails: dict[str, tuple[Command, str, str]] = {}  # with the attempt and its instance, by request
+        self._log_readers: dict[str, list[Command]] = {}  # by instance
+        self._logs_sent: dict[str, int] = {}
+
+    def answer(self, command: Command) -> None:
+        match question := command.question:
+            case wire.AskStatus():
+                command.reply(self._overview())
+            case wire.AskWhy():
+                jobs = (self._c.jobs[job] for job in question.jobs if job in self._c.jobs)
+                command.reply(
+                    wire.Whys({job.id: reason.why for job in jobs if (reason := self._reasons.of(job))})
+                )
+            case wire.AskCost():
+                rows = self._billing.ledger.rows(question.first_day, question.last_day)
+                visible = (row for row in rows if command.admin or row.owner == command.user)
+                command.reply(
+                    wire.Costs(
+                        tuple(wire.CostRow(r.day, r.route, r.owner, r.group, r.dollars) for r in visible)
+                    )
+                )
+            case wire.AskTail():
+                self._tail(command, question)
+            case _ if not command.admin:
+                command.reply(
+                    wire.Refused(f"only root and EC2E_ADMINS may do that, and you are {command.user}")
+                )
+            case wire.AskLogs():
+                self._logs(command, question.instance)
+            case wire.AskDrain():
+                command.reply(self._drain(question))
+
+    def _overview(self) -> wire.Overview:
+        c = self._c
+        instances = tuple(
+            wire.InstanceRow(
+                id=instance.id,
+                route=instance.route,
+                type=instance.pool.type,
+                market=instance.pool.market.value,
+                state="draining" if instance.draining and instance.life is Life.UP else instance.life.value,
+                jobs=len(self._attempts.on(instance.id)),
+                cpus=instance.room.cpus,
+                used_cpus=self._attempts.used(instance.id).cpus,
+                age=int(c.now - instance.launched),
+                dollars_per_hour=instance.price,
+            )
+            for instance in c.records.instances.values()
+        )
+        jobs = []
+        for claim in c.records.claims.values():
+            attempt = c.records.attempts.get(claim.attempt)
+            state = "running" if attempt and attempt.slot and not attempt.ended else claim.phase.value
+            jobs.append(
+                wire.JobRow(claim.job, claim.owner, claim.route, state, attempt.instance if attempt else "")
+            )
+        counts = Counter((job.route, job.status) for job in c.jobs.values() if job.claimed or job.claimable)
+        problems = [*(problem.message for problem in c.settings.problems), *self.notices, self._link.problem]
+        return wire.Overview(
+            broker=c.settings.broker_id,
+            routes=tuple(self._route_row(name, counts, instances) for name in c.settings.routes),
+            instances=instances,
+            jobs=tuple(jobs),
+            transfers=tuple(
+                wire.TransferRow(t.job, t.direction, t.progress.done_bytes, t.progress.total_bytes)
+                for t in self._transfers.active.values()
+            ),
+            dollars_per_hour=sum(row.dollars_per_hour or 0.0 for row in instances),
+            dollars_this_month=sum(self._billing.ledger.this_month(c.now).values()),
+            monthly_budget=c.settings.limits.monthly_budget,
+            problems=tuple(filter(None, problems)),
+        )
+
+    def _route_row(
+        self, name: str, counts: Counter[tuple[str, Status]], instances: tuple[wire.InstanceRow, ...]
+    ) -> wire.RouteRow:
+        state, reason = "ready" if name in self._routes.catalogs else "starting", ""
+        if failure := self._routes.broken(name):
+            state, reason = "broken", failure.reason
+        elif self._routes.drained(name):
+            state = "drained"
+        elif failure := self._routes.blocked(name):
+            state, reason = "blocked", failure.reason
+        prices = [row.dollars_per_hour or 0.0 for row in instances if row.route == name]
+        jobs = (counts[name, Status.IDLE], counts[name, Status.RUNNING])
+        return wire.RouteRow(name, state, reason, *jobs, len(prices), sum(prices))
+
+    def _drain(self, question: wire.AskDrain) -> wire.Answer:
+        c, drained = self._c, self._c.records.drained
+        known = {name.lower(): name for name in c.settings.routes}
+        if question.route and question.route.lower() not in known:
+            return wire.Refused(
+                f"there is no route {question.route}; there are: {', '.join(known.values()) or 'none'}"
+            )
+        route = known.get(question.route.lower(), EVERY_ROUTE)
+        if not question.undo:
+            drained.put(route, Flag(c.now))
+        elif route and EVERY_ROUTE in drained:
+            drained.drop(EVERY_ROUTE)
+            for name in known.values():
+                drained.put(name, Flag(c.now))
+        if question.undo:
+            for name in [route] if route else list(drained):
+                drained.drop(name)
+        for name in c.settings.routes:
+            c.touch_route(name)
+        return self._overview()
+
+    def _tail(self, command: Command, question: wire.AskTail) -> None:
+        c = self._c
+        job, claim = c.jobs.get(question.job), c.records.claims.get(question.job)
+        attempt = c.records.attempts.get(claim.attempt) if claim else None
+        if job and job.owner != command.user:
+            command.reply(
+                wire.Refused(f"job {job.id} belongs to {job.owner}, and only its owner may read its output")
+            )
+        elif not job or not attempt or not attempt.slot or attempt.ended:
+            command.reply(wire.Refused(f"job {question.job} is not running on EC2", not_running=True))
+        else:
+            request = TailRequest(c.new_id(), attempt.id, question.stream, question.offset)
+            self._tails[request.request] = (command, attempt.id, attempt.instance)
+            self._attempts.order(attempt.instance, Orders(version=messages.VERSION, tail=request))
+            c.later(timings.ANSWER_WAIT, partial(self._tail_timed_out, request.request))
+
+    def tailed(self, reply: TailReply) -> None:
+        if reply.request in self._tails and self._tails[reply.request][2] == reply.instance:
+            command, attempt, _ = self._tails.pop(reply.request)
+            command.reply(wire.Chunk(attempt, reply.offset, reply.data))
+
+    def _tail_timed_out(self, request: str) -> None:
+        if request in self._tails:
+            command, attempt, instance = self._tails.pop(request)
+            ended = attempt not in self._c.records.attempts or bool(self._c.records.attempts[attempt].ended)
+            command.reply(wire.Refused(f"instance {instance} did not answer", not_running=ended))
+
+    def _logs(self, command: Command, instance: str) -> None:
+        self._log_readers.setdefault(instance, []).append(command)
+        known = self._c.records.instances.get(instance)
+        if known and known.life in (Life.UP, Life.CLOSED):
+            self._attempts.order(instance, Orders(version=messages.VERSION, send_logs=True))
+            self._c.later(timings.ANSWER_WAIT, partial(self._read_logs, instance))
+        else:
+            self._read_logs(instance)
+
+    def reported(self, report: Report) -> None:
+        if report.instance in self._log_readers and report.logs_sent > self._logs_sent.get(
+            report.instance, 0
+        ):
+            self._logs_sent[report.instance] = report.logs_sent
+            self._read_logs(report.instance)
+
+    def _read_logs(self, instance: str) -> None:
+        def read(done: Done) -> None:
+            missing = f"no logs of {instance}: they are kept only after a failure, or while it runs"
+            refusal = wire.Refused(done.failure.reason if done.failure else missing)
+            for command in readers:
+                command.reply(refusal if done.result is None else wire.Text(done.result))
+
+        if readers := self._log_readers.pop(instance, []):
+            self._c.do(ReadLogs(instance), read)

@@ -1,0 +1,77 @@
+"""Books instance time in the ledger, and keeps a copy of the ledger in S3."""
+
+from collections.abc import Sequence
+
+from ec2e.broker import timings
+from ec2e.broker.actions import LoadLedger, SaveLedger
+from ec2e.broker.context import Context
+from ec2e.broker.plan.ledger import Ledger, days_between, shares
+from ec2e.broker.records import Attempt, Flag, Life, Spend
+from ec2e.broker.routes import Routes
+from ec2e.loop import Done
+
+RESTORED = "ledger restored"
+
+
+class Billing:
+    def __init__(self, context: Context, routes: Routes) -> None:
+        self._c = context
+        self._routes = routes
+        self.ledger = Ledger(context.records.spend)
+        self._busy = 0
+        self._copied = 0.0
+
+    @property
+    def restored(self) -> bool:
+        """A new database knows nothing of this month's spend, so nothing starts until S3's copy is read."""
+        return RESTORED in self._c.records.flags
+
+    def bill(self, instance_id: str, attempts: Sequence[Attempt], until: float) -> None:
+        """Call it before an instance's attempts change."""
+        records = self._c.records
+        instance = records.instances[instance_id]
+        if until <= instance.billed_until:
+            return
+        records.instances.update(instance_id, billed_until=until)
+        per_second = (instance.price or 0.0) / 3600
+        fractions = shares([attempt.need for attempt in attempts], instance.room)
+        unused = "boot" if instance.life is Life.BOOTING else "idle"
+        payers = [(a.owner, a.group, fraction) for a, fraction in zip(attempts, fractions, strict=True)]
+        for owner, group, fraction in [*payers, ("", unused, 1 - sum(fractions))]:
+            for day, seconds in days_between(instance.billed_until, until):
+                if fraction > 0:
+                    self.ledger.book(
+                        Spend(day, instance.route, owner, group, per_second * seconds * fraction)
+                    )
+        for attempt, fraction in zip(attempts, fractions, strict=True):
+            cost = per_second * (until - instance.billed_until) * fraction
+            records.attempts.update(attempt.id, cost=attempt.cost + cost)
+
+    def tick(self) -> None:
+        c = self._c
+        if self._busy:
+            return
+        interval = timings.LEDGER_COPY if c.records.instances else timings.RETRY
+        if not self.restored:
+            if self._routes.may_try("ledger"):
+                self._busy += 1
+                c.do(LoadLedger(), self._loaded)
+        elif self.ledger.uncopied and c.now >= self._copied + interval:
+            months, self.ledger.uncopied = sorted(self.ledger.uncopied), set()
+            self._copied = c.now
+            for month in months:
+                self._busy += 1
+                c.do(SaveLedger(month, tuple(self.ledger.rows(month, f"{month}-31"))), self._saved)
+
+    def _loaded(self, done: Done) -> None:
+        self._busy -= 1
+        if self._routes.outcome("ledger", done.failure):
+            for row in done.result:
+                self.ledger.book(row)
+            self._c.records.flags.put(RESTORED, Flag(self._c.now))
+            self._c.replan = True
+
+    def _saved(self, done: Done) -> None:
+        self._busy -= 1
+        if done.failure:
+            self.ledger.uncopied.add(done.action.month)

@@ -1,0 +1,68 @@
+"""What the parts of the core share: the time, the records, the jobs, and the means to act."""
+
+import heapq
+import itertools
+from collections.abc import Callable
+
+from ec2e.broker.records import Records
+from ec2e.loop import Action, Done
+from ec2e.protocol.names import Names
+from ec2e.protocol.source import SourceJob
+from ec2e.protocol.work import JobId
+from ec2e.settings import Settings
+
+
+class Context:
+    def __init__(self, settings: Settings, records: Records, new_id: Callable[[], str], now: float) -> None:
+        self.settings = settings
+        self.names = Names(settings.broker_id)
+        self.records = records
+        self.new_id = new_id
+        self.now = now
+        self.stamp = new_id()  # of this step's edits
+        self.jobs: dict[JobId, SourceJob] = {}
+        self.touched: dict[JobId, None] = {}  # jobs to look at again in this step, in order
+        self.replan = False
+        self.garbage = False  # something in S3 may no longer be needed
+        self._actions: list[Action] = []
+        self._waiting: dict[int, Callable[[Done], None]] = {}
+        self._timers: list[tuple[float, int, Callable[[], None]]] = []
+        self._order = itertools.count()
+
+    def do(self, action: Action, then: Callable[[Done], None] | None = None) -> None:
+        """`then` runs in a later step, when anything may have changed. A restart forgets it."""
+        self._actions.append(action)
+        if then:
+            self._waiting[id(action)] = then
+
+    def finish(self, done: Done) -> None:
+        if then := self._waiting.pop(id(done.action), None):
+            then(done)
+
+    def take_actions(self) -> list[Action]:
+        actions, self._actions = self._actions, []
+        return actions
+
+    def later(self, delay: float, call: Callable[[], None]) -> None:
+        heapq.heappush(self._timers, (self.now + delay, next(self._order), call))
+
+    def run_timers(self) -> None:
+        while self._timers and self._timers[0][0] <= self.now:
+            heapq.heappop(self._timers)[2]()
+
+    @property
+    def next_timer(self) -> float:
+        return self._timers[0][0]
+
+    def plan_again(self) -> None:
+        self.replan = True
+
+    def touch(self, job: JobId) -> None:
+        self.touched[job] = None
+
+    def touch_later(self, delay: float, job: JobId) -> None:
+        self.later(delay, lambda: self.touch(job))
+
+    def touch_route(self, route: str) -> None:
+        self.touched.update((job.id, None) for job in self.jobs.values() if job.route == route)
+        self.replan = True

@@ -1,0 +1,100 @@
+"""What the broker writes in a job's ad as it starts, runs and ends."""
+
+import msgspec
+
+from ec2e.broker.records import Attempt, Claim
+from ec2e.protocol.messages import Exit, Usage
+from ec2e.protocol.source import Attributes, Expression, Status, Totals
+
+# The values of EC2HookArg, as the original EC2 Enhanced numbered its hooks' events.
+ACCEPT, UPDATE, EXIT, REMOVE, HOLD, EVICT = 2, 4, 5, 6, 7, 8
+
+STAGING = "Copying its input to S3"
+
+
+def of_start(claim: Claim, attempt: Attempt, now: float) -> Attributes:
+    start = int(now)
+    return {
+        "JobStartDate": claim.totals.first_start or start,
+        "JobCurrentStartDate": start,
+        "JobCurrentStartExecutingDate": start,
+        "NumJobStarts": claim.totals.starts + 1,
+        "NumShadowStarts": claim.totals.shadow_starts + 1,
+        "JobRunCount": claim.totals.shadow_starts + 1,
+        "EC2InstanceId": attempt.instance,
+        "EC2InstanceType": attempt.instance_type,
+    }
+
+
+def running(attempt: Attempt, now: float) -> Attributes:
+    """What only a running job has, so it is set with the status and never apart from it."""
+    return {
+        "JobStatus": int(Status.RUNNING),
+        "EnteredCurrentStatus": int(now),
+        # allowed_execute_duration counts only from a start that is later than this.
+        "ShadowBday": int(now) - 1,
+        "RemoteHost": attempt.instance,
+        "EC2JobStatus": int(Status.RUNNING),
+        "EC2HookArg": ACCEPT,
+        "EC2WaitReason": None,
+    }
+
+
+def of_usage(claim: Claim, attempt: Attempt, usage: Usage) -> Attributes:
+    before = claim.totals
+    figures: Attributes = {
+        "RemoteUserCpu": usage.user_cpu,
+        "RemoteSysCpu": usage.system_cpu,
+        "CumulativeRemoteUserCpu": before.user_cpu + usage.user_cpu,
+        "CumulativeRemoteSysCpu": before.system_cpu + usage.system_cpu,
+        "EC2Cost": round(before.cost + attempt.cost, 8),
+        "ResidentSetSize": usage.rss_kb,
+        "MemoryUsage": Expression("((ResidentSetSize + 1023) / 1024)"),
+    }
+    if usage.rss_kb:
+        figures["ImageSize"] = usage.rss_kb
+    if usage.disk_kb:
+        figures["DiskUsage"] = usage.disk_kb
+    return figures
+
+
+def totals_after(claim: Claim, attempt: Attempt, usage: Usage, exited: bool) -> Totals:
+    before = claim.totals
+    return msgspec.structs.replace(
+        before,
+        run_attempts=before.run_attempts + 1,
+        completions=before.completions + exited,
+        wall=before.wall + round(usage.wall),
+        slot_time=before.slot_time + round(usage.wall) * attempt.need.cpus,
+        committed=before.committed + (round(usage.wall) if exited else 0),
+        user_cpu=before.user_cpu + usage.user_cpu,
+        system_cpu=before.system_cpu + usage.system_cpu,
+        bytes_sent=before.bytes_sent + usage.input_bytes,
+        bytes_received=before.bytes_received + usage.output_bytes,
+    )
+
+
+def of_end(claim: Claim, attempt: Attempt, usage: Usage, totals: Totals) -> Attributes:
+    """Absolute values, so that writing them twice does no harm."""
+    return of_usage(claim, attempt, usage) | {
+        "EC2RunAttempts": totals.run_attempts,
+        "EC2InstanceId": attempt.instance,
+        "EC2InstanceType": attempt.instance_type,
+        "LastRemoteHost": attempt.instance,
+        "RemoteWallClockTime": totals.wall,
+        "LastRemoteWallClockTime": totals.wall - claim.totals.wall,
+        "CumulativeSlotTime": totals.slot_time,
+        "CommittedTime": totals.committed,
+        "BytesSent": totals.bytes_sent,
+        "BytesRecvd": totals.bytes_received,
+    }
+
+
+def of_exit(claim: Claim, exit: Exit) -> Attributes:
+    return {
+        "ExitBySignal": exit.by_signal,
+        "ExitCode": None if exit.by_signal else exit.value,
+        "ExitSignal": exit.value if exit.by_signal else None,
+        "ExitStatus": 0 if exit.by_signal else exit.value,
+        "NumJobCompletions": claim.totals.completions + 1,
+    }

@@ -1,0 +1,228 @@
+"""An instance's life, from its launch to its end."""
+
+import logging
+from collections import defaultdict
+
+from ec2e.broker import timings
+from ec2e.broker.actions import CreateInbox, DeleteInbox, ReadConsole, SaveLogs, Terminate
+from ec2e.broker.attempts import Attempts
+from ec2e.broker.context import Context
+from ec2e.broker.plan.prices import price_of
+from ec2e.broker.records import Instance, Launching, Life
+from ec2e.broker.routes import Routes
+from ec2e.loop import Done
+from ec2e.protocol import messages
+from ec2e.protocol.failures import Cause, Failure
+from ec2e.protocol.fleet import CloudInstance
+from ec2e.protocol.messages import Orders, Report, WrongVersion
+from ec2e.protocol.work import Resources
+
+log = logging.getLogger(__name__)
+
+CONSOLE_TAIL = 600  # characters, in a hold reason
+
+
+class Instances:
+    def __init__(self, context: Context, routes: Routes, attempts: Attempts) -> None:
+        self._c = context
+        self._routes = routes
+        self._attempts = attempts
+        self._table = context.records.instances
+        self.heard: dict[str, float] = {}
+        self.ended: dict[str, float] = {}  # lately, since Describe may go on listing them as running
+        self._inboxes: set[str] = set()  # made, or being made
+        self._terminating: set[str] = set()
+
+    def add(self, found: CloudInstance, launching: Launching) -> None:
+        if found.id in self._table or found.id in self.ended:
+            return
+        kind = next((kind for kind in launching.catalog.types if kind.name == found.pool.type), None)
+        room = kind.room(launching.launch.room.disk_mb) if kind else launching.launch.room
+        price = price_of(kind, found.pool) if kind else launching.launch.price
+        log.info(
+            "instance %s: launched, %s %s in %s",
+            found.id,
+            found.pool.market.value,
+            found.pool.type,
+            found.pool.zone,
+        )
+        self._record(found, room, price, min(found.launched, self._c.now))
+        route = launching.route
+        self._table.update(
+            found.id, boot_timeout=route.boot_timeout, heartbeat_timeout=route.heartbeat_timeout
+        )
+        self._make_inbox(found.id)
+
+    def add_orphan(self, found: CloudInstance) -> None:
+        """Without its records, nothing says what it runs. It counts against limits until it is terminated."""
+        catalog = self._routes.catalogs.get(found.route)
+        kind = (
+            next((kind for kind in catalog.types if kind.name == found.pool.type), None) if catalog else None
+        )
+        self._record(found, Resources(), price_of(kind, found.pool) if kind else None, self._c.now)
+        self.give_up(found.id, Failure(Cause.LOST, f"the broker has no record of instance {found.id}"))
+
+    def _record(self, found: CloudInstance, room: Resources, price: float | None, start: float) -> None:
+        identity = (found.id, found.region, found.route, found.pool, found.image, found.token)
+        self._table.put(found.id, Instance(*identity, room, price, start, start, Life.BOOTING, self._c.now))
+        self._c.replan = True
+
+    def _make_inbox(self, instance: str) -> None:
+        def made(done: Done) -> None:
+            if not self._routes.outcome("inbox", done.failure, route):
+                self._inboxes.discard(instance)
+            if instance not in self._table:
+                self._c.do(DeleteInbox(instance))
+
+        route = self._table[instance].route
+        self._inboxes.add(instance)
+        self._c.do(CreateInbox(instance), made)
+
+    def _become(self, instance: str, life: Life, failure: Failure | None = None) -> None:
+        old = self._table[instance]
+        if old.life is not life:
+            log.info("instance %s: %s%s", instance, life.value, f": {failure.detail}" if failure else "")
+            self._table.update(instance, life=life, since=self._c.now, failure=old.failure or failure)
+            self._c.replan = True
+
+    def drain(self, instance: str) -> None:
+        if not self._table[instance].draining:
+            self._table.update(instance, draining=True)
+            self._attempts.order(instance, Orders(version=messages.VERSION, drain=True))
+            self._c.replan = True
+
+    def reported(self, report: Report) -> None:
+        c = self._c
+        instance = self._table.get(report.instance)
+        if not instance or instance.life is Life.TERMINATING or report.sequence <= instance.sequence:
+            return
+        self.heard[instance.id] = c.now
+        self._attempts.bill(instance.id, min(report.time or c.now, c.now))
+        self._table.update(instance.id, sequence=report.sequence)
+        if instance.life is Life.BOOTING and not self._hello(instance, report):
+            return
+        self._attempts.reported(report)
+        if report.leaving:
+            self._become(instance.id, Life.LEAVING, report.failure)
+            self._attempts.abandon(instance.id, self._cause(instance.id, "powered off"))
+        elif report.closed:
+            self._become(instance.id, Life.CLOSED, report.failure)
+        elif instance.draining:
+            self._attempts.order(instance.id, Orders(version=messages.VERSION, drain=True))
+
+    def _hello(self, instance: Instance, report: Report) -> bool:
+        found, planned = report.capacity, instance.room
+        problem = ""
+        if report.failure and report.failure.cause in (Cause.BOOT, Cause.LOST, Cause.INTERNAL):
+            problem = report.failure.detail
+        elif report.closed:
+            return True
+        elif found.gpus < planned.gpus:
+            problem = f"it found {found.gpus} of its {planned.gpus} GPUs: the image lacks a working driver"
+        elif found.disk_mb < planned.disk_mb:
+            problem = f"it has {found.disk_mb} MB of scratch space, and was given {planned.disk_mb}"
+        if problem:
+            self._boot_failed(instance, problem)
+            return False
+        room = Resources(min(found.cpus, planned.cpus), found.memory_mb, planned.disk_mb, planned.gpus)
+        self._table.update(instance.id, room=room)
+        self._routes.booted(instance.route, instance.image, instance.pool.type, room)
+        self._become(instance.id, Life.UP)
+        return True
+
+    def spoke_wrongly(self, error: WrongVersion) -> None:
+        instance = self._table.get(error.instance)
+        if instance and instance.life is Life.BOOTING:
+            self._boot_failed(
+                instance, f"its agent does not suit this broker ({error}): bake the image again"
+            )
+
+    def boot_timed_out(self, instance: Instance) -> None:
+        self._boot_failed(
+            instance, f"no word from its agent in EC2E_BOOT_TIMEOUT = {instance.boot_timeout} s"
+        )
+
+    def _boot_failed(self, instance: Instance, problem: str) -> None:
+        def read(done: Done) -> None:
+            console = (done.result or "").strip()
+            detail = f"{instance.id} ({instance.pool.type}, image {instance.image}): {problem}"
+            if console and instance.id not in self.heard:
+                detail += f". The console ends: {console[-CONSOLE_TAIL:]}"
+                self._c.do(SaveLogs(instance.id, console))
+            self._routes.boot_failed(instance.route, instance.image, Failure(Cause.BOOT, detail))
+            self._terminating.discard(instance.id)
+
+        # Its termination waits for the console's text.
+        self._terminating.add(instance.id)
+        self._c.do(ReadConsole(instance.region, instance.id), read)
+        self.give_up(instance.id, Failure(Cause.BOOT, problem))
+
+    def _cause(self, instance: str, what: str) -> Failure:
+        return self._table[instance].failure or Failure(Cause.LOST, f"instance {instance} {what}")
+
+    def give_up(self, instance: str, failure: Failure | None = None) -> None:
+        self._become(instance, Life.TERMINATING, failure)
+        self._attempts.abandon(instance, self._cause(instance, "was terminated"))
+
+    def found_dead(self, found: CloudInstance | None, instance_id: str) -> None:
+        """EC2 says that it is not running, or has forgotten it."""
+        instance = self._table.get(instance_id)
+        if not instance or instance.life is Life.TERMINATING:
+            return
+        self._attempts.bill(instance.id, min(self._c.now, instance.billed_until + timings.UNSEEN_BILLING))
+        why = f" ({found.state_reason})" if found and found.state_reason else ""
+        if found and found.reclaimed:
+            self._table.update(instance.id, failure=Failure(Cause.RECLAIMED, instance.id))
+        elif instance.life is Life.BOOTING:
+            self._boot_failed(instance, f"it ended before its agent said hello{why}")
+            return
+        self._attempts.abandon(instance.id, self._cause(instance.id, f"vanished{why}"))
+        if found and not found.stopped:
+            self._forget(instance.id)
+        else:
+            self.give_up(instance.id)
+
+    def tick(self) -> None:
+        c = self._c
+        for instance in list(self._table.values()):
+            catalog = self._routes.catalogs.get(instance.route)
+            if instance.life is Life.LEAVING and c.now > instance.since + timings.POWER_OFF_GRACE:
+                self.give_up(instance.id)
+            elif instance.life is Life.BOOTING and instance.id not in self._inboxes:
+                if self._routes.may_try("inbox", instance.route):
+                    self._make_inbox(instance.id)
+            elif instance.life is Life.UP and (
+                instance.route not in c.settings.routes
+                or self._routes.drained(instance.route)
+                or (catalog and catalog.image != instance.image)
+            ):
+                self.drain(instance.id)
+        self.ended = {id: when for id, when in self.ended.items() if c.now < when + timings.NOT_FOUND_GRACE}
+        doomed = defaultdict(list)
+        for instance in self._table.values():
+            if instance.life is Life.TERMINATING and instance.id not in self._terminating:
+                doomed[instance.region].append(instance.id)
+        for region, instances in doomed.items():
+            self._terminating.update(instances)
+            c.do(Terminate(region, tuple(instances)), self._terminated)
+
+    def _terminated(self, done: Done) -> None:
+        instances = done.action.instances
+        if done.failure:
+            log.warning("cannot terminate %s: %s", " ".join(instances), done.failure.reason)
+            self._c.later(timings.RESEND, lambda: self._terminating.difference_update(instances))
+            return
+        for instance in instances:
+            self._attempts.bill(instance, self._c.now)
+            self._forget(instance)
+
+    def _forget(self, instance: str) -> None:
+        c = self._c
+        log.info("instance %s: gone", instance)
+        self._table.drop(instance)
+        self.ended[instance] = c.now
+        self.heard.pop(instance, None)
+        self._inboxes.discard(instance)
+        self._terminating.discard(instance)
+        c.do(DeleteInbox(instance))
+        c.replan = c.garbage = True

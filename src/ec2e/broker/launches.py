@@ -1,0 +1,81 @@
+"""Launches instances. A call whose outcome is unknown keeps its token and its place under the limits."""
+
+import logging
+
+from ec2e.broker import timings
+from ec2e.broker.actions import CreateFleet
+from ec2e.broker.context import Context
+from ec2e.broker.instances import Instances
+from ec2e.broker.records import Launching
+from ec2e.broker.routes import LAUNCH, Routes
+from ec2e.loop import Done
+from ec2e.protocol.failures import Cause
+from ec2e.protocol.fleet import Launch, Launched
+
+log = logging.getLogger(__name__)
+
+
+class Launches:
+    def __init__(self, context: Context, routes: Routes, instances: Instances) -> None:
+        self._c = context
+        self._routes = routes
+        self._instances = instances
+        self._table = context.records.launches
+        self.doubtful = set(self._table)  # tokens that may or may not have launched something
+        self._calling: set[str] = set()
+        self._next_call = 0.0
+
+    def start(self, launch: Launch) -> None:
+        """A launch that comes too soon after the last is dropped, and the planner is asked again."""
+        c = self._c
+        if c.now < self._next_call:
+            return
+        self._next_call = c.now + timings.LAUNCH_GAP
+        c.later(timings.LAUNCH_GAP, c.plan_again)
+        route = c.settings.routes[launch.route]
+        self._call(Launching(c.new_id(), launch, route, self._routes.catalogs[route.name], c.now))
+
+    def _call(self, launching: Launching) -> None:
+        self._table.put(launching.token, launching)
+        self._table.update(launching.token, last_try=self._c.now)
+        self._calling.add(launching.token)
+        self._c.do(CreateFleet(launching), self._answered)
+
+    def _answered(self, done: Done) -> None:
+        launching: Launching = done.action.launching
+        token, route = launching.token, launching.launch.route
+        self._calling.remove(token)
+        self._table.update(token, last_try=self._c.now)
+        self._c.replan = True
+        if done.failure:
+            self.doubtful.add(token)
+            self._routes.outcome(LAUNCH, done.failure, route)
+            return
+        answer: Launched = done.result
+        self._routes.launched(launching.launch, answer)
+        for instance in answer.instances:
+            self._instances.add(instance, launching)
+        # A repeat that was turned away at the door says nothing of what the first call did.
+        turned_away = answer.failure and answer.failure.cause not in (Cause.CAPACITY, Cause.QUOTA)
+        if answer.instances or not (token in self.doubtful and turned_away):
+            self._settle(token)
+
+    def _settle(self, token: str) -> None:
+        self._table.drop(token)
+        self.doubtful.discard(token)
+        self._c.replan = True
+
+    def tick(self, wanted: set[str]) -> None:
+        for token in sorted(self.doubtful - self._calling):
+            launching = self._table[token]
+            name = launching.launch.route
+            current = self._c.settings.routes.get(name) == launching.route and not self._routes.drained(name)
+            if name in wanted and current and self._routes.may_try(LAUNCH, name):
+                self._call(launching)
+
+    def surveyed(self, region: str, began: float) -> None:
+        """By now the survey has adopted whatever these calls launched."""
+        for token in sorted(self.doubtful - self._calling):
+            launching = self._table[token]
+            if launching.route.region == region and began > launching.last_try + timings.NOT_FOUND_GRACE:
+                self._settle(token)

@@ -1,0 +1,171 @@
+"""Performs the core's actions on the ports."""
+
+import io
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+
+from ec2e.aws.ec2 import Ec2
+from ec2e.broker import actions as act
+from ec2e.broker.records import Entry, Spend
+from ec2e.condor import eventlog, mail
+from ec2e.condor.schedd import Rules, Schedd
+from ec2e.protocol.events import Held, Terminated
+from ec2e.protocol.failures import Failure, Fault
+from ec2e.protocol.messages import encode
+from ec2e.protocol.names import Names
+from ec2e.protocol.ports import Cancelled, NoSuchQueue, Queues, Received, Store, SubmitFiles
+
+log = logging.getLogger(__name__)
+
+LEDGER_VERSION = 1
+MAX_LOG_BYTES = 4 * 2**20
+
+
+class _LedgerCopy(msgspec.Struct):
+    version: int
+    rows: tuple[Spend, ...]
+
+
+class _Head(io.BytesIO):
+    """Keeps the start of what an instance wrote, however much that is."""
+
+    def write(self, data: Any) -> int:
+        super().write(data[: max(0, MAX_LOG_BYTES - self.tell())])
+        return len(data)
+
+
+class Performer:
+    def __init__(
+        self,
+        names: Names,
+        schedd: Schedd,
+        queues: Queues,
+        store: Store,
+        ec2: Ec2,
+        files: SubmitFiles,
+        config: Callable[[], Mapping[str, str]],
+    ) -> None:
+        self._names = names
+        self._schedd = schedd
+        self._queues = queues
+        self._store = store
+        self._ec2 = ec2
+        self._files = files
+        self._config = config
+
+    def __call__(self, action: object) -> Any:
+        try:
+            return self._perform(action)
+        except Cancelled:
+            return None
+
+    def _perform(self, action: object) -> Any:
+        names, queues, store, ec2, files = self._names, self._queues, self._store, self._ec2, self._files
+        match action:
+            case act.Sync(requests, routes, catalogs):
+                return self._schedd.sync(requests, None if routes is None else Rules(routes, catalogs))
+            case act.Receive(wait):
+                return self._receive(wait)
+            case act.Acknowledge(receipts):
+                queues.acknowledge(names.status_queue, receipts)
+            case act.Send(instance, orders):
+                try:
+                    queues.send(names.inbox(instance), map(encode, orders))
+                except NoSuchQueue:
+                    log.info("instance %s: its inbox is gone", instance)
+            case act.CreateInbox(instance):
+                queues.create(names.inbox(instance))
+            case act.DeleteInbox(instance):
+                queues.delete(names.inbox(instance))
+            case act.ListInboxes():
+                return [name.removeprefix(names.prefix) for name in queues.names(names.inbox_prefix)]
+            case act.Inspect(route):
+                return ec2.catalog(route)
+            case act.CreateFleet(launching):
+                return ec2.launch(launching.route, launching.catalog, launching.launch, launching.token)
+            case act.Survey(region):
+                return ec2.instances(region)
+            case act.Terminate(region, instances):
+                ec2.terminate(region, instances)
+            case act.ReadConsole(region, instance):
+                return ec2.console(region, instance)
+            case act.DeleteTemplates(region):
+                ec2.delete_templates(region)
+            case act.Stage(attempt, work, progress):
+                return files.stage(attempt, work, progress)
+            case act.Collect(attempt, owner, spec, progress):
+                return files.collect(attempt, owner, spec, progress)
+            case act.PullStreams(attempt, owner, spec):
+                files.pull_streams(attempt, owner, spec)
+            case act.WriteEvents(owner, entries, unless_present):
+                return self._write_events(owner, entries, unless_present)
+            case act.ListObjects():
+                return store.keys(names.jobs)
+            case act.DeleteObjects(keys, shared):
+                store.delete(keys)
+                files.delete_shared(shared)
+            case act.LoadLedger():
+                return self._load_ledger()
+            case act.SaveLedger(month, rows):
+                store.put(
+                    names.ledger(month), io.BytesIO(msgspec.json.encode(_LedgerCopy(LEDGER_VERSION, rows)))
+                )
+            case act.ReadLogs(instance):
+                text = _Head()
+                return (
+                    text.getvalue().decode(errors="replace")
+                    if store.get(names.logs(instance), text)
+                    else None
+                )
+            case act.SaveLogs(instance, console):
+                if not store.exists(names.logs(instance)):
+                    store.put(names.logs(instance), io.BytesIO(f"== console\n{console}\n".encode()))
+            case _:
+                raise TypeError(action)
+
+    def _receive(self, wait: int) -> list[Received]:
+        try:
+            return self._queues.receive(self._names.status_queue, wait)
+        except NoSuchQueue:
+            self._queues.create(self._names.status_queue)
+            return []
+
+    def _load_ledger(self) -> list[Spend]:
+        rows: list[Spend] = []
+        for key in self._store.keys(self._names.ledger("")):
+            body = io.BytesIO()
+            if self._store.get(key, body):
+                rows += msgspec.json.decode(body.getvalue(), type=_LedgerCopy).rows
+        return rows
+
+    def _write_events(
+        self, owner: str, entries: tuple[Entry, ...], unless_present: bool
+    ) -> dict[int, Failure]:
+        by_path: dict[str, dict[int, bytes]] = defaultdict(dict)
+        for entry in entries:
+            for job_log in entry.logs:
+                if record := eventlog.render(entry.job, entry.event, job_log):
+                    by_path[job_log.path][entry.number] = record
+        failures = {}
+        for path, records in by_path.items():
+            try:
+                self._files.append(owner, path, list(records.values()), unless_present)
+            except Fault as fault:
+                failures.update(dict.fromkeys(records, fault.failure))
+        for entry in entries:
+            if entry.number not in failures:
+                self._mail(entry)
+        return failures
+
+    def _mail(self, entry: Entry) -> None:
+        if not entry.notify or not isinstance(entry.event, Terminated | Held):
+            return
+        if letter := mail.compose(entry.job, entry.notify, entry.event, self._config()):
+            try:
+                self._files.run(entry.owner, *letter)
+            except Fault as fault:
+                log.warning("job %s: no mail was sent: %s", entry.job, fault.failure.detail)

@@ -1,0 +1,206 @@
+"""Whether each route can be used now: its catalog, and the troubles that block or break it."""
+
+import logging
+from dataclasses import dataclass, field
+
+import msgspec
+from msgspec import Struct
+
+from ec2e.broker import timings
+from ec2e.broker.actions import Inspect
+from ec2e.broker.context import Context
+from ec2e.broker.link import ScheddLink
+from ec2e.broker.plan.model import Offer
+from ec2e.broker.records import Boots
+from ec2e.loop import Done
+from ec2e.protocol.failures import Cause, Failure, Response
+from ec2e.protocol.fleet import Catalog, Launch, Launched, Market, Pool
+from ec2e.protocol.work import Resources
+from ec2e.settings import Route
+
+log = logging.getLogger(__name__)
+
+MAX_BOOT_FAILURES = 3
+EVERY_ROUTE = ""
+LAUNCH = "launch"
+
+
+class Trouble(Struct, frozen=True):
+    """One kind of call is failing. Only its success ends that; after `retry_at` it may be tried again."""
+
+    failure: Failure
+    since: float
+    retry_at: float
+
+
+@dataclass
+class _State:
+    troubles: dict[str, Trouble] = field(default_factory=dict)  # by the kind of call
+    inspecting: bool = False
+    inspected: float | None = None
+    avoid: dict[Pool, float] = field(default_factory=dict)  # until when
+    resting: dict[Market, float] = field(default_factory=dict)
+
+
+class Routes:
+    def __init__(self, context: Context, link: ScheddLink) -> None:
+        self._c = context
+        self._link = link
+        self.catalogs = link.catalogs
+        self._states: dict[str, _State] = {}
+        self._measured: dict[tuple[str, str], Resources] = {}  # by image and type
+
+    def _state(self, route: str) -> _State:
+        return self._states.setdefault(route, _State())
+
+    def _troubles(self, route: str) -> list[Trouble]:
+        return [*self._state(EVERY_ROUTE).troubles.values(), *self._state(route).troubles.values()]
+
+    def reconfigured(self, old: dict[str, Route]) -> None:
+        """An admin has acted, so every fault is worth testing again."""
+        self._states.clear()
+        for name, route in old.items():
+            self._c.records.boots.drop(name)
+            if self._c.settings.routes.get(name) != route:
+                self.catalogs.pop(name, None)
+        self._link.rules_changed()
+
+    def outcome(self, call: str, failure: Failure | None, route: str = EVERY_ROUTE) -> bool:
+        """Notes how a call to AWS went, and says whether it worked."""
+        c, troubles = self._c, self._state(route).troubles
+        old = troubles.pop(call, None)
+        if failure:
+            since = old.since if old else c.now
+            delay = min(max((c.now - since) / 2, timings.MIN_BACK_OFF), timings.MAX_BACK_OFF)
+            if failure.response is Response.HOLD:
+                delay = timings.SETTING_MEMORY
+            troubles[call] = Trouble(failure, since, c.now + delay)
+            c.later(delay, lambda: self._changed(route))
+            if not old or old.failure != failure:
+                log.warning("%s%s: %s", route and f"route {route}: ", call, failure.reason)
+        elif old:
+            log.info("%s%s works again", route and f"route {route}: ", call)
+        if failure or old:
+            self._changed(route)
+        return failure is None
+
+    def _changed(self, route: str) -> None:
+        for name in [route] if route else self._c.settings.routes:
+            self._c.touch_route(name)
+
+    def may_try(self, call: str, route: str = EVERY_ROUTE) -> bool:
+        if any(r.problem for r in self._c.settings.routes.values() if r.name == route):
+            return False
+        trouble = self._state(route).troubles.get(call)
+        return trouble is None or self._c.now >= trouble.retry_at
+
+    def broken(self, name: str) -> Failure | None:
+        """Why the route's jobs are to be held."""
+        c = self._c
+        if problem := c.settings.routes[name].problem:
+            return Failure(Cause.SETTING, problem.message)
+        boots = c.records.boots.get(name)
+        if boots and boots.failures >= MAX_BOOT_FAILURES and c.now < boots.time + timings.BOOT_REST:
+            return boots.last
+        fresh = (t.failure for t in self._troubles(name) if c.now < t.retry_at)
+        return next((failure for failure in fresh if failure.response is Response.HOLD), None)
+
+    def blocked(self, name: str) -> Failure | None:
+        """The passing fault that the route last met, until the call that met it works again."""
+        return next(
+            (t.failure for t in self._troubles(name) if t.failure.response is not Response.HOLD), None
+        )
+
+    def drained(self, name: str) -> bool:
+        return name in self._c.records.drained or EVERY_ROUTE in self._c.records.drained
+
+    def offer(self, name: str, booting: int) -> Offer | None:
+        c, state = self._c, self._state(name)
+        if name not in self.catalogs or self.drained(name) or self.broken(name):
+            return None
+        if not self.may_try("stage", name):
+            return None
+        route = c.settings.routes[name]
+        state.avoid = {pool: until for pool, until in state.avoid.items() if until > c.now}
+        markets = tuple(market for market in route.market if state.resting.get(market, 0) <= c.now)
+        max_launch = None
+        if name in c.records.boots:
+            max_launch = 0 if booting else 1
+        if trouble := state.troubles.get(LAUNCH):
+            if c.now >= trouble.retry_at:
+                return Offer(route, self.catalogs[name], frozenset(), route.market, 0 if booting else 1)
+            if trouble.failure.cause not in (Cause.CAPACITY, Cause.QUOTA):
+                max_launch = 0
+        if self._state(EVERY_ROUTE).troubles or "survey" in state.troubles:
+            max_launch = 0
+        return Offer(route, self.catalogs[name], frozenset(state.avoid), markets, max_launch)
+
+    def launched(self, launch: Launch, answer: Launched) -> None:
+        c, state = self._c, self._state(launch.route)
+        cause = answer.failure and answer.failure.cause
+        exhausted = answer.exhausted or (launch.pools if cause is Cause.CAPACITY else ())
+        state.avoid.update(dict.fromkeys(exhausted, c.now + timings.AVOID_POOL))
+        if cause is Cause.QUOTA:
+            state.resting[launch.pools[0].market] = c.now + timings.QUOTA_REST
+        for instance in answer.instances:
+            if not answer.failure:
+                state.avoid.pop(instance.pool, None)
+                state.resting.pop(instance.pool.market, None)
+        trouble = state.troubles.get(LAUNCH)
+        if trouble and answer.instances and trouble.retry_at <= c.now:
+            state.avoid.clear()  # the probe worked, so what ran out is back
+        self.outcome(LAUNCH, answer.failure, launch.route)
+
+    def boot_failed(self, name: str, image: str, failure: Failure) -> None:
+        c = self._c
+        if name in self.catalogs and self.catalogs[name].image != image:
+            return
+        failures = c.records.boots[name].failures + 1 if name in c.records.boots else 1
+        c.records.boots.put(name, Boots(image, failures, failure, c.now))
+        c.touch_route(name)
+
+    def booted(self, name: str, image: str, type_name: str, capacity: Resources) -> None:
+        self._c.records.boots.drop(name)
+        self._measured[image, type_name] = capacity
+        if name in self.catalogs:
+            self._adopt(name, self.catalogs[name])
+
+    def tick(self, wanted: set[str]) -> None:
+        """`wanted` are the routes that have jobs. Others are inspected once, so that a first job is quick."""
+        c = self._c
+        for name, route in c.settings.routes.items():
+            state = self._state(name)
+            if state.inspecting or not self.may_try("inspect", name):
+                continue
+            catalog = self.catalogs.get(name)
+            age = timings.MAX_BACK_OFF if catalog and catalog.price_problem else timings.CATALOG_AGE
+            stale = state.inspected is not None and c.now > state.inspected + age
+            if state.inspected is None or (name in wanted and (stale or "inspect" in state.troubles)):
+                state.inspecting = True
+                c.do(Inspect(route), self._inspected)
+
+    def _inspected(self, done: Done) -> None:
+        c, route = self._c, done.action.route
+        if c.settings.routes.get(route.name) != route:
+            return
+        state = self._state(route.name)
+        state.inspecting, state.inspected = False, c.now
+        if self.outcome("inspect", done.failure, route.name):
+            boots = c.records.boots.get(route.name)
+            if boots and boots.image != done.result.image:
+                c.records.boots.drop(route.name)
+            self._adopt(route.name, done.result)
+
+    def _adopt(self, name: str, catalog: Catalog) -> None:
+        """A type that gave less than was expected would otherwise be launched again for the same job."""
+        types = []
+        for kind in catalog.types:
+            if room := self._measured.get((catalog.image, kind.name)):
+                cpus, memory = min(kind.cpus, room.cpus), min(kind.usable_memory_mb, room.memory_mb)
+                kind = msgspec.structs.replace(kind, cpus=cpus, usable_memory_mb=memory)
+            types.append(kind)
+        catalog = msgspec.structs.replace(catalog, types=tuple(types))
+        if self.catalogs.get(name) != catalog:
+            self.catalogs[name] = catalog
+            self._link.rules_changed()
+            self._c.touch_route(name)

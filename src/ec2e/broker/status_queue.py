@@ -1,0 +1,76 @@
+"""Reads the status queue, and knows for how long it has been listening without a break."""
+
+import logging
+from collections.abc import Callable
+
+from ec2e.broker import timings
+from ec2e.broker.actions import Acknowledge, Receive
+from ec2e.broker.context import Context
+from ec2e.broker.routes import Routes
+from ec2e.loop import Done
+from ec2e.protocol.messages import BadMessage, Report, TailReply, WrongVersion, decode_status
+
+log = logging.getLogger(__name__)
+
+Message = Report | TailReply | WrongVersion
+
+
+class StatusQueue:
+    def __init__(self, context: Context, routes: Routes, deliver: Callable[[Message], None]) -> None:
+        self._c = context
+        self._routes = routes
+        self._deliver = deliver
+        self._receipts: list[str] = []
+        self._asked: float | None = None  # when the receive in flight began
+        self._wait = 0
+        self._listening_since: float | None = None
+        self._stepped = context.now
+
+    def silence(self, since: float) -> float:
+        """For how long after `since` a message would have been heard."""
+        if self._listening_since is None:
+            return 0.0
+        until = self._c.now if self._asked is None else min(self._c.now, self._asked + self._wait)
+        return until - max(since, self._listening_since)
+
+    def note_time(self) -> None:
+        if self._listening_since is not None and self._c.now > self._stepped + timings.STALL:
+            self._listening_since = self._c.now
+        self._stepped = self._c.now
+
+    def tick(self) -> None:
+        if self._asked is None and self._routes.may_try("status queue"):
+            self._receive()
+
+    def _receive(self) -> None:
+        c = self._c
+        timeouts = [route.heartbeat_timeout // 4 for route in c.settings.routes.values()]
+        wait = max(1, min([timings.LONG_POLL, *timeouts])) if c.records.instances else timings.LONG_POLL
+        # The first answer, and the first after a fault, is wanted at once.
+        self._asked, self._wait = c.now, 0 if self._listening_since is None else wait
+        c.do(Receive(self._wait), self._received)
+
+    def _received(self, done: Done) -> None:
+        c = self._c
+        overdue = self._asked is not None and c.now > self._asked + self._wait + timings.STALL
+        self._asked = None
+        if not self._routes.outcome("status queue", done.failure):
+            self._listening_since = None
+            return
+        if self._listening_since is None or overdue:
+            self._listening_since = c.now
+        if done.result and not self._receipts:
+            c.later(timings.ACKNOWLEDGE, self._acknowledge)
+        for body, receipt in done.result:
+            self._receipts.append(receipt)
+            try:
+                self._deliver(decode_status(body))
+            except WrongVersion as error:
+                self._deliver(error)
+            except BadMessage as error:
+                log.warning("dropped a status message: %s", error)
+        self._receive()
+
+    def _acknowledge(self) -> None:
+        receipts, self._receipts = self._receipts, []
+        self._c.do(Acknowledge(tuple(receipts)))

@@ -1,0 +1,44 @@
+"""The broker's fixed times, in seconds, each with its reason. Those that admins tune are in settings."""
+
+TICK = 1.0  # timeouts, resends and wait reasons are looked at this often
+STALL = 3 * TICK  # a longer gap between steps means that the broker was not running, so it heard nothing
+SCHEDD_POLL = 0.2  # cheap, since a poll that finds no change does not reach the schedd
+RETRY = 3.0  # after a failed call that has no back-off of its own
+
+RESEND = 15.0  # an agent acknowledges orders within two seconds
+LONG_POLL = 20  # SQS's longest
+ACKNOWLEDGE = 1.0  # deleting status messages in batches saves requests
+
+SURVEY_IDLE = 120.0  # for orphans, which also end by themselves
+SURVEY_BUSY = 20.0  # for instances that vanish without a word
+SURVEY_LEAVING = 1.0
+NOT_FOUND_GRACE = 300.0  # AWS: Describe may miss a new instance for up to five minutes
+POWER_OFF_GRACE = 90.0  # from an agent's last report to the broker terminating it
+LAST_WORDS = 2.0  # a dead instance's last report may be a moment behind the news from EC2
+UNSEEN_BILLING = 60.0  # an instance found dead is billed for at most this long after its last sign of life
+
+LAUNCH_GAP = 0.25  # EC2 allows about five launch calls a second
+AVOID_POOL = 180.0  # spot capacity seldom returns sooner
+QUOTA_REST = 300.0
+MIN_BACK_OFF, MAX_BACK_OFF = 5.0, 180.0
+SETTING_MEMORY = 15.0  # then a released job finds out afresh whether the fault was mended
+BOOT_REST = 3600.0  # after three failed boots; condor_reconfig ends it
+CATALOG_AGE = 3600.0  # spot prices and image aliases move slowly
+
+RELEASE_GRACE = 5.0  # a claimed job with no room in sight waits this long, since room comes and goes
+TURNOVER = 2.0  # as many jobs are staged ahead as ended in this time
+LATE_START = 1.0  # a job that ends before it is seen running goes straight to its end, if that is quick
+STREAM_GRACE = 10.0  # a held or removed job waits this long for the last of its streamed output
+OVERFLOW_REST = 3600.0  # an overflow job that failed on EC2 is left to the local pool for this long
+REROUTE = 10.0  # between requests to route a job afresh, lest the router and the broker disagree
+
+# The terminate event waits for the ad to leave the queue, so that whoever reads it finds the job in the
+# history. DAGMan would otherwise remove a node that lingers.
+HOLD_BACK, HOLD_BACK_NODE = 3.0, 120.0
+LOG_PATIENCE = 3600.0  # how long a terminate event is retried on a log that cannot be written
+
+SWEEP_SOON = 2.0  # one listing and one deletion then serve many jobs
+SWEEP_IDLE = 300.0
+SHARED_INPUT_REST = 3600.0  # an unused large input stays this long while its owner has other jobs waiting
+LEDGER_COPY = 300.0
+ANSWER_WAIT = 10.0  # for an instance to answer ec2e tail or ec2e logs

@@ -1,0 +1,1 @@
+"""The `ec2e` command."""

@@ -1,0 +1,3 @@
+from ec2e.cli.main import main
+
+main(prog_name="ec2e")

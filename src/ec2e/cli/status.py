@@ -1,0 +1,94 @@
+"""`ec2e status`."""
+
+import time
+from collections import Counter
+from contextlib import suppress
+
+import click
+from rich.filesize import decimal
+
+from ec2e.cli.client import BrokerDown, Client
+from ec2e.cli.display import dollars, echo_json, json_option, table, wrapped
+from ec2e.protocol.commands import AskStatus, Overview, TransferRow
+
+WATCH_INTERVAL = 2.0
+MAX_ROWS = 20
+
+
+def _progress(transfer: TransferRow) -> str:
+    of = f" of {decimal(transfer.total_bytes)}" if transfer.total_bytes else ""
+    return decimal(transfer.done_bytes) + of
+
+
+def render(overview: Overview) -> str:
+    budget = "" if overview.monthly_budget is None else f" of {dollars(overview.monthly_budget)}"
+    hour, month = dollars(overview.dollars_per_hour), dollars(overview.dollars_this_month)
+    spend = f"{hour} an hour; {month}{budget} this month"
+    parts = [f"Broker {overview.broker}\nEstimated spend: {spend}"]
+    routes = [
+        (r.name, r.state, r.waiting, r.running, r.instances, dollars(r.dollars_per_hour))
+        for r in overview.routes
+    ]
+    parts.append(table(("ROUTE", "STATE", "WAITING", "RUNNING", "INSTANCES", "PER HOUR"), routes, 2))
+    parts += [wrapped(f"{route.name}: {route.reason}") for route in overview.routes if route.reason]
+    if overview.instances:
+        instances = [
+            (
+                i.id,
+                i.type,
+                i.market,
+                i.state,
+                f"{i.used_cpus}/{i.cpus}",
+                f"{i.age // 60}m",
+                dollars(i.dollars_per_hour),
+            )
+            for i in overview.instances
+        ]
+        parts.append(table(("INSTANCE", "TYPE", "MARKET", "STATE", "CPUS", "AGE", "PER HOUR"), instances, 4))
+    if len(overview.jobs) > MAX_ROWS:
+        counts = Counter((job.owner, job.route, job.state) for job in overview.jobs)
+        parts.append(
+            table(("OWNER", "ROUTE", "STATE", "JOBS"), [(*k, n) for k, n in sorted(counts.items())], 3)
+        )
+    elif overview.jobs:
+        jobs = [(job.id, job.owner, job.route, job.state, job.instance) for job in overview.jobs]
+        parts.append(table(("JOB", "OWNER", "ROUTE", "STATE", "INSTANCE"), jobs, 5))
+    if overview.transfers:
+        largest = sorted(overview.transfers, key=lambda transfer: -transfer.done_bytes)[:MAX_ROWS]
+        parts.append(
+            table(("JOB", "TRANSFER", "PROGRESS"), [(t.job, t.direction, _progress(t)) for t in largest], 2)
+        )
+    parts += [wrapped(f"Problem: {problem}") for problem in overview.problems]
+    return "\n\n".join(parts)
+
+
+@click.command("status")
+@click.option("--watch", is_flag=True, help="Refresh every two seconds, until Ctrl-C.")
+@json_option
+def status_command(watch: bool, as_json: bool) -> None:
+    """Show routes, instances, claimed jobs, transfers and dollars per hour.
+
+    Exits 0 when all is well, 1 when a route is blocked or broken or there is another problem, and 3 when the
+    broker is down.
+    """
+    client = Client()
+
+    def show() -> Overview:
+        overview = client.ask(AskStatus(), Overview)
+        if as_json:
+            echo_json(overview)
+        else:
+            click.echo(render(overview))
+        return overview
+
+    if not watch:
+        overview = show()
+        raise SystemExit(bool(overview.problems or any(route.reason for route in overview.routes)))
+    with suppress(KeyboardInterrupt):
+        while True:
+            click.clear()
+            try:
+                show()
+            except BrokerDown as error:
+                error.show()
+            time.sleep(WATCH_INTERVAL)

@@ -1,0 +1,139 @@
+"""What commands ask the broker over its socket: one line of JSON each way."""
+
+from typing import Generic, TypeVar
+
+from msgspec import Struct
+
+from ec2e.protocol.messages import Name, Stream
+from ec2e.protocol.work import JobId
+
+VERSION = 1
+
+
+class _Tagged(Struct, frozen=True, tag=True):
+    pass
+
+
+class AskStatus(_Tagged, frozen=True):
+    pass
+
+
+class AskWhy(_Tagged, frozen=True):
+    jobs: tuple[JobId, ...]
+
+
+class AskCost(_Tagged, frozen=True):
+    first_day: str
+    last_day: str
+
+
+class AskLogs(_Tagged, frozen=True):
+    instance: Name
+
+
+class AskTail(_Tagged, frozen=True):
+    job: JobId
+    stream: Stream
+    offset: int  # negative: from the end
+
+
+class AskDrain(_Tagged, frozen=True):
+    route: str = ""  # empty: every route
+    undo: bool = False
+
+
+class RouteRow(Struct, frozen=True):
+    name: str
+    state: str  # ready, starting, drained, blocked or broken
+    reason: str
+    waiting: int
+    running: int
+    instances: int
+    dollars_per_hour: float
+
+
+class InstanceRow(Struct, frozen=True):
+    id: str
+    route: str
+    type: str
+    market: str
+    state: str
+    jobs: int
+    cpus: int
+    used_cpus: int
+    age: int
+    dollars_per_hour: float | None
+
+
+class JobRow(Struct, frozen=True):
+    id: JobId
+    owner: str
+    route: str
+    state: str
+    instance: str
+
+
+class TransferRow(Struct, frozen=True):
+    job: JobId
+    direction: str  # input or output
+    done_bytes: int
+    total_bytes: int
+
+
+class Overview(_Tagged, frozen=True):
+    broker: str
+    routes: tuple[RouteRow, ...]
+    instances: tuple[InstanceRow, ...]
+    jobs: tuple[JobRow, ...]  # those that the broker has claimed
+    transfers: tuple[TransferRow, ...]
+    dollars_per_hour: float
+    dollars_this_month: float
+    monthly_budget: float | None
+    problems: tuple[str, ...]
+
+
+class Why(Struct, frozen=True):
+    state: str  # a word or two, for programs
+    text: str
+    next_step: str = ""
+
+
+class Whys(_Tagged, frozen=True):
+    jobs: dict[JobId, Why]  # only those that the broker has something to say about
+
+
+class CostRow(Struct, frozen=True):
+    day: str
+    route: str
+    owner: str
+    group: str
+    dollars: float
+
+
+class Costs(_Tagged, frozen=True):
+    rows: tuple[CostRow, ...]
+
+
+class Text(_Tagged, frozen=True):
+    text: str
+
+
+class Chunk(_Tagged, frozen=True):
+    attempt: str
+    offset: int
+    data: bytes
+
+
+class Refused(_Tagged, frozen=True):
+    message: str
+    not_running: bool = False  # for a tail: the job has not started, or has ended
+
+
+Question = AskStatus | AskWhy | AskCost | AskLogs | AskTail | AskDrain
+Answer = Overview | Whys | Costs | Text | Chunk | Refused
+B = TypeVar("B")
+
+
+class Envelope(Struct, Generic[B], frozen=True):
+    version: int
+    body: B
