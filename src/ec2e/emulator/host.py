@@ -28,7 +28,7 @@ def code_directories() -> list[Path]:
     """What an account has to read to run EC2E."""
     package = Path(ec2e.__file__).parent
     libraries = [entry for entry in sys.path if entry.endswith("-packages") and os.path.isdir(entry)]
-    found = {Path(p) for p in (sys.prefix, sys.base_prefix, package, shipped.HOOKS, *libraries)}
+    found = {package, shipped.HOOKS, *map(Path, (sys.prefix, sys.base_prefix, *libraries))}
     found |= {path.resolve() for path in found}
     return sorted(path for path in found if not found.intersection(path.parents))
 
@@ -43,7 +43,7 @@ def _swapped_with_root(kind: str, number: int) -> str:
     return " ".join(f"{kind}:{a}:{b}:{size}" for a, b, size in ranges if size)
 
 
-def _first_closed(directory: Path) -> Path | None:
+def first_closed(directory: Path) -> Path | None:
     """The outermost directory above `directory` that only root may enter."""
     above = ((parent, parent.stat()) for parent in reversed(directory.parents))
     return next((path for path, s in above if s.st_uid == 0 and not s.st_mode & stat.S_IXOTH), None)
@@ -53,7 +53,7 @@ class Host:
     def __init__(self, users: int = 1, shared: Sequence[Path] = ()) -> None:
         """The first user may work in the `shared` directories. Without root, the caller is the only user."""
         self._count = users
-        self._shared = [path.resolve() for path in shared]
+        self.shared = [path.resolve() for path in shared]
         self._kept: list[Kept] = []
         self.users: list[Account] = []
 
@@ -124,7 +124,7 @@ class Host:
                 raise EmulatorError(f"uid {os.geteuid()} has no entry in /etc/passwd, and HTCondor needs one")
             self.users = [caller]
             return
-        owner = self._shared[0].stat() if self._shared else None
+        owner = self.shared[0].stat() if self.shared else None
         unused = accounts.unused_ids(accounts.FIRST_USER_ID)
         added = []
         for index in range(self._count):
@@ -145,8 +145,8 @@ class Host:
         user = self.users[0]
         swap = f"-oX-mount.idmap={_swapped_with_root('u', user.uid)} {_swapped_with_root('g', user.gid)}"
         # /tmp is open to all already, and neither it nor / can change hands under the daemons.
-        shared = sorted({path for path in self._shared if path not in self.directory.parents})
-        closed = {top for path in (*shared, *code_directories()) if (top := _first_closed(path))}
+        shared = sorted({path for path in self.shared if path not in self.directory.parents})
+        closed = {top for path in (*shared, *code_directories()) if (top := first_closed(path))}
         # Set aside first: a mount cannot be mapped twice, and these may be below a closed directory.
         aside = {path: self.make_directory(f"aside{index}") for index, path in enumerate(shared)}
         for path, place in aside.items():

@@ -4,12 +4,14 @@ import os
 import pwd
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 from ec2e.emulator import EmulatorError, accounts
 
 _PROGRAM_DIRECTORIES = ("RELEASE_DIR", "BIN", "SBIN", "LIB", "LIBEXEC")
 _STATE_DIRECTORIES = ("log", "lock", "run", "spool", "execute")
+NO_AWS_FILES = dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"), os.devnull)
 # Read last but for the user's own. A root master would otherwise change the whole machine's sysctls.
 CONFINED = """
 ENABLE_KERNEL_TUNING = false
@@ -27,11 +29,11 @@ def clean_environment() -> dict[str, str]:
     foreign = ("AWS_", "BOTO_", "MOTO_", "CONDOR_", "_CONDOR_")
     kept = {name: value for name, value in os.environ.items() if not name.upper().startswith(foreign)}
     direct = ",".join(filter(None, ["127.0.0.1", kept.get("no_proxy") or kept.get("NO_PROXY")]))
+    # A venv need not be active, and commands should find its ec2e and its python3.
+    venv = [os.path.dirname(sys.executable)] if sys.prefix != sys.base_prefix else []
     return kept | {
-        "PATH": f"{kept.get('PATH', os.defpath)}:/usr/sbin",
-        "AWS_CONFIG_FILE": os.devnull,
-        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-        "BOTO_CONFIG": os.devnull,
+        "PATH": ":".join([*venv, kept.get("PATH", os.defpath), "/usr/sbin"]),
+        **NO_AWS_FILES,
         "AWS_EC2_METADATA_DISABLED": "true",
         "no_proxy": direct,
         "NO_PROXY": direct,

@@ -20,32 +20,25 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Kept:
-    def __init__(
-        self, command: Sequence[str], within: Sequence[str] = (), holding: Sequence[int] = (), **options: Any
-    ) -> None:
-        """`within` is a command that runs the keeper. `holding` stays open until all has ended."""
+    def __init__(self, command: Sequence[str], holding: Sequence[int] = (), **options: Any) -> None:
+        """The descriptors in `holding` stay open until all has ended. `options` are Popen's."""
         theirs, ours = os.pipe()
         self._lifeline = os.fdopen(ours, "wb")
         options = {"stdin": subprocess.DEVNULL, "start_new_session": True, **options}
-        keeper = [*within, sys.executable, "-P", __file__, str(theirs), *command]
+        keeper = [sys.executable, "-P", __file__, str(theirs), *command]
         try:
             self.process = subprocess.Popen(keeper, pass_fds=(theirs, *holding), **options)
         finally:
             os.close(theirs)
 
-    def descendants(self) -> list[psutil.Process]:
-        try:
-            return psutil.Process(self.process.pid).children(recursive=True)
-        except psutil.NoSuchProcess:
-            return []
-
-    def find(self, *words: str) -> list[psutil.Process]:
-        """The descendants whose command line, with directories taken off, starts with `words`."""
+    def find(self, program: str = "") -> list[psutil.Process]:
+        """The processes that it keeps, outermost first; or those that run `program`, a file or a module."""
         found = []
-        for process in self.descendants():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                if tuple(map(os.path.basename, process.cmdline()[: len(words)])) == words:
-                    found.append(process)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for process in psutil.Process(self.process.pid).children(recursive=True):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    if not program or program in map(os.path.basename, process.cmdline()):
+                        found.append(process)
         return found
 
     def stop(self) -> None:

@@ -62,11 +62,12 @@ class Pool:
         *,
         ec2e: bool = False,
         slots: int = 0,
+        site_config: str = "",
         config: str = "",
         environment: Mapping[str, str] | None = None,
         name: str = "pool",
     ) -> None:
-        """`config` is read last. `environment` is added to that of the daemons and of commands.
+        """`config` is read last, from its own file. `environment` is added to that of daemons and commands.
 
         With `slots`, the negotiator keeps its stock pace: up to 20 s, unless NEGOTIATOR_CYCLE_DELAY is set.
         """
@@ -87,6 +88,7 @@ class Pool:
             _SUBMIT_HOST.format(admins=admins, writers=writers, first_user=first_user),
             _LOCAL_SLOTS.format(slots=slots) if slots else "",
             _ec2e_config() if ec2e else "",
+            site_config,
             installation.CONFINED,
             f"include : {self._extra_file}\n",
         ]
@@ -94,11 +96,12 @@ class Pool:
             file.write_text(text)
             file.chmod(0o644)
 
-    def start(self) -> None:
-        """Returns once the schedd answers. The daemons end with the host."""
+    def start(self, environment: Mapping[str, str] | None = None) -> None:
+        """Returns once the schedd answers. The daemons, who alone get `environment`, end with the host."""
+        environment = self.environment | dict(environment or {})
         with (self.directory / "log" / "MasterOutput").open("ab") as output:
             command = [*self.host.enter(), "condor_master", "-f"]
-            self.daemons = self.host.keep(command, env=self.environment, stdout=output, stderr=output)
+            self.daemons = self.host.keep(command, env=environment, stdout=output, stderr=output)
         address = self.directory / "spool" / ".schedd_address"
         deadline = time.monotonic() + START_TIMEOUT
         while not (address.exists() and self.run(["condor_q"], check=False).returncode == 0):
@@ -134,6 +137,14 @@ class Pool:
 
     def history(self, *selection: str) -> list[Ad]:
         return self._ads(["condor_history", *selection])
+
+    def knobs(self, prefix: str) -> dict[str, str]:
+        """The knobs whose names start with `prefix`, by upper-case name."""
+        lines = self.run(["condor_config_val", "-dump", "-expand", prefix]).stdout.splitlines()
+        pairs = (line.partition(" = ") for line in lines)
+        return {
+            name.upper(): value for name, equals, value in pairs if equals and name.upper().startswith(prefix)
+        }
 
     def reconfigure(self, config: str) -> None:
         """Adds to the configuration, and tells the daemons."""

@@ -1,0 +1,103 @@
+"""The cloud's one endpoint: it records each call, applies the faults, and passes it to its service."""
+
+import importlib
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from ec2e.emulator.cloud import account, wire
+from ec2e.emulator.cloud.http import Reply, Request
+from ec2e.emulator.cloud.wire import ApiCall, Refusal
+from ec2e.emulator.faults import Faults
+from ec2e.emulator.records import Call
+
+log = logging.getLogger(__name__)
+
+Service = Callable[[ApiCall], Reply]
+
+# Each fault's message, then its HTTP status and code by service; "" stands for the other services.
+_REFUSALS = {
+    "outage": ("The service is unavailable.", {"ec2": (503, "Unavailable"), "": (503, "ServiceUnavailable")}),
+    "bad-credentials": (
+        "The security token included in the request is invalid.",
+        {"ec2": (401, "AuthFailure"), "s3": (403, "InvalidAccessKeyId"), "": (403, "InvalidClientTokenId")},
+    ),
+    "expired-credentials": (
+        "The security token included in the request is expired.",
+        {"ec2": (400, "RequestExpired"), "s3": (400, "ExpiredToken"), "": (403, "ExpiredToken")},
+    ),
+    "deny": (
+        "You are not authorized to perform: {action}",
+        {
+            "ec2": (403, "UnauthorizedOperation"),
+            "ssm": (400, "AccessDeniedException"),
+            "pricing": (400, "AccessDeniedException"),
+            "": (403, "AccessDenied"),
+        },
+    ),
+    "throttle": (
+        "Request limit exceeded.",
+        {
+            "ec2": (503, "RequestLimitExceeded"),
+            "s3": (503, "SlowDown"),
+            "sqs": (403, "RequestThrottled"),
+            "": (400, "ThrottlingException"),
+        },
+    ),
+}
+# Services that moto serves unaltered. Each is imported on first use, for a quick start.
+_PLAIN = {
+    "cloudformation": "CloudFormationResponse",
+    "iam": "IamResponse",
+    "ssm": "SimpleSystemManagerResponse",
+    "sts": "TokenResponse",
+}
+
+
+class Gateway:
+    def __init__(self, faults: Faults, services: dict[str, Service], ec2_lock: threading.RLock) -> None:
+        self._faults = faults
+        self._services = services
+        self._ec2_lock = ec2_lock
+        self.calls: list[Call] = []
+
+    def __call__(self, request: Request) -> Reply | None:
+        call = wire.identify(request)
+        # A mistyped region has no endpoint, so nothing answers.
+        if not account.is_region(call.region):
+            return None
+        faulty = call.who != "observer"
+        try:
+            if faulty:
+                self.calls.append(Call(time.time(), call.who, call.service, call.operation, call.resource))
+                self._hinder(call)
+            reply = self._services.get(call.service, self._plain)(call)
+        except Refusal as refusal:
+            return wire.refuse(call, refusal)
+        except Exception as error:
+            log.exception("%s:%s failed", call.service, call.operation)
+            return wire.refuse(call, Refusal("InternalFailure", f"The emulator failed: {error!r}", 500))
+        return None if faulty and self._faults.strikes("lost-replies", *call.subjects) else reply
+
+    def _hinder(self, call: ApiCall) -> None:
+        if (latency := self._faults.get("latency")) and latency.matches(*call.subjects):
+            time.sleep(latency.number)
+        for fault, (message, answers) in _REFUSALS.items():
+            # CreateFleet reports throttling inside a successful reply.
+            if (fault, call.operation) != ("throttle", "CreateFleet") and self._faults.strikes(
+                fault, *call.subjects
+            ):
+                status, code = answers.get(call.service, answers[""])
+                raise Refusal(code, message.format(action=call.subjects[0]), status)
+
+    def _plain(self, call: ApiCall) -> Reply:
+        if call.service not in _PLAIN:
+            raise Refusal("InvalidAction", f"The emulator has no {call.service} service.")
+        # Stacks and image aliases reach into EC2.
+        with self._ec2_lock:
+            account.ec2(call.region)
+            response = getattr(
+                importlib.import_module(f"moto.{call.service}.responses"), _PLAIN[call.service]
+            )
+            return wire.ask_moto(response.dispatch, call.request)

@@ -1,0 +1,161 @@
+"""Keeps a running machine behind each of moto's running instances, and the other way about."""
+
+import base64
+import json
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from moto.ec2.models.instance_types import INSTANCE_TYPES
+from moto.ec2.models.instances import StateReason
+
+from ec2e.emulator import EmulatorError
+from ec2e.emulator.cloud.fleet import market_of
+from ec2e.emulator.cloud.http import Server
+from ec2e.emulator.cloud.metadata import Metadata
+from ec2e.emulator.cloud.sqs import Sqs
+from ec2e.emulator.faults import Faults
+from ec2e.emulator.guest.hardware import Hardware
+from ec2e.emulator.guest.image import Image
+from ec2e.emulator.guest.machine import Machine
+from ec2e.emulator.records import Happening, InstanceRecord
+from ec2e.protocol import messages
+from ec2e.protocol.names import Names
+
+SPOT_NOTICE_SECONDS = 120
+POWERED_OFF = "Client.InstanceInitiatedShutdown: Instance initiated shutdown"
+RECLAIMED = "Server.SpotInstanceTermination: Spot instance termination"
+FAILED = "Server.InternalError: An internal error caused the instance to terminate"
+
+
+@dataclass
+class _Running:
+    machine: Machine
+    metadata: Metadata
+    server: Server
+
+
+def _after(seconds: float, action: Callable[..., object], *arguments: object) -> None:
+    timer = threading.Timer(seconds, action, arguments)
+    timer.daemon = True
+    timer.start()
+
+
+class Instances:
+    def __init__(self, directory: Path, endpoint: str, image: Image, faults: Faults, sqs: Sqs) -> None:
+        self._directory = directory
+        self._endpoint = endpoint
+        self._faults = faults
+        self._sqs = sqs
+        self._known: dict[str, Any] = {}  # moto's instances
+        self._running: dict[str, _Running] = {}
+        self.image = image
+        self.happenings: list[Happening] = []
+        self.lock = threading.RLock()  # guards moto's EC2 too
+
+    def follow(self, backend: Any) -> None:
+        """Acts on whatever an API call did."""
+        for instance in backend.all_instances():
+            if instance.id not in self._known:
+                self._known[instance.id] = instance
+                self._launch(instance)
+            elif instance.id in self._running and not instance.is_running():
+                self._release(instance.id, f"was {instance.state} through the API")
+
+    def records(self) -> list[InstanceRecord]:
+        with self.lock:
+            return [self._record(instance) for instance in self._known.values()]
+
+    def console(self, instance: str) -> str:
+        file = self._directory / instance / "log" / "Console"
+        return file.read_text(errors="replace") if file.exists() else ""
+
+    def running(self, instance: str) -> _Running:
+        if not (running := self._running.get(instance)):
+            raise EmulatorError(f"{instance} is not running")
+        return running
+
+    def reclaim(self, instance: str, seconds: float = SPOT_NOTICE_SECONDS) -> None:
+        if running := self._running.get(instance):
+            running.metadata.announce_reclaim(seconds)
+            self._note(instance, "got a spot notice")
+            _after(seconds, self.end, instance, RECLAIMED, "was reclaimed")
+
+    def end(self, instance_id: str, reason: str, what: str) -> None:
+        with self.lock:
+            if instance_id not in self._running:
+                return
+            instance = self._known[instance_id]
+            # A one-time spot instance cannot stop.
+            stops = market_of(instance) != "spot" and instance.instance_initiated_shutdown_behavior == "stop"
+            if stops and reason == POWERED_OFF:
+                instance.stop()
+            else:
+                instance.terminate()
+            instance.state_reason = StateReason(reason, reason.partition(":")[0])
+            self._release(instance_id, what)
+
+    def _record(self, instance: Any) -> InstanceRecord:
+        return InstanceRecord(
+            id=instance.id,
+            type=instance.instance_type,
+            zone=instance.availability_zone,
+            market=market_of(instance),
+            state=instance.state,
+            state_reason=instance.state_reason.code,
+            directory=self._directory / instance.id,
+        )
+
+    def _launch(self, instance: Any) -> None:
+        record = self._record(instance)
+        user_data = base64.b64decode(str(instance.user_data or "")).decode(errors="replace")
+        metadata = Metadata(record, instance.region_name, user_data, bool(instance.iam_instance_profile))
+        running = self._running[record.id] = _Running(Machine(record.directory), metadata, Server())
+        running.server.serve(metadata)
+        self._note(record.id, f"launched: {record.type}, {record.market}, in {record.zone}")
+        if record.market == "spot" and (notice := self._faults.get("spot-notice")):
+            _after(notice.number, self.reclaim, record.id)
+        if messages.BOOT_MARK not in user_data or record.type not in INSTANCE_TYPES:
+            running.machine.print("This instance is not one of EC2E's, so the emulator runs nothing on it.")
+        elif self._faults.get("dead-boot"):
+            running.machine.print("Kernel panic - not syncing: VFS: Unable to mount root fs")
+        elif self._faults.get("old-agent"):
+            boot = messages.decode_boot(user_data)
+            hello = {"type": "report", "version": messages.OLDEST_VERSION - 1, "instance": record.id}
+            _after(1, self._sqs.post, boot.region, Names(boot.broker).status_queue, json.dumps(hello))
+        else:
+            sizes = [
+                instance.ec2_backend.get_volume(d.volume_id).size
+                for _, d in instance.get_block_device_mapping
+            ]
+            hardware = Hardware.of(
+                INSTANCE_TYPES[record.type], max(sizes), not self._faults.get("no-gpu-driver")
+            )
+            _after(self._faults.seconds("slow-boot"), self._run, record.id, hardware)
+
+    def _run(self, instance: str, hardware: Hardware) -> None:
+        with self.lock:
+            if not (running := self._running.get(instance)):
+                return
+            try:
+                running.machine.boot(self.image, hardware, self._endpoint, running.server.url)
+            except (OSError, EmulatorError) as error:
+                running.machine.print(f"The emulator could not boot this instance: {error}")
+                self.end(instance, FAILED, f"could not boot: {error}")
+                return
+        if running.machine.wait():
+            self.end(instance, FAILED, f"failed: {self.console(instance).strip().rpartition(chr(10))[2]}")
+        else:
+            self.end(instance, POWERED_OFF, "powered itself off")
+
+    def _release(self, instance: str, what: str) -> None:
+        running = self._running.pop(instance)
+        running.machine.destroy()
+        running.server.close()
+        self._note(instance, what)
+
+    def _note(self, instance: str, what: str) -> None:
+        self.happenings.append(Happening(time.time(), instance, what))

@@ -1,0 +1,118 @@
+"""The faults that the emulated cloud can be told to have, and how they are written."""
+
+import difflib
+import math
+import threading
+import time
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from ec2e.emulator import EmulatorError
+
+
+class Kind(NamedTuple):
+    summary: str
+    unit: str = ""  # of its number, if it takes one
+    number: float = 1
+    patterns: tuple[str, ...] = ()  # the default, if it takes any
+
+
+_ALL = ("*",)
+KINDS = {
+    "duplicate-messages": Kind("SQS delivers messages twice", "share"),
+    "delay-messages": Kind("SQS delivers messages late", "seconds", 3),
+    "reorder-messages": Kind("SQS holds every other message back", "seconds", 1),
+    "latency": Kind("calls take longer", "seconds", 0.02, _ALL),
+    "lost-replies": Kind("calls take effect, then the connection drops", "share", 0.2, _ALL),
+    "throttle": Kind("calls are throttled", "share", 0.3, _ALL),
+    "deny": Kind("calls are denied", "share", 1, ("ec2:CreateFleet",)),
+    "outage": Kind("calls fail with HTTP 503", "share", 1, _ALL),
+    "bad-credentials": Kind("credentials are not recognised", "share", 1, ("broker:*",)),
+    "expired-credentials": Kind("credentials have expired", "share", 1, ("broker:*",)),
+    "describe-lag": Kind("new instances are missing from DescribeInstances", "seconds", 10),
+    "no-capacity": Kind("the markets, types or zones named have no capacity", patterns=_ALL),
+    "quota": Kind("the account may run only so many vCPUs in each market", "vCPUs", 0),
+    "spot-notice": Kind("spot instances get their notice so long after launch", "seconds", 10),
+    "slow-boot": Kind("the agent starts late", "seconds", 30),
+    "dead-boot": Kind("the agent never starts"),
+    "old-agent": Kind("the agent is too old for the broker"),
+    "no-gpu-driver": Kind("instances find no GPU"),
+}
+
+
+@dataclass(frozen=True)
+class Fault:
+    name: str
+    number: float
+    patterns: tuple[str, ...]
+    duration: float = math.inf
+
+    def matches(self, *subjects: str) -> bool:
+        return any(fnmatchcase(s.lower(), pattern.lower()) for s in subjects for pattern in self.patterns)
+
+
+def _number(text: str) -> float | None:
+    try:
+        return float(text)
+    except ValueError:
+        return None
+
+
+def parse(text: str) -> Fault:
+    """NAME[=VALUE][@SECONDS]. VALUE is a number, patterns, or both, with commas between."""
+    rest, timed, seconds = text.partition("@")
+    name, _, value = rest.partition("=")
+    if not (kind := KINDS.get(name)):
+        close = difflib.get_close_matches(name, KINDS, n=1)
+        advice = f"did you mean {close[0]}?" if close else f"choose from {', '.join(KINDS)}"
+        raise EmulatorError(f"there is no fault called {name!r}: {advice}")
+    words = [word.strip() for word in value.split(",") if word.strip()]
+    numbers = [number for number in map(_number, words) if number is not None]
+    patterns = tuple(word for word in words if _number(word) is None)
+    most = 1 if kind.unit == "share" else 1e9
+    if (
+        (patterns and not kind.patterns)
+        or len(numbers) > bool(kind.unit)
+        or not all(0 <= n <= most for n in numbers)
+    ):
+        number = "a share from 0 to 1" if kind.unit == "share" else kind.unit and f"a number of {kind.unit}"
+        takes = " and ".join(filter(None, [number, "patterns" if kind.patterns else ""]))
+        raise EmulatorError(f"{text}: {name} takes {takes or 'no value'}")
+    duration = _number(seconds) if timed else math.inf
+    if duration is None or not duration > 0:
+        raise EmulatorError(f"{text}: after @ comes how many seconds the fault lasts")
+    return Fault(name, numbers[0] if numbers else kind.number, patterns or kind.patterns, duration)
+
+
+class Faults:
+    """Those that are on now."""
+
+    def __init__(self) -> None:
+        self._on: dict[str, tuple[Fault, float]] = {}
+        self._seen: dict[str, int] = {}
+        self._lock = threading.Lock()
+
+    def add(self, fault: Fault) -> None:
+        self._seen[fault.name] = 0
+        self._on[fault.name] = fault, time.monotonic() + fault.duration
+
+    def remove(self, name: str) -> None:
+        self._on.pop(name, None)
+
+    def get(self, name: str) -> Fault | None:
+        fault, end = self._on.get(name, (None, 0.0))
+        return fault if time.monotonic() < end else None
+
+    def seconds(self, name: str) -> float:
+        return fault.number if (fault := self.get(name)) else 0
+
+    def strikes(self, name: str, *subjects: str, share: float | None = None) -> bool:
+        """Whether the fault hits this time. It hits the first, then evenly, so that a run can be repeated."""
+        if not (fault := self.get(name)) or (subjects and not fault.matches(*subjects)):
+            return False
+        share = fault.number if share is None else share
+        with self._lock:
+            seen = self._seen[name]
+            self._seen[name] += 1
+        return math.ceil((seen + 1) * share) > math.ceil(seen * share)

@@ -1,0 +1,128 @@
+"""Boots the agent as an instance would. As root, it gets mount and pid namespaces of its own."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import psutil
+
+from ec2e import shipped
+from ec2e.emulator import EmulatorError, accounts, installation
+from ec2e.emulator.guest.hardware import Hardware
+from ec2e.emulator.guest.image import OWN_DIRECTORY, Image
+from ec2e.emulator.keeper import Kept
+from ec2e.settings import AGENT_KNOBS
+
+STOP_TIMEOUT = 90  # systemd's default
+
+# The instance's init. `wait` also reaps orphans. A dead agent leaves the machine up, as the worst case would.
+_INIT = """
+cd /
+env --default-signal {python} -P -m ec2e.agent &
+agent=$!
+read _ <{power} &
+wait $!
+kill $agent 2>/dev/null || exit 0
+{{ sleep {timeout}; kill -KILL $agent; }} &
+wait $agent 2>/dev/null
+exit 0
+"""
+_KNOBS = """
+LOCAL_DIR = {directory}
+NUM_CPUS = {hardware.cpus}
+MEMORY = {hardware.memory_mb}
+EC2E_SCRATCH_MB = {hardware.scratch_mb}
+EC2E_GPU_DISCOVERY = sh -c 'cat "$0"' {directory}/gpus
+EC2E_POWEROFF_COMMAND = sh -c 'echo 1<>"$0"' {directory}/power
+EC2E_METADATA_URL = {metadata_url}
+EC2E_AGENT_DIR = {directory}/agent
+EC2E_CHECK_METADATA_FIREWALL = false
+"""
+
+
+class Machine:
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._kept: Kept | None = None
+        directory.mkdir()
+        self._layout = installation.lay_out(directory)
+
+    def print(self, line: str) -> None:
+        with (self._directory / "log" / "Console").open("a") as console:
+            print(line, file=console)
+
+    def boot(self, image: Image, hardware: Hardware, endpoint: str, metadata_url: str) -> None:
+        directory = self._directory
+        inside = OWN_DIRECTORY if accounts.is_root() else directory
+        (directory / "agent").mkdir()
+        (directory / "gpus").write_text(hardware.gpu_discovery())
+        os.mkfifo(directory / "power", 0o600)
+        worker = (shipped.HOOKS / "50-ec2e-worker.conf").read_text()
+        knobs = _KNOBS.format(hardware=hardware, directory=inside, metadata_url=metadata_url)
+        parts = [image.programs, self._layout, f"EC2E_HOOKS = {shipped.HOOKS}", worker, installation.CONFINED]
+        (directory / "condor_config").write_text("\n".join([*parts, knobs, image.config, ""]))
+        script = _INIT.format(
+            python=shlex.quote(sys.executable), power=inside / "power", timeout=STOP_TIMEOUT
+        )
+        command = ["sh", str(directory / "init")]
+        if accounts.is_root():
+            command = ["unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc", *command]
+            script = self._isolation(image, hardware.cpus) + script
+        (directory / "init").write_text(script)
+        inherited = ("HOME", "PATH", "PYTHONPATH", "LD_LIBRARY_PATH")
+        environment = {name: os.environ[name] for name in inherited if name in os.environ} | {
+            "LANG": "C.UTF-8",
+            "CONDOR_CONFIG": str(inside / "condor_config"),
+            "AWS_ENDPOINT_URL": endpoint,
+            "AWS_EC2_METADATA_DISABLED": "true",
+            **installation.NO_AWS_FILES,
+        }
+        with (directory / "log" / "Console").open("ab") as console:
+            self._kept = Kept(command, env=environment, stdout=console, stderr=console)
+
+    def wait(self) -> int:
+        """Until it is off. 0 means that it powered off by itself."""
+        assert self._kept
+        return self._kept.process.wait()
+
+    def shut_down(self) -> None:
+        # Opened for reading too, a FIFO never blocks.
+        with open(self._directory / "power", "r+b", buffering=0) as power:
+            power.write(b"\n")
+
+    def processes(self, program: str = "") -> list[psutil.Process]:
+        return self._kept.find(program) if self._kept else []
+
+    def kill(self, program: str) -> None:
+        if not (processes := self.processes(program)):
+            raise EmulatorError(f"{self._directory.name} is not running {program}")
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
+    def freeze(self, frozen: bool) -> None:
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                (process.suspend if frozen else process.resume)()
+
+    def destroy(self) -> None:
+        """Its logs stay."""
+        if self._kept:
+            self._kept.stop()
+        for name in ("execute", "agent"):
+            shutil.rmtree(self._directory / name, ignore_errors=True)
+
+    def _isolation(self, image: Image, cpus: int) -> str:
+        prefix, ids = AGENT_KNOBS["JOB_ACCOUNT_PREFIX"].default, accounts.unused_ids(accounts.FIRST_JOB_ID)
+        added = [
+            accounts.Account(f"{prefix}{n}", uid, uid)
+            for n, uid in zip(range(1, cpus + 1), ids, strict=False)
+        ]
+        databases = accounts.write_databases(self._directory, added)
+        mounts = [("--bind", file, Path("/etc", file.name)) for file in databases] + image.mounts(
+            self._directory
+        )
+        return "".join(f"mount {shlex.join(map(str, mount))} || exit\n" for mount in mounts)

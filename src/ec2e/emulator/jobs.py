@@ -1,0 +1,101 @@
+"""How `ec2e try` reads a job's ad."""
+
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+from ec2e.emulator.pool import Ad
+
+VANILLA, SCHEDULER, LOCAL = 5, 7, 12
+ATTRIBUTES = (
+    "ClusterId,ProcId,JobStatus,JobUniverse,WantAWS,DAGNodeName,ExitCode,ExitBySignal,ExitSignal,NumHolds,"
+    "HoldReason,HoldReasonCode,HoldReasonSubCode,RemoveReason,PeriodicRelease,PeriodicRemove,EC2Route,"
+    "EC2WaitReason,EC2InstanceId,EC2InstanceType,EC2RunAttempts,EC2JobSuccessful,EC2Cost"
+)
+
+
+class Status(enum.IntEnum):
+    IDLE = 1
+    RUNNING = 2
+    REMOVED = 3
+    COMPLETED = 4
+    HELD = 5
+    TRANSFERRING = 6
+    SUSPENDED = 7
+
+
+@dataclass(frozen=True)
+class Job:
+    ad: Ad
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """An ad keeps the letter case that the user typed."""
+        return next((value for key, value in self.ad.items() if key.lower() == name.lower()), default)
+
+    @property
+    def id(self) -> tuple[int, int]:
+        return self.ad["ClusterId"], self.ad["ProcId"]
+
+    @property
+    def name(self) -> str:
+        node = self.get("DAGNodeName")
+        return "job {}.{}".format(*self.id) + (f" ({node})" if node else "")
+
+    @property
+    def status(self) -> Status:
+        return Status(self.ad["JobStatus"])
+
+    @property
+    def runs_on_submit_host(self) -> bool:
+        return self.get("JobUniverse") in (SCHEDULER, LOCAL)
+
+    @property
+    def unrouted(self) -> bool:
+        return self.status is Status.IDLE and not (self.get("EC2Route") or self.runs_on_submit_host)
+
+    @property
+    def why_unrouted(self) -> str:
+        """Empty if nothing in the job itself is the cause."""
+        if self.get("JobUniverse") != VANILLA:
+            return "only vanilla, container and docker jobs run on EC2"
+        return "" if self.get("WantAWS") else "it lacks +WantAWS = True"
+
+    @property
+    def has_policy(self) -> bool:
+        """Whether it may leave a hold by itself."""
+        return bool(self.get("PeriodicRelease") or self.get("PeriodicRemove"))
+
+    @property
+    def exit_status(self) -> int:
+        """As a shell would give it, and 1 for a job that has not completed."""
+        if self.status is not Status.COMPLETED:
+            return 1
+        return int(128 + self.get("ExitSignal") if self.get("ExitBySignal") else self.get("ExitCode", 0))
+
+    def describe(self) -> str:
+        match self.status:
+            case Status.COMPLETED if self.get("ExitBySignal"):
+                return f"was killed by signal {self.get('ExitSignal')}"
+            case Status.COMPLETED:
+                return f"completed with exit code {self.exit_status}"
+            case Status.HELD:
+                codes = f"code {self.get('HoldReasonCode')}, subcode {self.get('HoldReasonSubCode', 0)}"
+                return f"is held ({codes}): {self.get('HoldReason')}"
+            case Status.REMOVED:
+                return f"was removed: {self.get('RemoveReason', 'no reason was given')}"
+            case Status.IDLE if reason := self.get("EC2WaitReason"):
+                return f"is waiting: {reason}"
+            case Status.IDLE:
+                return f"took the route {route}" if (route := self.get("EC2Route")) else "is in the queue"
+            case _ if instance := self.get("EC2InstanceId"):
+                return f"is {self.status.name.lower()} on {instance} ({self.get('EC2InstanceType')})"
+            case _:
+                return f"is {self.status.name.lower()} on the submit host"
+
+    def figures(self) -> str:
+        shown = {name: self.get(name) for name in ("EC2RunAttempts", "EC2JobSuccessful", "EC2Cost")}
+        return ", ".join(
+            f"{name} = {f'{value:.6f}' if isinstance(value, float) else str(value).lower()}"
+            for name, value in shown.items()
+            if value is not None
+        )

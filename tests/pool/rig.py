@@ -1,0 +1,216 @@
+"""An emulator, with what makes a test on it short to write.
+
+def test_a_job_runs(rig):
+    job = rig.submit(script="echo hi")
+    assert job.finished()["ExitCode"] == 0
+    assert job.read("out") == "hi\\n"
+"""
+
+import contextlib
+import functools
+import itertools
+import os
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import boto3
+import htcondor2
+import psutil
+
+from ec2e.emulator import faults as fault_table
+from ec2e.emulator import records
+from ec2e.emulator.accounts import Account
+from ec2e.emulator.emulator import Emulator
+
+IDLE, RUNNING, REMOVED, COMPLETED, HELD = 1, 2, 3, 4, 5
+# The stock negotiator takes up to 20 s to give a local slot its first job.
+BRISK = "NEGOTIATOR_INTERVAL = 2\nNEGOTIATOR_CYCLE_DELAY = 1\nNEGOTIATOR_MIN_INTERVAL = 1\n"
+
+
+def wait_for(condition, what="", timeout=60, interval=0.1):
+    """Returns the first true value of `condition()`. `what` may be a function, called on failure."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise AssertionError(f"waited {timeout} s for {what() if callable(what) else what or condition}")
+        time.sleep(interval)
+    return value
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@dataclass(frozen=True)
+class Job:
+    rig: "Rig"
+    cluster: int
+    proc: int
+    directory: Path
+    user: Account
+
+    @property
+    def id(self):
+        return f"{self.cluster}.{self.proc}"
+
+    def ad(self):
+        """From the queue, or else from history. Expressions are text."""
+        pool = self.rig.pool
+        return wait_for(lambda: pool.queue(self.id) or pool.history(self.id, "-limit", "1"), self.id)[0]
+
+    def wait(self, condition=lambda ad: True, timeout=60, **attributes):
+        """Returns the ad once it has these attributes and meets the condition."""
+
+        def check():
+            ad = self.ad()
+            return all(ad.get(name) == value for name, value in attributes.items()) and condition(ad) and ad
+
+        return wait_for(
+            check, lambda: f"{self.id} to have {attributes or condition}: {self._state()}", timeout
+        )
+
+    def running(self, timeout=60):
+        return self._reach(RUNNING, timeout)
+
+    def held(self, timeout=60):
+        return self._reach(HELD, timeout)
+
+    def finished(self, timeout=60):
+        """Returns its ad from history, once it has completed and left the queue."""
+        self._reach(COMPLETED, timeout)
+        return self.gone(timeout)
+
+    def gone(self, timeout=60):
+        wait_for(
+            lambda: not self.rig.pool.queue(self.id), lambda: f"{self.id} to go: {self._state()}", timeout
+        )
+        return self.ad()
+
+    def events(self, log="log"):
+        with htcondor2.JobEventLog(str(self.directory / log)) as events:
+            return [
+                e for e in events.events(stop_after=0) if (e.cluster, e.proc) == (self.cluster, self.proc)
+            ]
+
+    def event_names(self, log="log"):
+        """Like SUBMIT, EXECUTE, JOB_TERMINATED."""
+        return [event.type.name for event in self.events(log)]
+
+    def read(self, name):
+        return (self.directory / name).read_text()
+
+    def run(self, tool, *arguments, **options):
+        """Runs condor_rm, condor_qedit or the like on this job, as its owner."""
+        return self.rig.run([tool, self.id, *arguments], self.user, self.directory, **options)
+
+    def _reach(self, status, timeout):
+        ad = self.wait(lambda ad: ad["JobStatus"] in (status, HELD, COMPLETED, REMOVED), timeout)
+        assert ad["JobStatus"] == status, self._state()
+        return ad
+
+    def _state(self):
+        return {k: v for k, v in self.ad().items() if re.match("EC2|Hold|JobStatus|Managed|Exit", k)}
+
+
+class Rig(Emulator):
+    """`rig.cloud` is ec2e.emulator.cloud.controls.Controls: faults, calls, instances and leftovers."""
+
+    running: ClassVar[list["Rig"]] = []
+
+    def __init__(self, config="", *, faults=(), slots=0, users=2, **options):
+        parsed = [fault_table.parse(text) for text in faults]
+        super().__init__(BRISK * bool(slots) + config, faults=parsed, slots=slots, users=users, **options)
+        self._numbers = itertools.count(1)
+
+    def __enter__(self):
+        super().__enter__()
+        self.users = self.host.users
+        self.user = self.users[0]
+        Rig.running.append(self)
+        return self
+
+    def __exit__(self, *details):
+        Rig.running.remove(self)
+        super().__exit__(*details)
+
+    def directory(self, files=None, user=None):
+        """A fresh one of the user's, with files by relative path. Those that start with #! can be run."""
+        user = user or self.user
+        directory = self.host.make_directory(f"work{next(self._numbers)}", user)
+        for name, content in (files or {}).items():
+            data = content.encode() if isinstance(content, str) else content
+            (directory / name).parent.mkdir(parents=True, exist_ok=True)
+            (directory / name).write_bytes(data)
+            (directory / name).chmod(0o755 if data.startswith(b"#!") else 0o644)
+        if os.geteuid() == 0:
+            for path in directory.rglob("*"):
+                os.chown(path, user.uid, user.gid)
+        return directory
+
+    def submit_many(self, description="", *, script=None, files=None, user=None, count=1, directory=None):
+        """`script` is the body of the executable. The defaults below come first, so `description` wins."""
+        user = user or self.user
+        text = "output = out\nerror = err\nlog = log\n+WantAWS = True\n"
+        if count > 1:
+            text += "output = out.$(Process)\nerror = err.$(Process)\n"
+        if script is not None:
+            text += "executable = job.sh\n"
+            files = {**(files or {}), "job.sh": f"#!/bin/sh\n{script}\n"}
+        text += f"{description}\n" + (
+            "" if re.search(r"^\s*queue\b", description, re.M) else f"queue {count}\n"
+        )
+        directory = directory or self.directory(files, user)
+        answer = self.run(["condor_submit", "-terse", "-"], user, directory, input=text).stdout
+        spans = re.findall(r"(\d+)\.(\d+) - \d+\.(\d+)", answer)
+        return [
+            Job(self, int(cluster), proc, directory, user)
+            for cluster, first, last in spans
+            for proc in range(int(first), int(last) + 1)
+        ]
+
+    def submit(self, description="", **options):
+        (job,) = self.submit_many(description, **options)
+        return job
+
+    def run(self, command, user=None, cwd="/", **options):
+        """As the caller (root, in CI) unless a user is given. Text goes to the shell."""
+        return self.pool.run(
+            ["sh", "-c", command] if isinstance(command, str) else command, user, cwd, **options
+        )
+
+    def broker_pid(self):
+        return wait_for(self.broker, "the broker to run").pid
+
+    def client(self, service, region=records.REGION):
+        """A boto3 client whose calls meet no fault and are not recorded."""
+        return _session().client(service, region, endpoint_url=self.endpoint)
+
+    @contextlib.contextmanager
+    def fault(self, text):
+        self.cloud.add_fault(text)
+        try:
+            yield
+        finally:
+            self.cloud.remove_fault(text)
+
+    def live_instances(self):
+        return [instance for instance in self.cloud.instances() if instance.state == "running"]
+
+    def instance_log(self, instance, name="Console"):
+        return (self.host.directory / "cloud" / instance / "log" / name).read_text()
+
+    def wait_until_clean(self, timeout=60):
+        """Until no instance, inbox or job's object is left."""
+        leftovers = self.cloud.leftovers
+        wait_for(lambda: not leftovers(), lambda: f"these to go: {leftovers()}", timeout)
+
+
+@functools.cache
+def _session():
+    return boto3.Session(records.ACCESS_KEYS["observer"], records.SECRET_KEY)
