@@ -1,0 +1,140 @@
+"""Whether a job can run on its route, and on which instance types."""
+
+from collections.abc import Hashable, Mapping, Sequence
+
+from ec2e.condor import need, slot, unsupported
+from ec2e.condor.expressions import Ad, is_true, parse
+from ec2e.protocol.failures import Cause, Failure, Fault, fault
+from ec2e.protocol.fleet import MAX_SCRATCH_MB, Catalog, InstanceType, Market
+from ec2e.protocol.source import Shape
+from ec2e.protocol.work import Resources
+from ec2e.settings import Route
+
+_REMEMBERED = 2000
+_GPU_TEST = "countMatches(MY.RequireGPUs, TARGET.AvailableGPUs) >= RequestGPUs"
+
+
+class Gate:
+    """One route's admission. It remembers matches, which take most of the time."""
+
+    def __init__(self, route: Route, catalog: Catalog | None, config: Mapping[str, str]) -> None:
+        self.route = route
+        self._catalog = catalog
+        self._matches: dict[Hashable, Shape | Failure] = {}
+        self._problem: Failure | None = None
+        self.slot: slot.Sources = {}
+        knob = "ALLOW"
+        try:
+            self._allow = parse(route.allow)
+            knob = "MACHINE_ATTRS"
+            if catalog:
+                self.slot = slot.of_route(route, catalog, config)
+        except ValueError as error:
+            self._problem = Failure(Cause.SETTING, f"{route.knob(knob)}: {error}")
+        self._schemes = Ad.of(self.slot).text("HasFileTransferPluginMethods")
+        self._slot_references = " ".join(s for s in self.slot.values() if not s.startswith('"'))
+
+    def admit(self, job: Ad) -> Shape | Failure | None:
+        """None while the route has no catalog, unless the job can be refused without one."""
+        if self._problem:
+            return self._problem
+        try:
+            self._check_allowed(job)
+            unsupported.check_commands(job, self.route)
+            wanted = Shape(need.of(job), on_demand=self._insists_on_demand(job))
+            if not self._catalog:
+                return None
+            unsupported.check_urls(job, self._schemes)
+            _check_arch(job, self._catalog.arch)
+        except Fault as refusal:
+            return refusal.failure
+        reached = job.reachable(f"Owner Requirements RequireGPUs FileSystemDomain {self._slot_references}")
+        key = (wanted, tuple(reached.items()))
+        if key not in self._matches:
+            if len(self._matches) >= _REMEMBERED:
+                self._matches.clear()
+            by_type = any(map(slot.TYPE_ATTRIBUTES.fullmatch, reached)) or job.has("RequireGPUs")
+            self._matches[key] = self._match(job, wanted, self._catalog.types, by_type)
+        return self._matches[key]
+
+    def _check_allowed(self, job: Ad) -> None:
+        # As its own target, so that TARGET.Owner means what admins expect.
+        if not is_true(job.evaluate(self._allow, job)):
+            knob = f"{self.route.knob('ALLOW')} = {self.route.allow}"
+            raise fault(Cause.NOT_ALLOWED, f"route {self.route.name} has {knob}")
+
+    def _insists_on_demand(self, job: Ad) -> bool:
+        market = job.text("EC2Market").lower().replace("_", "-")
+        if job.has("EC2Market") and market != "on-demand":
+            raise fault(
+                Cause.UNSUPPORTED, f'+EC2Market = {job.source("EC2Market")}: it can only be "on-demand"'
+            )
+        if market and Market.ON_DEMAND not in self.route.market:
+            knob = self.route.knob("MARKET")
+            raise fault(
+                Cause.UNSUPPORTED, f'+EC2Market = "on-demand", but route {self.route.name} has {knob} = spot'
+            )
+        return bool(market)
+
+    def _match(self, job: Ad, wanted: Shape, types: Sequence[InstanceType], by_type: bool) -> Shape | Failure:
+        offered = [kind for kind in types if not wanted.on_demand or Market.ON_DEMAND in kind.markets]
+        fitting = [kind for kind in offered if wanted.need.fits_in(kind.room())]
+        if not fitting:
+            return Failure(Cause.TOO_LARGE, _shortfall(wanted.need, offered, self.route))
+        job_slot = slot.of_job(self.slot, job, wanted.need)
+        unmet = {
+            kind.name: _unmet(job, slot.of_type(job_slot, kind, wanted.need), wanted.need)
+            for kind in (fitting if by_type else fitting[:1])
+        }
+        matching = frozenset(name for name, clause in unmet.items() if not clause)
+        if not matching:
+            clause = " or ".join(dict.fromkeys(unmet.values()))
+            return Failure(Cause.REQUIREMENTS, f"{clause} is not true on route {self.route.name}")
+        return wanted if len(matching) == len(unmet) else Shape(wanted.need, matching, wanted.on_demand)
+
+
+def _check_arch(job: Ad, arch: str) -> None:
+    if job.text("WantArch", arch).upper().replace("INTEL", "X86_64") != arch.upper():
+        raise fault(Cause.REQUIREMENTS, f"+WantArch = {job.source('WantArch')}, and the image is {arch}")
+
+
+def _unmet(job: Ad, sources: slot.Sources, wanted: Resources) -> str:
+    """The clause that keeps the job off this slot; empty if none does."""
+    machine = Ad.of(sources)
+    # condor_submit leaves this test out when the job's own requirements mention GPUs.
+    if wanted.gpus and job.has("RequireGPUs") and not is_true(job.evaluate(parse(_GPU_TEST), machine)):
+        limits = ("GPUsMinCapability", "GPUsMaxCapability", "GPUsMinMemory", "GPUsMinRuntime")
+        figures = "".join(f", {name} = {job.source(name)}" for name in limits if job.has(name))
+        return f"require_gpus ({job.source('RequireGPUs')}{figures})"
+    if not job.has("Requirements") or is_true(job.value("Requirements", machine)):
+        return ""
+    if machine.text("Arch") == "X86_64":
+        # Old submit files ask for 32-bit x86, which this runs too.
+        as_intel = Ad.of(sources | {"Arch": '"INTEL"'})
+        if is_true(job.value("Requirements", as_intel)):
+            return ""
+        if '"intel"' in job.failing_clause(job.source("Requirements"), machine).lower():
+            machine = as_intel
+    return job.failing_clause(job.source("Requirements"), machine)
+
+
+def _shortfall(wanted: Resources, types: Sequence[InstanceType], route: Route) -> str:
+    if wanted.disk_mb > MAX_SCRATCH_MB:
+        return f"it needs {wanted.disk_mb} MB of disk, and the most is {MAX_SCRATCH_MB} MB"
+    knob = route.knob("INSTANCE_TYPES")
+    if not types:
+        return f"{knob} has no type in its market"
+
+    def coverage(kind: InstanceType) -> list[float]:
+        gpus = kind.gpus / wanted.gpus if wanted.gpus else float("inf")
+        return sorted([kind.cpus / wanted.cpus, kind.usable_memory_mb / wanted.memory_mb, gpus])
+
+    def figures(size: Resources) -> str:
+        return f"{size.cpus} cpus, {size.memory_mb} MB of memory" + (
+            f", {size.gpus} GPUs" if wanted.gpus else ""
+        )
+
+    nearest = max(types, key=coverage)
+    return (
+        f"it needs {figures(wanted)}; the nearest in {knob} is {nearest.name}, with {figures(nearest.room())}"
+    )

@@ -1,0 +1,129 @@
+"""The calls that are made to the schedd."""
+
+import contextlib
+import itertools
+import subprocess
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import htcondor2
+
+from ec2e.condor.expressions import Ad
+from ec2e.protocol.work import JobId
+
+_BATCH = 1000
+
+
+class Refused(Exception):
+    """The call failed. Whether the schedd is there at all, only a query shows."""
+
+
+def ordered(jobs: Iterable[JobId]) -> list[JobId]:
+    return sorted(jobs, key=_numbers)
+
+
+def batches(jobs: Iterable[JobId]) -> list[list[JobId]]:
+    """Few enough at a time that their constraint fits in one argument of a command."""
+    listed = ordered(jobs)
+    return [listed[start : start + _BATCH] for start in range(0, len(listed), _BATCH)]
+
+
+def _numbers(job: JobId) -> tuple[int, int]:
+    cluster, _, proc = job.partition(".")
+    return int(cluster), int(proc)
+
+
+def among(jobs: Iterable[JobId]) -> str:
+    """A constraint for these jobs; proc -1 stands for a whole cluster.
+
+    The schedd tries it on every job in the queue, so it is a search tree over runs of ids.
+    """
+    runs: list[list[int]] = []
+    for cluster, proc in sorted(map(_numbers, jobs)):
+        if runs and runs[-1][0] == cluster and proc <= runs[-1][2] + 1:
+            runs[-1][2] = max(proc, runs[-1][2])
+        else:
+            runs.append([cluster, proc, proc if proc >= 0 else 2**31 - 1])
+    clusters = [
+        (
+            cluster,
+            _tree("ProcId", [(first, f"ProcId >= {first} && ProcId <= {last}") for _, first, last in own]),
+        )
+        for cluster, own in itertools.groupby(runs, lambda run: run[0])
+    ]
+    return _tree(
+        "ClusterId", [(cluster, f"ClusterId == {cluster} && {procs}") for cluster, procs in clusters]
+    )
+
+
+def _tree(attribute: str, leaves: Sequence[tuple[int, str]]) -> str:
+    if len(leaves) < 2:
+        return f"({leaves[0][1]})" if leaves else "false"
+    half = len(leaves) // 2
+    below, above = _tree(attribute, leaves[:half]), _tree(attribute, leaves[half:])
+    return f"({attribute} < {leaves[half][0]} ? {below} : {above})"
+
+
+def id_of(classad: Any) -> JobId:
+    return f"{classad['ClusterId']}.{classad['ProcId']}"
+
+
+@contextlib.contextmanager
+def refusals() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Each release of the bindings raises classes of its own.
+        raise Refused(" ".join(str(error).split()) or type(error).__name__) from error
+
+
+def local_schedd() -> Any:
+    try:
+        return htcondor2.Schedd()
+    except Exception:
+        raise Refused("it is not running on this host") from None
+
+
+class Connection:
+    """It holds the schedd's address, so it does not outlive a restart. Every call may raise Refused."""
+
+    def __init__(self, on_call: Callable[[], None]) -> None:
+        self._on_call = on_call
+        self._schedd = local_schedd()
+
+    def ids(self, constraint: str) -> list[JobId]:
+        return [id_of(classad) for classad in self._query(constraint, ["ClusterId", "ProcId"])]
+
+    def ads(self, constraint: str) -> dict[JobId, Ad]:
+        return {id_of(classad): Ad(classad) for classad in self._query(constraint, [])}
+
+    def assign(self, jobs: Sequence[JobId], attribute: str, source: str) -> None:
+        """One transaction, which fails if any of the jobs is gone."""
+        self._on_call()
+        with refusals():
+            self._schedd.edit(list(jobs), attribute, source)
+
+    def assign_where(self, constraint: str, sources: Mapping[str, str]) -> None:
+        """One transaction, which the bindings cannot make of several attributes. No match is a failure."""
+        self._on_call()
+        pairs = [f"{name}={source}" for name, source in sources.items()]
+        command = ["condor_qedit", "-constraint", constraint, *pairs]
+        done = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, errors="replace")
+        if done.returncode:
+            raise Refused(done.stderr.partition(" by constraint")[0].strip())
+
+    def remove(self, constraint: str, reason: str) -> None:
+        self._on_call()
+        with refusals():
+            # 23.9 drops a reason that is not in a tuple.
+            self._schedd.act(htcondor2.JobAction.Remove, constraint, reason=(reason, 0))
+
+    def finish_removal(self, constraint: str) -> None:
+        self._on_call()
+        with refusals():
+            # An empty reason keeps the user's own.
+            self._schedd.act(htcondor2.JobAction.RemoveX, constraint, reason="")
+
+    def _query(self, constraint: str, projection: list[str]) -> Any:
+        self._on_call()
+        with refusals():
+            return self._schedd.query(constraint, projection)

@@ -1,0 +1,191 @@
+"""Turns a job's ad into its Work."""
+
+import os
+import re
+import signal
+from collections.abc import Mapping
+
+from ec2e.condor import arguments, need, slot, unsupported
+from ec2e.condor.ads import unparse
+from ec2e.condor.expressions import Ad, is_number, parse
+from ec2e.protocol.failures import Cause, fault
+from ec2e.protocol.work import INSTANCE_ATTRIBUTES, Container, Files, JobId, Resources, Work
+
+_DOLLARS = re.compile(r"\$\$\((?:\[(?P<expression>.*?)\]|(?P<name>[^():]*)(?::(?P<default>[^()]*))?)\)")
+_INSTANCE_NAMES = {name.lower(): name for name in INSTANCE_ATTRIBUTES}
+# Capabilities, where keys are kept, and the claim: a job has no use for any of them.
+_PRIVATE = re.compile(
+    r"_condor_priv.*|.*claimid(s|list)?|capability|transferkey|transfersocket"
+    r"|amazon.*key.*|rsapublickey|managed|managedmanager|ec2edit|servertime",
+    re.I,
+)
+
+
+class _Strings:
+    """A job's string attributes, with `$$()` expanded against its slot."""
+
+    def __init__(self, job: Ad, machine: slot.Sources) -> None:
+        self._job = job
+        self._machine = machine
+
+    def get(self, attribute: str, instance_expands: bool = False) -> str | None:
+        if not self._job.has(attribute):
+            return None
+        text = self._job.value(attribute)
+        if not isinstance(text, str) or "\0" in text:
+            raise fault(
+                Cause.UNSUPPORTED, f"its {attribute} is not UTF-8 text: {self._job.source(attribute)[:200]}"
+            )
+        try:
+            return self.expand(text, instance_expands)
+        except ValueError as error:
+            raise fault(Cause.UNSUPPORTED, f"in its {attribute}, {error}") from None
+
+    def names(self, attribute: str) -> tuple[str, ...] | None:
+        text = self.get(attribute)
+        return None if text is None else tuple(filter(None, map(str.strip, text.split(","))))
+
+    def stream(self, attribute: str) -> str | None:
+        path = self.get(attribute)
+        return path if path and path != os.devnull and self._job.flag(f"Transfer{attribute}", True) else None
+
+    def expand(self, text: str, instance_expands: bool) -> str:
+        return _DOLLARS.sub(lambda found: self._replacement(found, instance_expands), text)
+
+    def _replacement(self, found: re.Match[str], instance_expands: bool) -> str:
+        name = (found["name"] or "").strip().lower()
+        if name == "dollardollar":
+            return "$$"
+        if name in _INSTANCE_NAMES and instance_expands:
+            return f"$$({_INSTANCE_NAMES[name]})"
+        machine = Ad.of(self._machine)
+        if found["expression"] is None:
+            value = machine.value(name, self._job)
+        else:
+            value = self._job.evaluate(parse(found["expression"]), machine)
+        if isinstance(value, str):
+            return value
+        if is_number(value):
+            return unparse(value)
+        if found["default"] is None:
+            raise ValueError(f"{found[0]} has no value before the job reaches an instance")
+        return found["default"]
+
+
+def work(
+    job_id: JobId, job: Ad, size: Resources, route_slot: slot.Sources, config: Mapping[str, str]
+) -> Work:
+    """Raises Fault for an ad that makes no sense."""
+    machine = {
+        k: v for k, v in slot.of_job(route_slot, job, size).items() if k.lower() not in _INSTANCE_NAMES
+    }
+    strings = _Strings(job, machine)
+    command = strings.get("Cmd") or ""
+    container = _container(strings)
+    if not command and not container:
+        raise fault(Cause.UNSUPPORTED, "it has no executable")
+    vacate = job.optional_integer("JobMaxVacateTime" if job.has("JobMaxVacateTime") else "KillSigTimeout")
+    return Work(
+        job=job_id,
+        owner=job.text("Owner"),
+        need=size,
+        files=_files(job_id, job, strings, config),
+        command=command,
+        arguments=_arguments(strings),
+        environment=_environment(strings),
+        ad={name: source for name, source in job.sources().items() if not _PRIVATE.fullmatch(name)},
+        machine_ad=machine,
+        container=container,
+        kill_signal=_kill_signal(job),
+        vacate_seconds=None if vacate is None else max(0, vacate),
+        checkpoint_exit_code=job.optional_integer("SuccessCheckpointExitCode"),
+        checkpoint_on_evict=job.text("WhenToTransferOutput").upper() == "ON_EXIT_OR_EVICT",
+        limit_memory=need.states_memory(job),
+    )
+
+
+def _arguments(strings: _Strings) -> tuple[str, ...]:
+    new = strings.get("Arguments", instance_expands=True)
+    if new is None:
+        return tuple(arguments.split_old(strings.get("Args", instance_expands=True) or ""))
+    try:
+        return tuple(arguments.split_new(new))
+    except ValueError as error:
+        raise fault(Cause.UNSUPPORTED, f"in its arguments, {error}") from None
+
+
+def _environment(strings: _Strings) -> dict[str, str]:
+    """condor_submit has already merged in what `getenv` names."""
+    new = strings.get("Environment", instance_expands=True)
+    try:
+        if new is not None:
+            return arguments.environment(arguments.split_new(new))
+        old = strings.get("Env", instance_expands=True) or ""
+        return arguments.environment(map(str.lstrip, old.split(strings.get("EnvDelim") or ";")))
+    except ValueError as error:
+        raise fault(Cause.UNSUPPORTED, f"in its environment, {error}") from None
+
+
+def _kill_signal(job: Ad) -> int:
+    number = job.optional_integer("KillSig")
+    name = job.text("KillSig", "SIGTERM").upper()
+    try:
+        if number is not None or name.isdecimal():
+            return signal.Signals(int(name) if number is None else number).value
+        return signal.Signals[f"SIG{name.removeprefix('SIG')}"].value
+    except (KeyError, ValueError):
+        raise fault(Cause.UNSUPPORTED, f"kill_sig = {job.source('KillSig')} is not a signal") from None
+
+
+def _container(strings: _Strings) -> Container | None:
+    if docker := strings.get("DockerImage"):
+        image: str | None = f"docker://{docker.removeprefix('docker://')}"
+    else:
+        # condor_submit has put an image that it transfers among the inputs, and left its base name here.
+        image = strings.get("ContainerImage") or strings.get("SingularityImage")
+    if not image:
+        return None
+    return Container(image if "://" in image else os.path.normpath(image), strings.get("ContainerTargetDir"))
+
+
+def _executable(job_id: JobId, job: Ad, strings: _Strings, config: Mapping[str, str]) -> str | None:
+    if not job.flag("TransferExecutable", True) or job.text("ShouldTransferFiles").upper() == "NO":
+        return None
+    # With copy_to_spool, the ad still names the original.
+    cluster = int(job_id.partition(".")[0])
+    spooled = f"{config.get('SPOOL', '')}/{cluster % 10000}/cluster{cluster}.ickpt.subproc0"
+    return spooled if os.path.exists(spooled) else strings.get("Cmd") or None
+
+
+def _transfer_limit(job: Ad, attribute: str, site_limit: str) -> int | None:
+    limit = job.value(attribute) if job.has(attribute) else job.evaluate(parse(site_limit))
+    return int(limit) if is_number(limit) and 0 <= limit < 2**53 else None
+
+
+def _files(job_id: JobId, job: Ad, strings: _Strings, config: Mapping[str, str]) -> Files:
+    iwd = strings.get("Iwd") or ""
+    if not os.path.isabs(iwd):
+        raise fault(Cause.IWD, f"{iwd}: it is not an absolute path")
+    on_success = job.text("WhenToTransferOutput").upper() == "ON_SUCCESS"
+    inputs = (*(strings.names("TransferInput") or ()), *(strings.names("PublicInputFiles") or ()))
+    return Files(
+        iwd=iwd,
+        executable=_executable(job_id, job, strings, config),
+        inputs=tuple(dict.fromkeys(inputs)),
+        stdin=strings.stream("In"),
+        stdout=strings.stream("Out"),
+        stderr=strings.stream("Err"),
+        stream_stdout=job.flag("StreamOut"),
+        stream_stderr=job.flag("StreamErr"),
+        proxy=strings.get("x509userproxy"),
+        outputs=strings.names("TransferOutput"),
+        remaps=strings.get("TransferOutputRemaps") or "",
+        output_destination=strings.get("OutputDestination") or None,
+        preserve_relative_paths=job.flag("PreserveRelativePaths"),
+        success_exit_code=job.integer("JobSuccessExitCode") if on_success else None,
+        checkpoint_files=strings.names("TransferCheckpoint"),
+        plugins=unsupported.own_plugins(job),
+        max_input_mb=_transfer_limit(job, "MaxTransferInputMB", config.get("MAX_TRANSFER_INPUT_MB", "")),
+        max_output_mb=_transfer_limit(job, "MaxTransferOutputMB", config.get("MAX_TRANSFER_OUTPUT_MB", "")),
+        spooled=job.integer("StageInFinish") > 0,
+    )

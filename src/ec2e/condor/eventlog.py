@@ -1,0 +1,211 @@
+"""Events as a local run writes them to a job's log. The bindings can only read events."""
+
+import json
+import time
+from collections.abc import Mapping
+from typing import NamedTuple
+from xml.sax.saxutils import escape
+
+from ec2e.condor.ads import unparse
+from ec2e.protocol.events import Evicted, Executed, Held, LogEvent, ResourceDown, ResourceUp, Terminated
+from ec2e.protocol.failures import one_line
+from ec2e.protocol.messages import Exit, Usage
+from ec2e.protocol.source import Log
+from ec2e.protocol.work import JobId, Resources
+
+Fields = Mapping[str, "bool | int | float | str | Fields"]
+
+_UNITS = {"Disk": " (KB)", "Memory": " (MB)", "TimeExecute": " (s)"}
+
+
+class _Body(NamedTuple):
+    number: int
+    type: str
+    lines: list[str]  # in a text log
+    fields: Fields  # in an XML or JSON one
+
+
+def render(job: JobId, event: LogEvent, log: Log) -> bytes | None:
+    """None if the log's mask leaves the event out. The same arguments always give the same bytes."""
+    body = _body(event)
+    if log.mask is not None and body.number not in log.mask:
+        return None
+    syntax, *options = log.format.split()
+    cluster, proc = map(int, job.split("."))
+    when, zone = (time.gmtime(event.time), "Z") if "utc" in options else (time.localtime(event.time), "")
+    fraction = f".{int(event.time * 1000) % 1000:03}"
+    if syntax == "text":
+        stamp = time.strftime("%m/%d %H:%M:%S" if "legacy" in options else "%Y-%m-%d %H:%M:%S", when)
+        stamp += (fraction if "sub_second" in options else "") + zone
+        lines = "\n".join(body.lines)
+        return f"{body.number:03} ({cluster:03}.{proc:03}.000) {stamp} {lines}\n...\n".encode()
+    fields: Fields = {
+        "MyType": body.type,
+        "EventTypeNumber": body.number,
+        "EventTime": time.strftime("%Y-%m-%dT%H:%M:%S", when) + fraction + zone,
+        "Cluster": cluster,
+        "Proc": proc,
+        "Subproc": 0,
+        **body.fields,
+    }
+    return (
+        f"{_xml(fields) if syntax == 'xml' else json.dumps(fields, indent=2, ensure_ascii=False)}\n".encode()
+    )
+
+
+def _xml(value: "bool | int | float | str | Fields", indent: str = "") -> str:
+    match value:
+        case bool():
+            return f'<b v="{"t" if value else "f"}"/>'
+        case int():
+            return f"<i>{value}</i>"
+        case float():
+            return f"<r>{value:.15E}</r>"
+        case str():
+            return f"<s>{escape(value)}</s>"
+    inner = indent + "    "
+    members = "".join(f'{inner}<a n="{name}">{_xml(item, inner)}</a>\n' for name, item in value.items())
+    return f"<c>\n{members}{indent}</c>"
+
+
+def _body(event: LogEvent) -> _Body:
+    match event:
+        case Executed():
+            return _executed(event)
+        case Evicted():
+            return _evicted(event)
+        case Terminated():
+            return _terminated(event)
+        case Held():
+            reason = one_line(event.reason, 4000) or "Reason unspecified"
+            lines = ["Job was held.", f"\t{reason}", f"\tCode {event.code} Subcode {event.subcode}"]
+            fields: Fields = {
+                "HoldReason": reason,
+                "HoldReasonCode": event.code,
+                "HoldReasonSubCode": event.subcode,
+            }
+            return _Body(12, "JobHeldEvent", lines, fields)
+        case ResourceUp():
+            return _resource(25, "GridResourceUpEvent", "Grid Resource Back Up", event.resource)
+        case ResourceDown():
+            return _resource(26, "GridResourceDownEvent", "Detected Down Grid Resource", event.resource)
+
+
+def _resource(number: int, kind: str, title: str, resource: str) -> _Body:
+    name = one_line(resource)
+    return _Body(number, kind, [title, f"    GridResource: {name}"], {"GridResource": name})
+
+
+def _sizes(need: Resources) -> dict[str, int]:
+    return {"Cpus": need.cpus, "Disk": need.disk_mb * 1024, "GPUs": need.gpus, "Memory": need.memory_mb}
+
+
+def _executed(event: Executed) -> _Body:
+    host = one_line(event.instance)
+    slot = f"slot1_{event.slot}@{host}"
+    properties: dict[str, int | str] = {
+        **_sizes(event.need),
+        "EC2InstanceType": one_line(event.instance_type),
+    }
+    lines = [f"Job executing on host: {host}", f"\tSlotName: {slot}"]
+    lines += [f"\t{name} = {unparse(value)}" for name, value in sorted(properties.items())]
+    return _Body(
+        1, "ExecuteEvent", lines, {"ExecuteHost": host, "SlotName": slot, "ExecuteProps": properties}
+    )
+
+
+def duration(seconds: float) -> str:
+    days, rest = divmod(int(seconds), 86400)
+    return f"{days} {rest // 3600:02}:{rest // 60 % 60:02}:{rest % 60:02}"
+
+
+def _cpu(scope: str, user: float, system: float) -> tuple[list[str], Fields]:
+    remote, local = (f"Usr {duration(u)}, Sys {duration(s)}" for u, s in ((user, system), (0, 0)))
+    lines = [f"\t\t{remote}  -  {scope} Remote Usage", f"\t\t{local}  -  {scope} Local Usage"]
+    return lines, {f"{scope}RemoteUsage": remote, f"{scope}LocalUsage": local}
+
+
+def _bytes(scope: str, sent: float, received: float) -> tuple[list[str], Fields]:
+    lines = [
+        f"\t{sent:.0f}  -  {scope} Bytes Sent By Job",
+        f"\t{received:.0f}  -  {scope} Bytes Received By Job",
+    ]
+    prefix = scope.removeprefix("Run")
+    return lines, {f"{prefix}SentBytes": float(sent), f"{prefix}ReceivedBytes": float(received)}
+
+
+def _ending(end: Exit) -> tuple[list[str], Fields]:
+    if end.by_signal:
+        lines = [f"\t(0) Abnormal termination (signal {end.value})", "\t(0) No core file"]
+        return lines, {"TerminatedNormally": False, "TerminatedBySignal": end.value}
+    lines = [f"\t(1) Normal termination (return value {end.value})"]
+    return lines, {"TerminatedNormally": True, "ReturnValue": end.value}
+
+
+def _table(usage: Usage, need: Resources) -> tuple[list[str], Fields]:
+    used: dict[str, float] = {
+        "Cpus": round((usage.user_cpu + usage.system_cpu) / max(usage.wall, 1), 2),
+        "Disk": usage.disk_kb,
+        "Memory": -(-usage.rss_kb // 1024),
+        "TimeExecute": int(usage.wall),
+    }
+    sizes = {name: size for name, size in _sizes(need).items() if size}
+    rows = [("Partitionable Resources", "Usage", "Request", "Allocated")]
+    for name in sorted({*used, *sizes}):
+        size = str(sizes.get(name, ""))
+        rows.append(
+            (f"   {name}{_UNITS.get(name, '')}", str(used.get(name, "")).removesuffix(".0"), size, size)
+        )
+    # A reader finds each column by where its heading ends.
+    width = max(9, *(len(cell) for row in rows for cell in row[1:]))
+    lines = [f"\t{label:<23} : {a:>{width}} {b:>{width}} {c:>{width}} " for label, a, b, c in rows]
+    requests = {f"Request{name}": size for name, size in sizes.items()}
+    return lines, {**{f"{name}Usage": figure for name, figure in used.items()}, **requests, **sizes}
+
+
+def _joined(number: int, kind: str, *parts: tuple[list[str], Fields]) -> _Body:
+    lines = [line for part, _ in parts for line in part]
+    return _Body(number, kind, lines, {name: value for _, part in parts for name, value in part.items()})
+
+
+def _evicted(event: Evicted) -> _Body:
+    usage, reason = event.usage, one_line(event.reason)
+    heading = "\t(0) Job terminated and was requeued" if event.exit else "\t(0) CPU times"
+    flags = {"Checkpointed": False, "TerminatedAndRequeued": bool(event.exit), "TerminatedNormally": False}
+    return _joined(
+        4,
+        "JobEvictedEvent",
+        (["Job was evicted.", heading], flags),
+        _cpu("Run", usage.user_cpu, usage.system_cpu),
+        _bytes("Run", usage.output_bytes, usage.input_bytes),
+        _ending(event.exit) if event.exit else ([], {}),
+        ([f"\t{reason}"], {"Reason": reason}) if reason else ([], {}),
+        _table(usage, event.need),
+    )
+
+
+def _terminated(event: Terminated) -> _Body:
+    end, usage, totals = event.exit, event.exit.usage, event.totals
+    when = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(event.time))
+    how = f"{'signal' if end.by_signal else 'exit-code'} {end.value}"
+    ticket: Fields = {
+        "Who": "itself",
+        "How": "OF_ITS_OWN_ACCORD",
+        "HowCode": 0,
+        "When": int(event.time),
+        "ExitBySignal": end.by_signal,
+        "ExitSignal" if end.by_signal else "ExitCode": end.value,
+    }
+    return _joined(
+        5,
+        "JobTerminatedEvent",
+        (["Job terminated."], {}),
+        _ending(end),
+        _cpu("Run", usage.user_cpu, usage.system_cpu),
+        _cpu("Total", totals.user_cpu, totals.system_cpu),
+        _bytes("Run", usage.output_bytes, usage.input_bytes),
+        # The totals count from the submit host's side, and the log from the job's.
+        _bytes("Total", totals.bytes_received, totals.bytes_sent),
+        _table(usage, event.need),
+        (["", f"\tJob terminated of its own accord at {when} with {how}."], {"ToE": ticket}),
+    )

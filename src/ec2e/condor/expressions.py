@@ -1,0 +1,165 @@
+"""Reading and evaluating ClassAds whose owners may have put anything in them."""
+
+import contextlib
+import functools
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import classad2
+import htcondor2  # noqa: F401 (importing it adds HTCondor's functions, like countMatches, to the language)
+
+from ec2e.protocol.source import Expression, Value
+
+Tree = Any  # classad2.ExprTree
+
+_TOKEN = re.compile(r'"(?:\\.|[^"\\])*"|=\?=|&&|\|\||.', re.S)
+_NAME = re.compile(r"[a-z_]\w*")
+
+
+@functools.lru_cache(maxsize=1024)
+def parse(text: str) -> Tree:
+    """An expression in the old syntax, as configuration and submit files have it. Raises ValueError."""
+    # Only a quote is escaped there; the bindings read the new syntax.
+    escaped = re.sub(r'\\(?!"(?!\s*$))', r"\\\\", text)
+    try:
+        return classad2.ExprTree(f"({escaped}\n)") if text.strip() else classad2.ExprTree("undefined")
+    except Exception:  # Each release of the bindings raises a class of its own.
+        raise ValueError(f"{text} is not a ClassAd expression") from None
+
+
+def split(text: str, separators: Iterable[str]) -> list[str]:
+    """Splits at the separators that are outside strings and brackets."""
+    parts: list[list[str]] = [[]]
+    depth = 0
+    for token in _TOKEN.findall(text):
+        depth += (token in "([{") - (token in ")]}")
+        if depth == 0 and token in separators:
+            parts.append([])
+        else:
+            parts[-1].append(token)
+    return ["".join(part).strip() for part in parts]
+
+
+def clauses(text: str) -> list[str]:
+    """The expressions that must all be true for this one to be."""
+    found, pending = [], [text.strip()]
+    while pending:
+        clause = pending.pop()
+        if len(split(clause, ("||", "?"))) == 1 and len(parts := split(clause, ("&&",))) > 1:
+            pending += reversed(parts)
+        elif clause.startswith("(") and split(clause, (")",))[1:] == [""]:
+            pending.append(clause[1:-1].strip())
+        else:
+            found.append(clause)
+    return found
+
+
+def is_number(value: object) -> bool:
+    # Undefined and Error are members of an IntEnum.
+    return type(value) in (bool, int, float) and math.isfinite(value)  # type: ignore[arg-type]
+
+
+def is_true(value: object) -> bool:
+    return is_number(value) and bool(value)
+
+
+class Ad:
+    """A ClassAd. A value that is missing, in error or of the wrong type reads as the default."""
+
+    def __init__(self, classad: Any) -> None:
+        self._classad = classad
+        try:
+            text: str = classad.printOld()
+        except UnicodeDecodeError as error:
+            text = error.object.decode(errors="replace")
+        self.size = len(text)
+        pairs = [line.partition(" = ") for line in text.split("\n") if line]
+        self._sources = {name.lower(): source for name, _, source in pairs}
+
+    @classmethod
+    def of(cls, sources: Mapping[str, str]) -> "Ad":
+        classad = classad2.ClassAd()
+        for name, source in sources.items():
+            classad[name] = parse(source)
+        return cls(classad)
+
+    def sources(self) -> dict[str, str]:
+        """Each attribute's text in the old syntax, by its name as the ad spells it."""
+        return {name: self.source(name) for name in self._classad}
+
+    def source(self, name: str) -> str:
+        """An attribute that was cleared has the text `undefined`, so a missing one has it too."""
+        return self._sources.get(name.lower(), "undefined")
+
+    def has(self, name: str) -> bool:
+        return self.source(name) != "undefined"
+
+    def value(self, name: str, target: "Ad | None" = None) -> Any:
+        if not self.has(name):
+            return None
+        try:
+            found = self._classad[name]
+        except (KeyError, ValueError, OverflowError, RuntimeError):
+            return None
+        return self.evaluate(found, target) if isinstance(found, classad2.ExprTree) else found
+
+    def evaluate(self, tree: Tree, target: "Ad | None" = None) -> Any:
+        try:
+            return tree.eval(self._classad, target._classad if target else None)
+        except (ValueError, OverflowError, RuntimeError):  # It has no Python value: it is not UTF-8, say.
+            return None
+
+    def text(self, name: str, default: str = "") -> str:
+        value = self.value(name)
+        return value if isinstance(value, str) else default
+
+    def number(self, name: str) -> float:
+        value = self.value(name)
+        return float(value) if is_number(value) else 0.0
+
+    def optional_integer(self, name: str) -> int | None:
+        value = self.value(name)
+        return int(value) if is_number(value) and abs(value) < 2**63 else None
+
+    def integer(self, name: str) -> int:
+        return self.optional_integer(name) or 0
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        value = self.value(name)
+        return bool(value) if is_number(value) else default
+
+    def failing_clause(self, source: str, target: "Ad | None" = None) -> str:
+        """The first clause of an expression that is not true."""
+        for clause in clauses(source):
+            with contextlib.suppress(ValueError):
+                if not is_true(self.evaluate(parse(clause), target)):
+                    return clause
+        return source
+
+    def reachable(self, source: str) -> dict[str, str]:
+        """Every word that an expression leads to through this ad, in lower case, with its text here."""
+        found: dict[str, str] = {}
+        pending = [source]
+        while pending:
+            for name in _NAME.findall(pending.pop().lower()):
+                if name not in found:
+                    found[name] = self.source(name)
+                    pending.append(found[name])
+        return found
+
+    @contextlib.contextmanager
+    def overlaid(self, values: Mapping[str, Value]) -> Iterator[None]:
+        """Evaluates as if the ad had these values."""
+        sources = self._sources
+        before = {name: self._classad.lookup(name) if self.has(name) else None for name in values}
+        self._sources = sources | {name.lower(): "overlaid" for name in values}
+        try:
+            for name, value in values.items():
+                self._classad[name] = parse(value.text) if isinstance(value, Expression) else value
+            yield
+        finally:
+            self._sources = sources
+            for name, tree in before.items():
+                self._classad[name] = tree

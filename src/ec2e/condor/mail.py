@@ -1,0 +1,77 @@
+"""The mail that `notification` asks for, which the shadow sends for a local run."""
+
+import re
+import time
+from collections.abc import Mapping
+
+from ec2e.condor.eventlog import duration
+from ec2e.protocol.events import Held, Terminated
+from ec2e.protocol.failures import one_line
+from ec2e.protocol.source import Notify
+from ec2e.protocol.work import JobId
+
+NEVER, ALWAYS, COMPLETE, ERROR = range(4)
+_INTENDED_HOLDS = (1, 3, 15)  # condor_hold, the job's own policy, and hold = true
+# Mailers take "-x" as an option, "|x" as a command and "/x" as a file.
+_ADDRESS = re.compile(r"\w[\w.+=-]*(@\w[\w.-]*)?", re.ASCII)
+
+
+def compose(
+    job: JobId, notify: Notify, event: Terminated | Held, config: Mapping[str, str]
+) -> tuple[list[str], bytes] | None:
+    """The mailer's command and its input; None if no mail is due, or there is no way to send it."""
+    domain = config.get("EMAIL_DOMAIN") or config.get("UID_DOMAIN")
+    named = filter(_ADDRESS.fullmatch, notify.address.replace(",", " ").split())
+    addresses = [f"{name}@{domain}" if domain and "@" not in name else name for name in named]
+    if not addresses or not _due(notify, event):
+        return None
+    subject = f"[Condor] Condor Job {job}{' put on hold' if isinstance(event, Held) else ''}"
+    text = (
+        "This is an automated email from the Condor system\n"
+        f'on machine "{config.get("FULL_HOSTNAME", "")}".  Do not reply.\n\n'
+        # Users' text follows a tab: at the start of a line, mail(1) may take "~!" as a command.
+        f"Condor job {job}\n\t{one_line(notify.command)}\n{_account(event)}\n\n{_signature(config)}\n"
+    )
+    sender = config.get("MAIL_FROM")
+    if sendmail := config.get("SENDMAIL"):
+        headers = f"From: {sender}\n" if sender else ""
+        headers += f"Subject: {subject}\nTo: {', '.join(addresses)}\n"
+        return [sendmail, "-t", "-i"], f"{headers}\n{text}".encode()
+    if mailer := config.get("MAIL"):
+        return [mailer, "-s", subject, *(["-r", sender] if sender else []), *addresses], text.encode()
+    return None
+
+
+def _due(notify: Notify, event: Terminated | Held) -> bool:
+    if notify.when == COMPLETE:
+        return isinstance(event, Terminated)
+    if notify.when != ERROR:
+        return notify.when != NEVER
+    if isinstance(event, Held):
+        return event.code not in _INTENDED_HOLDS
+    return event.exit.by_signal or event.exit.value != notify.success_exit_code
+
+
+def _account(event: Terminated | Held) -> str:
+    if isinstance(event, Held):
+        return f"\nis being put on hold.\n\n\t{one_line(event.reason, 4000)}"
+    end, usage = event.exit, event.exit.usage
+    how = "was killed by signal" if end.by_signal else "exited normally with status"
+    return (
+        f"{how} {end.value}\n\n\n"
+        f"Completed at:        {time.ctime(event.time)}\n\n"
+        "Statistics from last run:\n"
+        f"Allocation/Run time:     {duration(usage.wall)}\n"
+        f"Remote User CPU Time:    {duration(usage.user_cpu)}\n"
+        f"Remote System CPU Time:  {duration(usage.system_cpu)}\n"
+        f"Total Remote CPU Time:   {duration(usage.user_cpu + usage.system_cpu)}\n\n"
+        "Statistics totaled from all runs:\n"
+        f"Allocation/Run time:     {duration(event.totals.wall)}"
+    )
+
+
+def _signature(config: Mapping[str, str]) -> str:
+    admin = config.get("CONDOR_SUPPORT_EMAIL") or config.get("CONDOR_ADMIN")
+    usual = "Questions about this message or HTCondor in general?\n"
+    usual += f"Email address of the local HTCondor administrator: {admin}"
+    return config.get("EMAIL_SIGNATURE") or (usual if admin else "")

@@ -1,0 +1,131 @@
+"""The jobs that concern EC2E, kept up to date, and what has not yet been reported of them."""
+
+import logging
+import time
+from collections.abc import Collection, Iterable, Iterator
+
+from msgspec.structs import replace
+
+from ec2e.condor.connection import Connection, among, batches, ordered
+from ec2e.condor.expressions import Ad
+from ec2e.condor.journal import Journal
+from ec2e.condor.reader import MANAGER, Reader, is_claimed, status_of
+from ec2e.protocol.failures import Cause, Failure
+from ec2e.protocol.source import SourceJob
+from ec2e.protocol.work import JobId
+
+log = logging.getLogger(__name__)
+
+POLICY_INTERVAL = 1
+# The journal of a dead schedd looks like that of an idle one.
+PROBE_INTERVAL = 5
+# A query's ads are all in memory at once.
+BATCH_JOBS = 400
+BATCH_BYTES = 4 << 20
+
+_OURS = f'(EC2Route =!= undefined || ManagedManager =?= "{MANAGER}")'
+
+
+class Mirror:
+    def __init__(self, schedd: Connection, journal: Journal, reader: Reader) -> None:
+        self._schedd = schedd
+        self._journal = journal
+        self._reader = reader
+        self.jobs: dict[JobId, SourceJob] = {}
+        self.claimed: dict[JobId, Ad] = {}
+        self._timed: set[JobId] = set()  # claimed jobs whose policy time alone may fire
+        self._unreported: set[JobId] = set()
+        self._next_policy = self._next_probe = 0.0
+        self._batch = BATCH_JOBS // 10
+        self._refresh(schedd.ids(_OURS), ())
+
+    def update(self, edited: Collection[JobId] = ()) -> dict[JobId, str]:
+        """Catches up with the schedd. Returns the EC2Edit of each edited job that is still in the queue."""
+        changed = self._journal.changes(self.jobs)
+        # These are often many, and seldom ours: their ids are cheap to ask for.
+        unknown = changed.difference(self.jobs, edited)
+        changed -= unknown
+        for batch in batches(unknown):
+            changed.update(self._schedd.ids(f"{among(batch)} && {_OURS}"))
+        if clusters := {job.removesuffix("-1") for job in unknown if job.endswith(".-1")}:
+            changed.update(job for job in self.jobs if job[: job.index(".") + 1] in clusters)
+        stamps = self._refresh({*changed, *edited}, edited)
+        self._unreported.update(edited)
+        if time.monotonic() >= self._next_probe:
+            self._schedd.ids("false")
+            self._next_probe = time.monotonic() + PROBE_INTERVAL
+        if time.monotonic() >= self._next_policy:
+            self._apply_policy()
+            self._next_policy = time.monotonic() + POLICY_INTERVAL
+        return stamps
+
+    def ads(self, jobs: Iterable[JobId]) -> Iterator[tuple[JobId, Ad]]:
+        """The live ads of those that are in the queue."""
+        missing = []
+        for job in jobs:
+            if job in self.claimed:
+                yield job, self.claimed[job]
+            else:
+                missing.append(job)
+        yield from self._fetch(missing)
+
+    def report(self) -> tuple[tuple[SourceJob, ...], tuple[JobId, ...]]:
+        """What has changed, and what has gone, since the last report."""
+        jobs = ordered(self._unreported)
+        self._unreported.clear()
+        return tuple(self.jobs[j] for j in jobs if j in self.jobs), tuple(
+            j for j in jobs if j not in self.jobs
+        )
+
+    def _fetch(self, jobs: Iterable[JobId]) -> Iterator[tuple[JobId, Ad]]:
+        pending = ordered(jobs)
+        while pending:
+            batch, pending = pending[: self._batch], pending[self._batch :]
+            ads = self._schedd.ads(among(batch))
+            self._next_probe = time.monotonic() + PROBE_INTERVAL
+            largest = max((ad.size for ad in ads.values()), default=1)
+            self._batch = max(1, min(BATCH_JOBS, BATCH_BYTES // largest))
+            while ads:
+                yield ads.popitem()
+
+    def _refresh(self, jobs: Collection[JobId], edited: Collection[JobId]) -> dict[JobId, str]:
+        stamps, absent, edited = {}, set(jobs), set(edited)
+        for job, ad in self._fetch(jobs):
+            absent.discard(job)
+            if job in edited:
+                stamps[job] = ad.text("EC2Edit")
+            self._record(job, self._read(job, ad))
+            if is_claimed(ad):
+                self.claimed[job] = ad
+                if self._reader.policy.may_fire(ad):
+                    self._timed.add(job)
+        for job in absent:
+            self._record(job, None)
+        return stamps
+
+    def _read(self, job: JobId, ad: Ad) -> SourceJob | None:
+        try:
+            return self._reader.source_job(job, ad, time.time())
+        except Exception as error:  # One owner's ad must not stop the whole queue.
+            log.exception("Cannot read the ad of job %s", job)
+            refusal = Failure(Cause.UNSUPPORTED, f"its ad cannot be read: {error!r}")
+            claimed = is_claimed(ad)
+            route, status = ad.text("EC2Route"), status_of(ad)
+            return SourceJob(job, ad.text("Owner"), route, status, claimed, not claimed, refusal=refusal)
+
+    def _record(self, job: JobId, source: SourceJob | None) -> None:
+        self.claimed.pop(job, None)
+        self._timed.discard(job)
+        if source != self.jobs.get(job):
+            self._unreported.add(job)
+        if source:
+            self.jobs[job] = source
+        else:
+            self.jobs.pop(job, None)
+
+    def _apply_policy(self) -> None:
+        for job in self._timed:
+            verdict = self._reader.policy.periodic(self.claimed[job], time.time())
+            if verdict != self.jobs[job].policy:
+                self.jobs[job] = replace(self.jobs[job], policy=verdict)
+                self._unreported.add(job)

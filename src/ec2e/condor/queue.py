@@ -1,0 +1,128 @@
+"""What any user may ask the schedd about jobs. A schedd that does not answer raises Fault(OUTAGE)."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from msgspec import Struct
+
+from ec2e import settings
+from ec2e.condor import routes
+from ec2e.condor.connection import Refused, among, id_of, local_schedd, ordered, refusals
+from ec2e.condor.expressions import Ad, is_true, parse
+from ec2e.condor.reader import hold_of, is_claimed, status_of
+from ec2e.protocol.failures import Cause, fault, one_line
+from ec2e.protocol.source import Status, Verdict
+from ec2e.protocol.work import JobId
+
+
+class Job(Struct, frozen=True):
+    """Its text is safe to print."""
+
+    id: JobId
+    owner: str
+    status: Status
+    in_queue: bool  # or else in the history
+    since: int  # EnteredCurrentStatus
+    command: str
+    hold: Verdict | None
+    remove_reason: str
+    exit_code: int | None
+    exit_signal: int | None
+    host: str  # the slot where it runs or last ran
+    is_dag: bool  # it is a DAGMan job
+    dag_node: str
+    claimed: bool
+    route: str
+    wait_reason: str
+    last_failure: str
+    attempts: int
+    successful: bool
+    instance: str
+    instance_type: str
+    cost: float
+
+
+def jobs(selection: str) -> list[Job]:
+    """Job "12.0", or all of cluster "12": from the queue, or else from the history."""
+    constraint = _constraint(selection)
+    if queued := _ask(lambda schedd: schedd.query(constraint)):
+        return _jobs(queued, in_queue=True)
+    limit = 1 if "." in selection else -1
+    return _jobs(_ask(lambda schedd: schedd.history(constraint, [], match=limit)), in_queue=False)
+
+
+def dag_nodes(dag: JobId) -> list[Job]:
+    """The jobs of a DAG that are in the queue, and those of the DAGs among them."""
+    constraint = f"DAGManJobId == {int(dag.partition('.')[0])}"
+    nodes = _jobs(_ask(lambda schedd: schedd.query(constraint)), in_queue=True)
+    # An inner DAG is submitted after its parent, so a forged DAGManJobId cannot make a cycle.
+    inner = [node.id for node in nodes if node.is_dag and float(node.id) > float(dag)]
+    return nodes + [node for job in inner for node in dag_nodes(job)]
+
+
+def failing_clauses(job: JobId, config: Mapping[str, str]) -> dict[str, str]:
+    """For each route, the clause of its REQUIREMENTS that the job fails: empty if it matches.
+
+    There are no entries if the job is not in the queue.
+    """
+    constraint = _constraint(job)
+    found = {}
+    for ad in map(Ad, _ask(lambda schedd: schedd.query(constraint, limit=1))):
+        for name, route in settings.route_names(config).items():
+            source = routes.requirements(config[f"JOB_ROUTER_ROUTE_{name}".upper()])
+            try:
+                found[route] = "" if is_true(ad.evaluate(parse(source))) else ad.failing_clause(source)
+            except ValueError as error:
+                found[route] = str(error)
+    return found
+
+
+def _constraint(selection: str) -> str:
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?", selection):
+        raise ValueError(f"{selection!r} is not a job id like 12.0, or a cluster like 12")
+    return among([selection if "." in selection else f"{selection}.-1"])
+
+
+def _ask(question: Callable[[Any], Any]) -> Any:
+    try:
+        with refusals():
+            return question(local_schedd())
+    except Refused as error:
+        raise fault(Cause.OUTAGE, f"cannot use the schedd: {error}") from None
+
+
+def _jobs(classads: Any, in_queue: bool) -> list[Job]:
+    ads = {id_of(classad): Ad(classad) for classad in classads}
+    return [_job(job, ads[job], in_queue) for job in ordered(ads)]
+
+
+def _job(job: JobId, ad: Ad, in_queue: bool) -> Job:
+    def text(attribute: str) -> str:
+        return one_line(ad.text(attribute))
+
+    by_signal = ad.flag("ExitBySignal")
+    return Job(
+        id=job,
+        owner=text("Owner"),
+        status=status_of(ad),
+        in_queue=in_queue,
+        since=ad.integer("EnteredCurrentStatus"),
+        command=text("Cmd"),
+        hold=hold_of(ad),
+        remove_reason=text("RemoveReason"),
+        exit_code=None if by_signal else ad.optional_integer("ExitCode"),
+        exit_signal=ad.optional_integer("ExitSignal") if by_signal else None,
+        host=text("RemoteHost") or text("LastRemoteHost"),
+        is_dag=text("Cmd").endswith("condor_dagman"),
+        dag_node=text("DAGNodeName"),
+        claimed=is_claimed(ad),
+        route=text("EC2Route"),
+        wait_reason=text("EC2WaitReason"),
+        last_failure=text("EC2LastFailureReason"),
+        attempts=ad.integer("EC2RunAttempts"),
+        successful=ad.flag("EC2JobSuccessful"),
+        instance=text("EC2InstanceId"),
+        instance_type=text("EC2InstanceType"),
+        cost=ad.number("EC2Cost"),
+    )

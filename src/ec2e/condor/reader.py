@@ -1,0 +1,165 @@
+"""Reads job ads as the broker's values, under one set of rules and one configuration."""
+
+import hashlib
+import os
+import re
+from collections.abc import Mapping
+
+from ec2e.condor import describe
+from ec2e.condor.admission import Gate
+from ec2e.condor.expressions import Ad
+from ec2e.condor.policy import Policy
+from ec2e.condor.schedd import Rules
+from ec2e.protocol.failures import Cause, Failure, Fault, one_line
+from ec2e.protocol.source import Act, Log, Notify, Shape, SourceJob, Status, Totals, Verdict
+from ec2e.protocol.work import JobId, Work
+
+MANAGER = "EC2E"
+_FINGERPRINTED = (
+    *("Cmd", "TransferExecutable", "ShouldTransferFiles", "Args", "Arguments", "Env", "Environment"),
+    *("Iwd", "In", "TransferInput", "ContainerImage", "DockerImage", "SingularityImage"),
+)
+_STATUSES = {status.value: status for status in Status}
+_CLASSAD_FORMATS = {1: "xml", 2: "json"}  # by UserLogUseXML
+
+
+def is_claimed(job: Ad) -> bool:
+    return job.text("Managed") == "External" and job.text("ManagedManager") == MANAGER
+
+
+def status_of(job: Ad) -> Status:
+    """A status that HTCondor does not have lets nothing run, as a hold does."""
+    return _STATUSES.get(job.integer("JobStatus"), Status.HELD)
+
+
+def hold_of(job: Ad) -> Verdict | None:
+    if status_of(job) is not Status.HELD:
+        return None
+    reason = one_line(job.text("HoldReason"))
+    return Verdict(Act.HOLD, reason, job.integer("HoldReasonCode"), job.integer("HoldReasonSubCode"))
+
+
+class Reader:
+    def __init__(self, rules: Rules, config: Mapping[str, str]) -> None:
+        self._config = config
+        self._gates = {
+            n.lower(): Gate(route, rules.catalogs.get(n), config) for n, route in rules.routes.items()
+        }
+        self._log_format = _log_format(config.get("DEFAULT_USERLOG_FORMAT_OPTIONS", ""))
+        self.policy = Policy(config)
+
+    def source_job(self, job_id: JobId, job: Ad, now: float) -> SourceJob | None:
+        """None if it has neither route nor claim."""
+        claimed = is_claimed(job)
+        if not claimed and not job.has("EC2Route"):
+            return None
+        gate = self._gates.get(job.text("EC2Route").lower())
+        admitted = gate.admit(job) if gate else None
+        status = status_of(job)
+        # The schedd completes a noop_job by itself.
+        unmanaged = job.text("Managed") != "External" and not job.flag("IsNoopJob")
+        sources = "\n".join(map(job.source, _FINGERPRINTED))
+        return SourceJob(
+            id=job_id,
+            owner=job.text("Owner"),
+            route=gate.route.name if gate else _unknown_route(job),
+            status=status,
+            claimed=claimed,
+            claimable=status is Status.IDLE
+            and unmanaged
+            and job.source("CurrentHosts") in ("0", "undefined"),
+            shape=admitted if isinstance(admitted, Shape) else None,
+            refusal=admitted if isinstance(admitted, Failure) else None,
+            priority=job.integer("JobPrio"),
+            submitted=job.integer("QDate"),
+            group=one_line(job.text("AcctGroup") or job.text("AccountingGroup").rpartition(".")[0], 200),
+            holds=job.integer("NumHolds"),
+            hold=hold_of(job),
+            policy=self.policy.periodic(job, now) if claimed else None,
+            wait_reason=one_line(job.text("EC2WaitReason"), 4000),
+            unavailable_since=job.integer("GridResourceUnavailableTime"),
+            totals=_totals(job),
+            logs=self._logs(job),
+            notify=_notify(job),
+            dag_node=job.has("DAGManJobId"),
+            stays=job.source("LeaveJobInQueue") not in ("undefined", "false"),
+            fingerprint=hashlib.sha256(sources.encode()).hexdigest()[:16],
+        )
+
+    def work(self, job_id: JobId, job: Ad) -> Work | Failure:
+        """Admits the job again, since its owner may have edited it after the broker chose it."""
+        gate = self._gates.get(job.text("EC2Route").lower())
+        admitted = gate.admit(job) if gate else None
+        if not gate or not admitted:
+            return Failure(Cause.OUTAGE, f"route {job.source('EC2Route')} is not ready for jobs")
+        if isinstance(admitted, Failure):
+            return admitted
+        try:
+            return describe.work(job_id, job, admitted.need, gate.slot, self._config)
+        except Fault as error:
+            return error.failure
+
+    def _logs(self, job: Ad) -> tuple[Log, ...]:
+        def path(attribute: str) -> str:
+            name = job.text(attribute)
+            joined = os.path.join(job.text("Iwd"), name)
+            return (
+                joined
+                if name not in ("", os.devnull) and os.path.isabs(joined) and "\0" not in joined
+                else ""
+            )
+
+        default, *options = self._log_format
+        own, nodes = path("UserLog"), path("DAGManNodesLog")
+        syntax = _CLASSAD_FORMATS.get(job.integer("UserLogUseXML"), default)
+        logs = [Log(own, " ".join([syntax, *options]))] if own and own != nodes else []
+        if nodes:
+            mask = frozenset(map(int, re.findall(r"[0-9]{1,3}", job.text("DAGManNodesMask"))))
+            # HTCondor keeps XML out of DAGMan's log, though not JSON.
+            logs.append(Log(nodes, " ".join([syntax.replace("xml", "text"), *options]), mask or None))
+        return tuple(logs)
+
+
+def _log_format(knob: str) -> list[str]:
+    """The syntax, then the options that `eventlog.render` knows."""
+    chosen = {"iso_date"}
+    for word in knob.lower().replace(",", " ").split():
+        if word == "legacy":
+            chosen -= {"iso_date", "utc", "sub_second"}
+        elif word.startswith("!"):
+            chosen.discard(word[1:])
+        else:
+            chosen.add(word)
+    syntax = "json" if "json" in chosen else "xml" if "xml" in chosen else "text"
+    return [syntax, *sorted(chosen & {"utc", "sub_second"}), *([] if "iso_date" in chosen else ["legacy"])]
+
+
+def _unknown_route(job: Ad) -> str:
+    return one_line(job.text("EC2Route") or job.source("EC2Route"), 200) if job.has("EC2Route") else ""
+
+
+def _totals(job: Ad) -> Totals:
+    return Totals(
+        run_attempts=job.integer("EC2RunAttempts"),
+        starts=job.integer("NumJobStarts"),
+        shadow_starts=job.integer("NumShadowStarts"),
+        completions=job.integer("NumJobCompletions"),
+        wall=job.number("RemoteWallClockTime"),
+        slot_time=job.number("CumulativeSlotTime"),
+        committed=job.integer("CommittedTime"),
+        user_cpu=job.number("CumulativeRemoteUserCpu"),
+        system_cpu=job.number("CumulativeRemoteSysCpu"),
+        bytes_sent=job.number("BytesSent"),
+        bytes_received=job.number("BytesRecvd"),
+        cost=job.number("EC2Cost"),
+        first_start=job.integer("JobStartDate"),
+    )
+
+
+def _notify(job: Ad) -> Notify | None:
+    when = job.integer("JobNotification")
+    if not when:
+        return None
+    command = f"{job.text('Cmd')} {job.text('Arguments') or job.text('Args')}".strip()
+    address = job.text("NotifyUser") or job.text("Owner")
+    return Notify(when, one_line(address), one_line(command), job.integer("JobSuccessExitCode"))

@@ -1,0 +1,214 @@
+"""Carries out the broker's requests, in as few calls to the schedd as it can."""
+
+import collections
+import logging
+import time
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ec2e.condor.ads import quote, unparse
+from ec2e.condor.connection import Connection, Refused, among, batches
+from ec2e.condor.mirror import Mirror
+from ec2e.condor.reader import MANAGER, Reader
+from ec2e.protocol.failures import one_line
+from ec2e.protocol.source import (
+    Annotate,
+    Answer,
+    Attributes,
+    Describe,
+    Edit,
+    FinishRemoval,
+    Judge,
+    Remove,
+    Request,
+    Status,
+    Value,
+)
+from ec2e.protocol.work import JobId
+
+log = logging.getLogger(__name__)
+
+# Far more than a reason needs, and well within what one argument of a command may hold.
+_MAX_TEXT = 16_000
+_CLAIMED = f'Managed =?= "External" && ManagedManager =?= "{MANAGER}"'
+# Without the test of CurrentHosts, a job that was just held and released is destroyed when its shadow exits.
+_CLAIMABLE = 'JobStatus == 1 && (CurrentHosts ?: 0) == 0 && Managed =!= "External"'
+_CLAIM: Attributes = {"Managed": "External", "ManagedManager": MANAGER}
+
+
+def _source(value: Value) -> str:
+    return unparse(one_line(value, _MAX_TEXT) if isinstance(value, str) else value)
+
+
+def _condition(edit: Edit) -> str:
+    statuses = " || ".join(f"JobStatus == {status.value}" for status in edit.expected) or "false"
+    needed = _CLAIMABLE if edit.claims else f"{_CLAIMED} && ({statuses})"
+    # Each write of HoldReasonCode raises NumHolds, so not even a like edit may be made twice.
+    return f"{needed} && EC2Edit =!= {quote(edit.stamp)}"
+
+
+def _won(edit: Edit, stamp: str | None) -> bool:
+    if stamp is None:
+        return edit.changes.get("JobStatus") == Status.COMPLETED
+    return stamp == edit.stamp
+
+
+class Requests:
+    def __init__(self, schedd: Connection, mirror: Mirror, reader: Reader) -> None:
+        self._schedd = schedd
+        self._mirror = mirror
+        self._reader = reader
+
+    def answer(self, requests: Sequence[Request]) -> tuple[Answer, ...]:
+        """Each job's requests take effect in order: round N has the Nth request of every job."""
+        answers: list[Answer] = [None] * len(requests)
+        rounds: dict[int, dict[JobId, int]] = collections.defaultdict(dict)
+        counts = collections.Counter[JobId]()
+        requests = _with_distinct_stamps(requests)
+        done = self._superseded(requests)
+        for index, request in enumerate(requests):
+            if index in done:
+                answers[index] = True
+            else:
+                rounds[counts[request.job]][request.job] = index
+                counts[request.job] += 1
+        for indexes in rounds.values():
+            for job, answer in self._round([requests[index] for index in indexes.values()]).items():
+                answers[indexes[job]] = answer
+        return tuple(answers)
+
+    def _superseded(self, requests: Sequence[Request]) -> set[int]:
+        """An ad keeps one stamp. When requests come again, it also vouches for the job's earlier edits."""
+        edits: dict[JobId, dict[str, int]] = collections.defaultdict(dict)
+        for index, request in enumerate(requests):
+            if isinstance(request, Edit):
+                edits[request.job][request.stamp] = index
+        done: set[int] = set()
+        for job, ad in self._mirror.ads(job for job, stamps in edits.items() if len(stamps) > 1):
+            last = edits[job].get(ad.text("EC2Edit"), 0)
+            done.update(index for index in edits[job].values() if index < last)
+        return done
+
+    def _round(self, requests: Sequence[Request]) -> dict[JobId, Answer]:
+        answers = self._read([r for r in requests if isinstance(r, Describe | Judge)])
+        edits = [r for r in requests if isinstance(r, Edit)]
+        removals = [r for r in requests if isinstance(r, Remove | FinishRemoval)]
+        self._write_figures([r for r in requests if isinstance(r, Edit | Annotate)])
+        self._remove(removals)
+        if edits or removals:
+            answers |= self._edit(edits, [removal.job for removal in removals])
+        for removal in removals:
+            job = self._mirror.jobs.get(removal.job)
+            answers[removal.job] = job is None or (
+                isinstance(removal, Remove) and job.status is Status.REMOVED
+            )
+        if any(isinstance(request, Annotate) for request in requests):
+            self._mirror.update()
+        return answers
+
+    def _read(self, requests: Sequence[Describe | Judge]) -> dict[JobId, Answer]:
+        by_job = {request.job: request for request in requests}
+        answers: dict[JobId, Answer] = {}
+        for job, ad in self._mirror.ads(by_job):
+            request = by_job[job]
+            if isinstance(request, Judge):
+                answers[job] = self._reader.policy.at_exit(ad, request.figures, time.time())
+            else:
+                answers[job] = self._reader.work(job, ad)
+        return answers
+
+    def _write_figures(self, requests: Sequence[Edit | Annotate]) -> None:
+        """A call sets one attribute to one value, on any number of jobs."""
+        calls = collections.defaultdict(list)
+        for request in requests:
+            ad = self._mirror.claimed.get(request.job)
+            repeated = ad and isinstance(request, Edit) and ad.text("EC2Edit") == request.stamp
+            if repeated or (isinstance(request, Edit) and request.job not in self._mirror.jobs):
+                continue
+            for name, value in request.figures.items():
+                source = _source(value)
+                if not ad or ad.source(name) != source:
+                    calls[name, source].append(request.job)
+        gone: set[JobId] = set()
+        for (name, source), jobs in calls.items():
+            for batch in batches(set(jobs) - gone):
+                try:
+                    self._schedd.assign(batch, name, source)
+                except Refused:
+                    gone.update(set(batch).difference(self._schedd.ids(among(batch))))
+                    self._assign_singly([job for job in batch if job not in gone], name, source)
+
+    def _assign_singly(self, jobs: Sequence[JobId], name: str, source: str) -> None:
+        for job in jobs:
+            try:
+                self._schedd.assign([job], name, source)
+            except Refused as error:
+                if self._schedd.ids(among([job])):
+                    log.warning("The schedd refused to set %s of job %s: %s", name, job, error)
+
+    def _remove(self, removals: Sequence[Remove | FinishRemoval]) -> None:
+        by_reason = collections.defaultdict(list)
+        for removal in removals:
+            if removal.job in self._mirror.jobs:
+                by_reason[one_line(removal.reason) if isinstance(removal, Remove) else None].append(
+                    removal.job
+                )
+        for reason, jobs in by_reason.items():
+            for batch in batches(jobs):
+                live = f"{among(batch)} && JobStatus != 3 && JobStatus != 4"
+                removed = f"{among(batch)} && JobStatus == 3 && {_CLAIMED}"
+                try:
+                    if reason is None:
+                        self._schedd.finish_removal(removed)
+                    else:
+                        self._schedd.remove(live, reason)
+                except Refused as error:  # As it is when no job matches.
+                    if self._schedd.ids(removed if reason is None else live):
+                        log.warning("The schedd refused to remove jobs %s: %s", " ".join(batch), error)
+
+    def _edit(self, edits: Sequence[Edit], removed: Sequence[JobId]) -> dict[JobId, bool]:
+        failed = self._try(edits)
+        stamps = self._mirror.update([*(edit.job for edit in edits), *removed])
+        # One job that the schedd will not let change aborts the transaction for all that are in it.
+        stuck = [e for e in edits if e.job in failed and not _won(e, stamps.get(e.job)) and self._may_win(e)]
+        for edit in stuck:
+            if error := self._try([edit]).get(edit.job):
+                log.warning("The schedd refused an edit of job %s: %s", edit.job, error)
+        if stuck:
+            for edit in stuck:
+                stamps.pop(edit.job, None)
+            stamps |= self._mirror.update([edit.job for edit in stuck])
+        return {edit.job: _won(edit, stamps.get(edit.job)) for edit in edits}
+
+    def _may_win(self, edit: Edit) -> bool:
+        job = self._mirror.jobs.get(edit.job)
+        return bool(job and (job.claimable if edit.claims else job.claimed and job.status in edit.expected))
+
+    def _try(self, edits: Sequence[Edit]) -> dict[JobId, Refused]:
+        """Makes one transaction of like edits. Returns the error of each that was in one that failed."""
+        like = collections.defaultdict(list)
+        for edit in filter(self._may_win, edits):
+            changes = (_CLAIM if edit.claims else {}) | edit.changes | {"EC2Edit": edit.stamp}
+            like[_condition(edit), frozenset((k, _source(v)) for k, v in changes.items())].append(edit.job)
+        failed: dict[JobId, Refused] = {}
+        for (condition, sources), jobs in like.items():
+            for batch in batches(jobs):
+                try:
+                    self._schedd.assign_where(f"{among(batch)} && {condition}", dict(sources))
+                except Refused as error:
+                    failed |= dict.fromkeys(batch, error)
+        return failed
+
+
+def _with_distinct_stamps(requests: Sequence[Request]) -> list[Request]:
+    """A job's second edit with the same stamp would otherwise pass for a repeat of its first."""
+    seen = collections.Counter[tuple[JobId, str]]()
+    distinct = []
+    for request in requests:
+        if isinstance(request, Edit):
+            seen[request.job, request.stamp] += 1
+            if (count := seen[request.job, request.stamp]) > 1:
+                request = replace(request, stamp=f"{request.stamp}/{count}")
+        distinct.append(request)
+    return distinct

@@ -1,0 +1,103 @@
+"""Checks the Job Router's routes, and the knobs that hold ClassAd expressions."""
+
+import re
+import subprocess
+from collections.abc import Iterator, Mapping
+
+from ec2e import settings
+from ec2e.condor import slot
+from ec2e.condor.expressions import clauses, parse
+from ec2e.settings import Problem
+
+_PREFIX = "JOB_ROUTER_ROUTE_"
+_OLD_KNOBS = ("JOB_ROUTER_ENTRIES", "JOB_ROUTER_DEFAULTS")
+_FOR_EC2 = re.compile(r"WantAWS|EC2Route|set_amazon", re.I)
+_REWRITE = "is in the old syntax, which HTCondor 24.10 dropped: rewrite it like the route in 50-ec2e.conf"
+# What to write, and the ways of writing it.
+_FIXED_LINES = {
+    "UNIVERSE vanilla": r"UNIVERSE\s+(vanilla|5)",
+    "EditJobInPlace = true": r"EditJobInPlace\s*=\s*true",
+    'SET EC2Route "{name}"': r'SET\s+EC2Route\s*=?\s*"[^"]+"',
+}
+_FIXED_CLAUSES = {
+    "JobUniverse == 5": r"JobUniverse\s*(==|=\?=|is)\s*5",
+    "EC2Route is undefined": r"EC2Route\s*(is|=\?=)\s*undefined|isUndefined\(\s*EC2Route\s*\)",
+}
+
+
+def requirements(route: str) -> str:
+    """The expression on the last REQUIREMENTS line of a route's text."""
+    found = re.findall(r"^\s*REQUIREMENTS\s+([^=\s].*)$", route, re.I | re.M)
+    return found[-1].strip() if found else "true"
+
+
+def problems(config: Mapping[str, str]) -> list[Problem]:
+    return [*dict.fromkeys(_expressions(config)), *_old_syntax(config), *_routes(config)]
+
+
+def _expressions(config: Mapping[str, str]) -> Iterator[Problem]:
+    for route in settings.load(config).routes.values():
+        try:
+            parse(route.allow)
+        except ValueError as error:
+            knob = route.knob("ALLOW")
+            yield Problem(knob, f'{knob}: {error}. Write one like member(Owner, {{"alice", "bob"}})')
+        try:
+            slot.declared(route.machine_attrs, config)
+        except ValueError as error:
+            knob = route.knob("MACHINE_ATTRS")
+            yield Problem(knob, f'{knob}: {error}. Write pairs like HasCVMFS = true; Site = "lab"')
+
+
+def _old_syntax(config: Mapping[str, str]) -> Iterator[Problem]:
+    for knob in _OLD_KNOBS:
+        if _FOR_EC2.search(config.get(knob, "")):
+            yield Problem(knob, f"{knob} {_REWRITE}")
+
+
+def _routes(config: Mapping[str, str]) -> Iterator[Problem]:
+    listed = {name.upper(): name for name in config.get(f"{_PREFIX}NAMES", "").replace(",", " ").split()}
+    for key, name in listed.items():
+        if not config.get(_PREFIX + key):
+            yield Problem(f"{_PREFIX}NAMES", f"{_PREFIX}NAMES has {name}, but {_PREFIX}{name} is not set")
+    dropped = _dropped() if listed else {}
+    for knob, text in config.items():
+        key = knob.removeprefix(_PREFIX)
+        if key in (knob, "NAMES") or not _FOR_EC2.search(text):
+            continue
+        name = listed.get(key, key.lower())
+        knob = _PREFIX + name
+        if text.lstrip().startswith(("[", "/*")):
+            yield Problem(knob, f"{knob} {_REWRITE}")
+        elif key not in listed:
+            yield Problem(knob, f"{knob} is not in use: add {name} to {_PREFIX}NAMES, or remove it")
+        elif key in dropped:
+            yield Problem(knob, f"The Job Router drops {knob}: {dropped[key]}")
+        elif missing := list(_missing(text, name)):
+            yield Problem(knob, f"{knob} lacks {'; '.join(missing)}")
+    if settings.route_names(config) and "JOB_ROUTER" not in re.split(
+        r"[\s,]+", config.get("DAEMON_LIST", "").upper()
+    ):
+        advice = "extend the list instead of replacing it: DAEMON_LIST = $(DAEMON_LIST) ..."
+        yield Problem("DAEMON_LIST", f"DAEMON_LIST lacks JOB_ROUTER, so no job is routed: {advice}")
+
+
+def _missing(text: str, name: str) -> Iterator[str]:
+    for line, pattern in _FIXED_LINES.items():
+        if not re.search(rf"^\s*{pattern}\s*$", text, re.I | re.M):
+            yield f"the line {line.format(name=name)}"
+    present = clauses(re.sub(r"(?i)\b(MY|TARGET)\.", "", requirements(text)))
+    for clause, pattern in _FIXED_CLAUSES.items():
+        if not any(re.fullmatch(pattern, found, re.I) for found in present):
+            yield f"&& {clause} in its REQUIREMENTS, outside any ||"
+
+
+def _dropped() -> dict[str, str]:
+    """The router's own verdict on the configuration in force: why it ignores a route, by upper-case name."""
+    command = ["condor_job_router_info", "-config", "-diagnostic"]
+    told = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace").stdout
+    found = re.findall(rf"CONFIGURATION ERROR: (.*)\s+Ignoring route entry in {_PREFIX}(\S+)", told)
+    macros = " (it expands no $(MACRO) there)"
+    return {
+        name.upper(): why + (macros if "REQUIREMENTS" in why and "$(" in why else "") for why, name in found
+    }

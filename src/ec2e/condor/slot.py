@@ -1,0 +1,108 @@
+"""The ad of the slot that a job would get."""
+
+import re
+from collections.abc import Mapping
+
+import htcondor2
+
+from ec2e.condor.ads import quote, unparse
+from ec2e.condor.expressions import Ad, parse, split
+from ec2e.protocol.fleet import Catalog, InstanceType
+from ec2e.protocol.work import Resources
+from ec2e.settings import Route
+
+Sources = dict[str, str]  # attribute to expression text
+
+_ABILITIES = (
+    "IsEC2",
+    "DynamicSlot",
+    "HasFileTransfer",
+    "HasJobTransferPlugins",
+    "HasPerFileEncryption",
+    "HasSelfCheckpointTransfers",
+    "HasContainer",
+    "HasSingularity",
+    "HasSIF",
+    "HasSandboxImage",
+    "HasDocker",
+    "HasDockerURL",
+)
+# Those of the plugins that every HTCondor ships.
+_URL_SCHEMES = "data,dav,davs,file,ftp,http,https"
+_DEBIAN_ALIAS = re.compile(r"/aws/service/debian/release/(\d+)/")
+# In lower case, what `of_type` adds.
+TYPE_ATTRIBUTES = re.compile(r"ec2instancetype|(total|detected)(cpus|memory|gpus)|availablegpus|gpus_\w+")
+
+
+def declared(text: str, config: Mapping[str, str]) -> Sources:
+    """EC2E_MACHINE_ATTRS: `Name = expression` pairs, or names of knobs. Raises ValueError."""
+    text = text.strip()
+    if text.startswith("[") and text.endswith("]"):
+        text = text[1:-1]
+    found = {}
+    for item in split(re.sub(r"(?m)^\s*#.*", "", text), ("\n", ";", ",")):
+        if pair := re.fullmatch(r"\+?([A-Za-z_]\w*)\s*=\s*([^=\s].*)", item, re.S):
+            found[pair[1]] = pair[2].replace("\n", " ")
+            continue
+        for name in item.split():
+            if not re.fullmatch(r"[A-Za-z_]\w*", name) or not config.get(name.upper()):
+                raise ValueError(f"{item} is neither Name = expression nor the name of a knob that is set")
+            found[name] = config[name.upper()].replace("\n", " ")
+    for source in found.values():
+        parse(source)
+    return found
+
+
+def _merged(first: Sources, second: Sources) -> Sources:
+    replaced = {name.lower() for name in second}
+    return {name: source for name, source in first.items() if name.lower() not in replaced} | second
+
+
+def of_route(route: Route, catalog: Catalog, config: Mapping[str, str]) -> Sources:
+    """What all of a route's slots have. Raises ValueError for a bad EC2E_MACHINE_ATTRS."""
+    strings = {
+        "MyType": "Machine",
+        "SlotType": "Dynamic",
+        "Arch": catalog.arch,
+        "OpSys": "LINUX",
+        "OpSysLegacy": "LINUX",
+        "CondorVersion": htcondor2.version(),
+        "HasFileTransferPluginMethods": _URL_SCHEMES,
+        "EC2Region": route.region,
+        "EC2Route": route.name,
+        # A job can ask to avoid a machine, but only the instance knows its own name.
+        "Machine": "ec2",
+        "Name": "slot1@ec2",
+    }
+    usual = dict.fromkeys(_ABILITIES, "true")
+    if debian := _DEBIAN_ALIAS.match(route.image):
+        strings |= {"OpSysName": "Debian", "OpSysShortName": "Debian", "OpSysAndVer": f"Debian{debian[1]}"}
+        usual["OpSysMajorVer"] = debian[1]
+    usual |= {name: quote(text) for name, text in strings.items()}
+    return _merged(usual, declared(route.machine_attrs, config))
+
+
+def of_job(route_slot: Sources, job: Ad, need: Resources) -> Sources:
+    sized = {"Cpus": need.cpus, "Memory": need.memory_mb, "Disk": need.disk_mb * 1024, "GPUs": need.gpus}
+    own = {name: str(figure) for name, figure in sized.items()}
+    # Files are transferred whatever the job says, so this test of condor_submit's always passes.
+    own["FileSystemDomain"] = unparse(job.text("FileSystemDomain").replace("\n", " "))
+    return _merged(route_slot, own)
+
+
+def of_type(job_slot: Sources, kind: InstanceType, need: Resources) -> Sources:
+    own = {"EC2InstanceType": quote(kind.name)}
+    for name, figure in (("Cpus", kind.cpus), ("Memory", kind.usable_memory_mb), ("GPUs", kind.gpus)):
+        own[f"Total{name}"] = own[f"Detected{name}"] = str(figure)
+    if need.gpus:
+        device = {
+            "DeviceName": quote(kind.gpu_name),
+            "Capability": unparse(kind.gpu_capability),
+            "GlobalMemoryMb": str(kind.gpu_memory_mb),
+        }
+        # What depends on the image's driver is the admin's to declare: GPUs_MaxSupportedVersion, say.
+        device |= {name[5:]: source for name, source in job_slot.items() if name.lower().startswith("gpus_")}
+        record = "; ".join(f"{name} = {source}" for name, source in device.items())
+        own["AvailableGPUs"] = "{" + ", ".join([f"[{record}]"] * need.gpus) + "}"
+        own |= {f"GPUs_{name}": source for name, source in device.items()}
+    return _merged(job_slot, own)
