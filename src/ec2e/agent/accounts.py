@@ -21,6 +21,11 @@ class Account(NamedTuple):
         """Whatever it owns belongs to one job. Without root, jobs share the agent's own account."""
         return self.uid != os.getuid()
 
+    def make_directory(self, path: str) -> None:
+        os.mkdir(path, 0o700)
+        if self.dedicated:
+            os.chown(path, self.uid, self.gid)
+
     def run(
         self, command: Sequence[str], environment: Mapping[str, str] = {}, timeout: float | None = None
     ) -> subprocess.CompletedProcess[str]:

@@ -40,17 +40,19 @@ class Containers:
             image = self._pulled(container.image, progress)
         else:
             image = os.path.join(seat.scratch, container.image)
+        user.make_directory(seat.aside)
         options = [*_options(container, seat), image]
         # Otherwise a bad image would look like a job that exits with 255.
-        self._call(user, container.image, ["-q", "test", *options], _outside(seat.scratch), TEST_TIMEOUT)
+        self._call(user, container.image, ["-q", "test", *options], _outside(seat.aside), TEST_TIMEOUT)
         return options
 
-    def wrap(self, process: Process, container: Container, options: list[str], entry_point: bool) -> Process:
+    def wrap(self, process: Process, container: Container, options: list[str]) -> Process:
         scratch = process.seat.scratch
         inside = container.target_dir or scratch
         argv = list(process.argv)
-        if not entry_point:
-            argv[0] = argv[0].replace(scratch, inside)
+        if program := process.layout.command:
+            on_path = "/" not in program and not os.path.lexists(argv[0])
+            argv[0] = program if on_path else os.path.join(inside, program)
         # The job's variables are for the container alone, so none can steer Apptainer. It sets HOME itself.
         environment = {
             f"APPTAINERENV_{name}": value.replace(scratch, inside)
@@ -59,11 +61,11 @@ class Containers:
         }
         # HTCondor finds a job's processes by these.
         marks = {k: v for k, v in process.environment.items() if k.startswith("_CONDOR_ANCESTOR_")}
-        command = (*self._runtime(container.image), "-s", "run" if entry_point else "exec")
+        command = (*self._runtime(container.image), "-s", "exec" if program else "run")
         return replace(
             process,
             argv=(*command, "--no-eval", *options, *argv),
-            environment=environment | marks | _outside(scratch),
+            environment=environment | marks | _outside(process.seat.aside),
         )
 
     def _runtime(self, image: str) -> tuple[str, ...]:
@@ -131,7 +133,7 @@ def _options(container: Container, seat: Seat) -> list[str]:
     options = [
         "--containall",
         "--workdir",
-        seat.scratch,
+        seat.aside,
         "--home",
         f"{seat.scratch}:{inside}",
         "--pwd",

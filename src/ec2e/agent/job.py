@@ -1,7 +1,6 @@
 """The I/O of one attempt: its directory, its files and its process."""
 
 import contextlib
-import os
 import subprocess
 import threading
 import time
@@ -42,8 +41,7 @@ class Job:
 
     def prepare(self, progress: Progress) -> Terms:
         work, seat = self._work, self._seat
-        os.mkdir(seat.scratch, 0o700)
-        os.chown(seat.scratch, self._account.uid, self._account.gid if self._account.dedicated else -1)
+        self._account.make_directory(seat.scratch)
         self._usage = Usage(input_bytes=self._sandbox.unpack(self._account.name, seat.scratch, progress))
         self._sandbox.write_file(process.JOB_AD, process.job_ad(work, seat))
         self._sandbox.write_file(process.MACHINE_AD, process.machine_ad(work, seat))
@@ -113,19 +111,19 @@ class Job:
             self._sandbox.close()
             if self._work.container or self._work.files.plugins:
                 processes.kill_account(self._account)  # the user's code ran outside the run too
-        paths = [self._seat.scratch, *(_litter(self._account.uid) if self._account.dedicated else ())]
+        paths = [self._seat.scratch, self._seat.aside]
+        paths += _litter(self._account.uid) if self._account.dedicated else []
         # Unlike shutil, rm copes with any depth. Without root, it stops at what the job has locked.
         remove = ["rm", "-rf", "--one-file-system", "--", *paths]
         if subprocess.run(remove, stderr=subprocess.DEVNULL).returncode:
-            self._account.run(["chmod", "-R", "u+rwX", "--", self._seat.scratch])
+            self._account.run(["chmod", "-R", "u+rwX", "--", *paths])
             subprocess.run(remove, check=True)
 
     def _describe(self, starter: dict[str, str]) -> Process:
-        layout = self._sandbox.layout
-        plain = process.describe(self._work, layout, self._seat, starter)
+        plain = process.describe(self._work, self._sandbox.layout, self._seat, starter)
         if self._work.container is None:
             return plain
-        return self._containers.wrap(plain, self._work.container, self._container_options, not layout.command)
+        return self._containers.wrap(plain, self._work.container, self._container_options)
 
     def _usage_with(self, user: float, system: float, wall: float) -> Usage:
         du = subprocess.run(["du", "-skx", self._seat.scratch], capture_output=True).stdout

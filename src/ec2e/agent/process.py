@@ -43,6 +43,11 @@ class Seat(Struct, frozen=True):
         return f"slot{self.slot}@{self.host.instance}"
 
     @property
+    def aside(self) -> str:
+        """For a container's own files, which must not be taken for the job's."""
+        return f"{self.scratch}.container"
+
+    @property
     def attributes(self) -> dict[str, str]:
         """INSTANCE_ATTRIBUTES, of those that it has."""
         return {

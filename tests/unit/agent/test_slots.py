@@ -1,0 +1,73 @@
+"""Who may say what on the hooks' socket."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from ec2e.agent.accounts import Account
+from ec2e.agent.slots import Run, Slots
+from ec2e.agent.switchboard import Call
+from ec2e.protocol.failures import Cause
+from ec2e.protocol.messages import Exit, Usage
+
+JOB, NEIGHBOUR = 5001, 5002
+FETCH = Call(os.getpid(), 0, "fetch", b'SlotID = 1\nActivity = "Idle"\n')
+
+
+@pytest.fixture
+def given():
+    """Slots whose first has fetched a run, the run, and its outcome."""
+    slots = Slots(2, Path("/launch.py"))
+    slots.startd_pid = os.getppid()
+    run = Run(Account("job1", JOB, JOB), lambda starter: None)
+    with ThreadPoolExecutor(1) as executor:
+        outcome = executor.submit(slots.run, 1, run)
+        assert b'Owner = "job1"\nOsUser = "job1"\nUser = "job1@localhost"' in slots.answer(FETCH)
+        yield slots, run, outcome
+        run.end(None)
+
+
+def exit_call(uid, ticket, figures="ExitCode = 3"):
+    return Call(1, uid, "exit", f'EC2ETicket = "{ticket}"\nJobPid = 9\n{figures}\n'.encode())
+
+
+def test_a_neighbour_that_has_seen_the_ticket_can_do_nothing_with_it(given):
+    slots, run, outcome = given
+    forged = [Call(1, NEIGHBOUR, verb, f"{run.ticket}\nexec 2".encode()) for verb in ("launch", "failed")]
+    for call in (*forged, exit_call(NEIGHBOUR, run.ticket)):
+        with pytest.raises(ValueError, match="no such job"):
+            slots.answer(call)
+    slots.answer(exit_call(JOB, run.ticket))
+    assert outcome.result(10) == Exit(False, 3, Usage())
+
+
+def test_a_late_hook_of_the_accounts_last_job_ends_nothing(given):
+    slots, run, _ = given
+    with pytest.raises(ValueError, match="no such job"):
+        slots.answer(exit_call(JOB, "0" * 32))
+    assert not run.outcome.done()
+
+
+def test_figures_out_of_range_cannot_spoil_a_report(given):
+    slots, run, outcome = given
+    figures = "ExitCode = 259\nRemoteUserCpu = nan\nRemoteSysCpu = -1\nResidentSetSize = 1e300"
+    slots.answer(exit_call(JOB, run.ticket, figures))
+    assert outcome.result(10) == Exit(False, 3, Usage())
+
+
+@pytest.mark.parametrize(
+    "body", [b'SlotID = 1\nActivity = "Busy"\n', b'SlotID = 3\nActivity = "Idle"\n', b"\xff"]
+)
+def test_a_busy_or_unknown_slot_gets_nothing_and_loses_no_job(given, body):
+    slots, run, _ = given
+    with pytest.raises(ValueError):
+        slots.answer(FETCH._replace(body=body))
+    assert not run.outcome.done()
+
+
+def test_the_death_of_the_startd_loses_its_jobs(given):
+    slots, _, outcome = given
+    slots.abandon("the startd died")
+    assert outcome.exception(10).failure.cause is Cause.LOST
