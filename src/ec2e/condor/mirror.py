@@ -23,7 +23,7 @@ PROBE_INTERVAL = 5
 BATCH_JOBS = 400
 BATCH_BYTES = 4 << 20
 
-_OURS = f'(EC2Route =!= undefined || ManagedManager =?= "{MANAGER}")'
+_OURS = f'(EC2Route =!= undefined || EC2Edit =!= undefined || ManagedManager =?= "{MANAGER}")'
 
 
 class Mirror:

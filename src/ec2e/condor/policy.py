@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ec2e.condor.expressions import Ad, is_number, is_true, parse
 from ec2e.protocol.failures import one_line
-from ec2e.protocol.source import Act, Attributes, Status, Verdict
+from ec2e.protocol.source import Act, Attributes, Judge, Status, Verdict
 
 JOB_POLICY = 3
 JOB_POLICY_UNDEFINED = 5
@@ -96,6 +96,14 @@ def _timer(job: Ad, now: float) -> Verdict | None:
     return None
 
 
+def _leaves(job: Ad) -> Verdict:
+    if job.flag("OnExitRemove", True):
+        return Verdict(Act.COMPLETE)
+    return Verdict(
+        Act.REQUEUE, _sentence("job attribute", "OnExitRemove", job.source("OnExitRemove"), "FALSE")
+    )
+
+
 def _wall_clock(job: Ad, now: float) -> Attributes:
     """While a job runs, its ad has the time of earlier runs only."""
     born = job.integer("ShadowBday")
@@ -123,17 +131,13 @@ class Policy:
                 return verdict
             return self._hold_or_remove(job, now)
 
-    def at_exit(self, job: Ad, figures: Attributes, now: float) -> Verdict:
-        with job.overlaid(_wall_clock(job, now) | figures):
-            verdict = self._hold_or_remove(job, now) or _fired(job, "OnExitHold", Act.HOLD)
-            if verdict:
+    def at_exit(self, job: Ad, request: Judge, now: float) -> Verdict:
+        with job.overlaid(_wall_clock(job, now) | request.figures):
+            if verdict := self._hold_or_remove(job, now):
                 # The shadow lets a job that has exited complete, whichever expression sends it away.
                 return Verdict(Act.COMPLETE) if verdict.act is Act.REMOVE else verdict
-            if job.flag("OnExitRemove", True):
-                return Verdict(Act.COMPLETE)
-        return Verdict(
-            Act.REQUEUE, _sentence("job attribute", "OnExitRemove", job.source("OnExitRemove"), "FALSE")
-        )
+            with job.overlaid(request.exit_figures):
+                return _fired(job, "OnExitHold", Act.HOLD) or _leaves(job)
 
     def _hold_or_remove(self, job: Ad, now: float) -> Verdict | None:
         return _timer(job, now) or self._check(job, "Hold") or self._check(job, "Remove")

@@ -49,15 +49,14 @@ class Reader:
         self.policy = Policy(config)
 
     def source_job(self, job_id: JobId, job: Ad, now: float) -> SourceJob | None:
-        """None if it has neither route nor claim."""
+        """None if it is no concern of EC2E's."""
         claimed = is_claimed(job)
-        if not claimed and not job.has("EC2Route"):
+        if not (claimed or job.has("EC2Route") or job.has("EC2Edit")):
             return None
         gate = self._gates.get(job.text("EC2Route").lower())
         admitted = gate.admit(job) if gate else None
         status = status_of(job)
-        # The schedd completes a noop_job by itself.
-        unmanaged = job.text("Managed") != "External" and not job.flag("IsNoopJob")
+        unattended = job.text("Managed") != "External" and job.source("CurrentHosts") in ("0", "undefined")
         sources = "\n".join(map(job.source, _FINGERPRINTED))
         return SourceJob(
             id=job_id,
@@ -65,9 +64,9 @@ class Reader:
             route=gate.route.name if gate else _unknown_route(job),
             status=status,
             claimed=claimed,
-            claimable=status is Status.IDLE
-            and unmanaged
-            and job.source("CurrentHosts") in ("0", "undefined"),
+            # The schedd completes a noop_job by itself.
+            claimable=unattended and status is Status.IDLE and not job.flag("IsNoopJob"),
+            stranded=unattended and status is Status.RUNNING,
             shape=admitted if isinstance(admitted, Shape) else None,
             refusal=admitted if isinstance(admitted, Failure) else None,
             priority=job.integer("JobPrio"),

@@ -113,7 +113,7 @@ class Requests:
         for job, ad in self._mirror.ads(by_job):
             request = by_job[job]
             if isinstance(request, Judge):
-                answers[job] = self._reader.policy.at_exit(ad, request.figures, time.time())
+                answers[job] = self._reader.policy.at_exit(ad, request, time.time())
             else:
                 answers[job] = self._reader.work(job, ad)
         return answers
