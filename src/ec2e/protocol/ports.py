@@ -78,6 +78,7 @@ class Collected(Struct, frozen=True):
     exit: Exit
     failure: Failure | None = None  # the output is incomplete; what could be delivered has been
     retry_delivery: bool = False  # the failure is on the submit host, so the result is worth keeping
+    spooled: tuple[str, ...] = ()  # for a spooled job's SpooledOutputFiles, which condor_transfer_data reads
 
 
 class SubmitFiles(Protocol):

@@ -3,66 +3,45 @@
 Those that take a Progress raise Cancelled soon after it is cancelled.
 """
 
+import io
+import itertools
+import logging
+import os
+import threading
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from msgspec import Struct
-
-from ec2e.protocol.messages import Exit, Placement, Stream
+from ec2e.protocol import manifest
+from ec2e.protocol.failures import Cause, Fault, fault
+from ec2e.protocol.manifest import MAX_CHUNK_BYTES, MB, Checkpoint, Chunk, Input, Result
+from ec2e.protocol.messages import MAX_TAIL_BYTES, Exit, Placement, Stream
 from ec2e.protocol.names import Names
-from ec2e.protocol.ports import Progress, Store
-from ec2e.protocol.work import Work
+from ec2e.protocol.ports import Cancelled, Progress, Store
+from ec2e.sandbox import rules
+from ec2e.sandbox.account_tasks import (
+    Catalog,
+    Discover,
+    PackCheckpoint,
+    PackResult,
+    Range,
+    ReadRange,
+    Restore,
+    Unpack,
+    Unpacked,
+    WriteFile,
+)
+from ec2e.sandbox.cache import Cache
 from ec2e.sandbox.helper import Helper
+from ec2e.sandbox.plugins import Plugin
+from ec2e.sandbox.rules import Layout
 
+__all__ = ["InstanceSide", "Layout", "Sandbox"]
 
-class Layout(Struct, frozen=True):
-    """What things are called in the sandbox: relative to the scratch directory, or absolute in the image."""
+KEPT_BYTES = 2 * MB  # an input up to this size waits in memory for its slot; a larger one is fetched again
+_CHUNKS_AT_ONCE = 64  # so that a push ends, however fast the job writes
 
-    command: str  # empty for a container's own entry point
-    stdin: str  # /dev/null if there is none
-    stdout: str  # never /dev/null unless the job discards it; the starter must append, for a resume's sake
-    stderr: str  # the same as stdout when the job sends both to one file
-    proxy: str | None
-
-
-class Sandbox:
-    """One attempt's files, from InstanceSide.open until close."""
-
-    work: Work
-    layout: Layout
-
-    def unpack(self, account: str, scratch: str, progress: Progress) -> int:
-        """Fills the starter's scratch directory: inputs, URLs, then a checkpoint. Returns the bytes that came.
-
-        The methods below act as this account, in this directory.
-        """
-        raise NotImplementedError
-
-    def write_file(self, name: str, data: bytes) -> None:
-        """Replaces a small file, such as .machine.ad. It is never taken for output."""
-        raise NotImplementedError
-
-    def upload_result(self, exit: Exit, progress: Progress) -> int:
-        """Puts the exit and the output in S3, and returns the output's bytes. It can be repeated.
-
-        Missing output is no Fault here: it travels in the result, and the broker holds the job.
-        """
-        raise NotImplementedError
-
-    def upload_checkpoint(self, progress: Progress, *, evicted: bool) -> None:
-        """Replaces the attempt's checkpoint, whole or not at all. The job must not be running."""
-        raise NotImplementedError
-
-    def push_streams(self) -> bool:
-        """Uploads what is new in streamed stdout and stderr, and says whether there was any."""
-        raise NotImplementedError
-
-    def tail(self, stream: Stream, offset: int) -> tuple[int, bytes]:
-        """Up to MAX_TAIL_BYTES from `offset` (negative: from the end), and where they start."""
-        raise NotImplementedError
-
-    def close(self) -> None:
-        """Frees what `open` kept. Call it however the attempt ends."""
+log = logging.getLogger(__name__)
 
 
 class InstanceSide:
@@ -76,7 +55,171 @@ class InstanceSide:
         plugins: Sequence[str] = (),
     ) -> None:
         """`cache_dir` is made, for the agent alone. `plugins` are the programs in FILETRANSFER_PLUGINS."""
+        self.helper, self.store, self.names = helper, store, names
+        self.cache = Cache(store, cache_dir, cache_mb * MB)
+        self._programs = tuple(plugins)
+        self._plugins: dict[str, Plugin] | None = None
+        self._discovery = threading.Lock()
 
-    def open(self, placement: Placement, progress: Progress) -> Sandbox:
-        """Downloads the attempt's input, which needs no slot yet. Fault(LOST) if S3 does not have it."""
-        raise NotImplementedError
+    def open(self, placement: Placement, progress: Progress) -> "Sandbox":
+        """Reads the attempt's manifest, which needs no slot yet. Fault(LOST) if S3 does not have it."""
+        beginning = _Beginning(progress)
+        try:
+            if not self.store.get(self.names.input(placement.attempt), beginning):
+                raise _gone()
+            whole = beginning.getvalue()
+        except _Enough:
+            whole = None
+        beginning.seek(0)
+        return Sandbox(self, placement, manifest.read_manifest(beginning.read, Input), whole)
+
+    def plugins(self, account: str, progress: Progress) -> dict[str, Plugin]:
+        with self._discovery:
+            if self._plugins is None:
+                with self.helper.start(account, Discover(self._programs), progress) as task:
+                    self._plugins = task.receive(dict[str, Plugin])
+            return self._plugins
+
+
+class Sandbox:
+    """One attempt's files, from InstanceSide.open until close."""
+
+    def __init__(
+        self, side: InstanceSide, placement: Placement, contents: Input, whole: bytes | None
+    ) -> None:
+        self.work = contents.work
+        self.layout = rules.layout(contents.work)
+        self._side, self._placement, self._shared, self._whole = side, placement, contents.shared, whole
+        self._account = self._scratch = ""
+        self._plugins: dict[str, Plugin] = {}
+        self._catalog: Catalog = {}
+        self._private: frozenset[str] = frozenset()
+        self._pushing = threading.Lock()
+        self._pushed: dict[Stream, int] = {}
+        self._chunks = itertools.count()
+
+    def unpack(self, account: str, scratch: str, progress: Progress) -> int:
+        """Fills the scratch directory: inputs, URLs, then a checkpoint. Returns the bytes that came.
+
+        The methods below act as this account, in this directory.
+        """
+        side = self._side
+        self._account, self._scratch = account, scratch
+        if rules.uses_urls(self.work.files):
+            self._plugins = side.plugins(account, progress)
+        with side.helper.start(account, Unpack(scratch, self._plugins), progress) as task:
+            if self._whole is not None:
+                with task.writing() as sink:
+                    sink.write(self._whole)
+            elif not task.download(side.store, side.names.input(self._placement.attempt)):
+                raise _gone()
+            for shared in self._shared:
+                with task.writing() as sink:
+                    side.cache.copy(side.names.shared(self.work.owner, shared.sha256), shared, sink, progress)
+            unpacked = task.receive(Unpacked)
+        self._whole, self._catalog = None, unpacked.catalog
+        return unpacked.size + self._restore(progress)
+
+    def write_file(self, name: str, data: bytes) -> None:
+        """Replaces a small file, such as .machine.ad. It is never taken for output."""
+        self._private |= {name}
+        with self._side.helper.start(
+            self._account, WriteFile(os.path.join(self._scratch, name), data)
+        ) as task:
+            task.wait()
+
+    def upload_result(self, exit: Exit, progress: Progress) -> int:
+        """Puts the exit and the output in S3, and returns the output's bytes. It can be repeated.
+
+        Missing output is no Fault here: it travels in the result, and the broker holds the job.
+        """
+        side, attempt = self._side, self._placement.attempt
+        pack = PackResult(self._scratch, self.work.files, self._catalog, self._private, exit, self._plugins)
+        with side.helper.start(self._account, pack, progress) as task:
+            side.store.put(side.names.result(attempt), task.reading(manifest.encode(Result(attempt, exit))))
+            return task.receive(int)
+
+    def upload_checkpoint(self, progress: Progress, *, evicted: bool) -> None:
+        """Replaces the attempt's checkpoint, whole or not at all. The job must not be running."""
+        side, attempt = self._side, self._placement.attempt
+        pack = PackCheckpoint(self._scratch, self.work.files, self._catalog, self._private, evicted)
+        with side.helper.start(self._account, pack, progress) as task:
+            side.store.put(side.names.checkpoint(attempt), task.reading(manifest.encode(Checkpoint(attempt))))
+            task.wait()
+
+    def push_streams(self) -> bool:
+        """Uploads what is new in streamed stdout and stderr, and says whether there was any."""
+        with self._pushing:
+            pushed = [self._push(stream) for stream in rules.streamed(self.work.files).values()]
+        return any(pushed)
+
+    def tail(self, stream: Stream, offset: int) -> tuple[int, bytes]:
+        """Up to MAX_TAIL_BYTES from `offset` (negative: from the end), and where they start."""
+        found = self._read(stream, offset, MAX_TAIL_BYTES)
+        return found.offset, found.data
+
+    def close(self) -> None:
+        """Frees what `open` kept. Call it however the attempt ends."""
+        self._whole, self._catalog = None, {}
+
+    def _restore(self, progress: Progress) -> int:
+        side = self._side
+        for attempt in self._placement.resume:
+            try:
+                with side.helper.start(self._account, Restore(self._scratch), progress) as task:
+                    if task.download(side.store, side.names.checkpoint(attempt)):
+                        return task.receive(int)
+            except Fault as error:
+                if error.failure.cause is not Cause.BAD_RESULT:
+                    raise
+                log.warning("Job %s cannot resume from attempt %s: %s", self.work.job, attempt, error)
+        return 0
+
+    def _read(self, stream: Stream, offset: int, limit: int) -> Range:
+        if not self._scratch:
+            return Range(0, b"")
+        path = os.path.join(self._scratch, rules.stream_name(self.work.files, stream))
+        with self._side.helper.start(self._account, ReadRange(path, offset, limit)) as task:
+            return task.receive(Range)
+
+    def _push(self, stream: Stream) -> bool:
+        """The first chunk goes even if it is empty: it clears what an earlier attempt streamed."""
+        for count in range(_CHUNKS_AT_ONCE):
+            found = self._read(stream, self._pushed.get(stream, 0), MAX_CHUNK_BYTES)
+            end = found.offset + len(found.data)
+            if not found.data and self._pushed.get(stream) == end:
+                return count > 0
+            # Never the same key twice: a PUT that failed may have landed, and be in the broker's hands.
+            key = f"{self._side.names.streams(self._placement.attempt)}{next(self._chunks):012d}"
+            self._side.store.put(key, io.BytesIO(manifest.encode(Chunk(stream, found.offset, found.data))))
+            self._pushed[stream] = end
+            if len(found.data) < MAX_CHUNK_BYTES:
+                break
+        return True
+
+
+class _Enough(Exception):
+    pass
+
+
+class _Beginning(io.BytesIO):
+    """Takes an input's manifest and KEPT_BYTES more, then breaks the download off."""
+
+    def __init__(self, progress: Progress) -> None:
+        super().__init__()
+        self._progress = progress
+
+    def write(self, data: Any, /) -> int:
+        if self._progress.cancelled.is_set():
+            raise Cancelled
+        size = super().write(data)
+        if self.tell() > KEPT_BYTES:
+            with self.getbuffer() as start:
+                wanted = manifest.encoded_size(start) + KEPT_BYTES
+            if self.tell() > wanted:
+                raise _Enough
+        return size
+
+
+def _gone() -> Fault:
+    return fault(Cause.LOST, "its input is no longer in S3")

@@ -1,0 +1,110 @@
+"""An instance's copies of shared inputs, which only the agent can read."""
+
+import contextlib
+import hashlib
+import shutil
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, cast
+
+from ec2e.protocol.failures import Cause, fault
+from ec2e.protocol.manifest import BLOCK_BYTES, Shared
+from ec2e.protocol.ports import Progress, Store
+from ec2e.sandbox.locks import Locks
+
+_SUFFIX = ".shared"
+
+
+class Cache:
+    """The least recently used file goes first. One for which there is no room passes straight through."""
+
+    def __init__(self, store: Store, directory: Path, capacity: int) -> None:
+        self._store, self._directory, self._capacity = store, directory, capacity
+        self._downloads = Locks()
+        self._lock = threading.Lock()
+        self._sizes: OrderedDict[str, int] = OrderedDict()  # by key, with those being downloaded
+        self._pins: Counter[str] = Counter()
+        directory.mkdir(parents=True, exist_ok=True)
+        directory.chmod(0o700)
+        for left_over in directory.glob(f"*{_SUFFIX}"):
+            left_over.unlink()
+
+    def copy(self, key: str, shared: Shared, sink: IO[bytes], progress: Progress) -> None:
+        with self._pinned(key):
+            with self._downloads.hold(key, progress):
+                cached = key in self._sizes
+                if not cached and self._reserve(key, shared.size):
+                    self._fill(key, shared, sink)
+                    return
+            if cached:
+                with self._path(key).open("rb") as file:
+                    shutil.copyfileobj(file, sink, BLOCK_BYTES)
+            else:
+                self._download(key, shared, _Tee(sink, None))
+
+    def _path(self, key: str) -> Path:
+        return self._directory / (hashlib.sha256(key.encode()).hexdigest() + _SUFFIX)
+
+    @contextlib.contextmanager
+    def _pinned(self, key: str) -> Iterator[None]:
+        with self._lock:
+            self._pins[key] += 1
+            if key in self._sizes:
+                self._sizes.move_to_end(key)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._pins -= Counter([key])
+
+    def _reserve(self, key: str, size: int) -> bool:
+        with self._lock:
+            if size + sum(self._sizes.get(pinned, 0) for pinned in self._pins) > self._capacity:
+                return False
+            idle = iter([other for other in self._sizes if other not in self._pins])
+            while size + sum(self._sizes.values()) > self._capacity:
+                self._drop(next(idle))
+            # The job's own copy comes first.
+            if shutil.disk_usage(self._directory).free < 2 * size:
+                return False
+            self._sizes[key] = size
+            return True
+
+    def _drop(self, key: str) -> None:
+        del self._sizes[key]
+        self._path(key).unlink(missing_ok=True)
+
+    def _fill(self, key: str, shared: Shared, sink: IO[bytes]) -> None:
+        kept = False
+        try:
+            with self._path(key).open("wb", buffering=0) as file:
+                tee = _Tee(sink, file)
+                self._download(key, shared, tee)
+                kept = file.tell() == shared.size
+        finally:
+            if not kept:
+                with self._lock:
+                    self._drop(key)
+
+    def _download(self, key: str, shared: Shared, tee: "_Tee") -> None:
+        name = shared.file.name.decode(errors="replace")
+        if not self._store.get(key, cast(IO[bytes], tee)):
+            raise fault(Cause.LOST, f"the input {name} is no longer in S3")
+        if tee.digest.hexdigest() != shared.sha256:
+            raise fault(Cause.BAD_RESULT, f"the input {name} fails its SHA-256 check")
+
+
+class _Tee:
+    def __init__(self, sink: IO[bytes], copy: IO[bytes] | None) -> None:
+        self._sink, self._copy = sink, copy
+        self.digest = hashlib.sha256()
+
+    def write(self, data: bytes) -> int:
+        self._sink.write(data)
+        self.digest.update(data)
+        if self._copy:
+            with contextlib.suppress(OSError):  # a full disk leaves the copy short, and it is dropped
+                self._copy.write(data)
+        return len(data)

@@ -1,0 +1,153 @@
+"""The two pipes between a daemon and one task: values, streams of bytes, and a failure that ends them."""
+
+import contextlib
+import enum
+import io
+import os
+import select
+import struct
+from collections.abc import Callable, Iterator
+from typing import IO, Any, TypeVar, cast
+
+import msgspec
+
+from ec2e.protocol.failures import Cause, Failure, Fault, fault
+from ec2e.protocol.manifest import MAX_MANIFEST_BYTES
+from ec2e.protocol.ports import Store
+
+CHECK_MS = 100
+_HEAD = struct.Struct(">BI")
+T = TypeVar("T")
+
+
+class Frame(enum.IntEnum):
+    VALUE = 1
+    DATA = 2  # an empty one ends the stream
+    FAILURE = 3
+
+
+class Channel:
+    """`tick` is told of the bytes that move, and is called with 0 during a wait. It may raise."""
+
+    def __init__(self, incoming: int, outgoing: int, tick: Callable[[int], None] = lambda _: None) -> None:
+        self._incoming, self._outgoing, self._tick = incoming, outgoing, tick
+        os.set_blocking(incoming, False)
+        os.set_blocking(outgoing, False)
+
+    def send(self, value: object) -> None:
+        self._send(Frame.VALUE, msgspec.msgpack.encode(value))
+
+    def fail(self, failure: Failure) -> None:
+        self._send(Frame.FAILURE, msgspec.msgpack.encode(failure))
+
+    def receive(self, kind: type[T]) -> T:
+        return self._decode(self.expect(Frame.VALUE), kind)
+
+    def wait(self) -> None:
+        """For a task that answers nothing."""
+        self.receive(type(None))
+
+    def write(self, data: bytes) -> int:
+        if data:
+            self._send(Frame.DATA, data)
+            self._tick(len(data))
+        return len(data)
+
+    def flush(self) -> None:
+        """Nothing is buffered."""
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[IO[bytes]]:
+        """One stream. After an exception it has no end, so the reader never takes it for whole."""
+        yield cast(IO[bytes], self)
+        self._send(Frame.DATA, b"")
+
+    def download(self, store: Store, key: str) -> bool:
+        """Sends an object as one stream. If there is none, the task is left waiting."""
+        if found := store.get(key, cast(IO[bytes], self)):
+            self._send(Frame.DATA, b"")
+        return found
+
+    def reading(self, head: bytes = b"") -> IO[bytes]:
+        """`head`, then the next stream."""
+        return io.BufferedReader(_Stream(self, head, self._tick))
+
+    def expect(self, wanted: Frame) -> int:
+        """The size of the next frame."""
+        kind, size = _HEAD.unpack(self._read(_HEAD.size))
+        if kind == Frame.FAILURE:
+            failure = self._decode(size, Failure)
+            raise fault(failure.cause, failure.detail, failure.errno)
+        if kind != wanted:
+            raise _broken("spoke out of turn")
+        return int(size)
+
+    def read_into(self, buffer: memoryview) -> int:
+        while True:
+            try:
+                size = os.readv(self._incoming, [buffer])
+            except BlockingIOError:
+                self._await(self._incoming, select.POLLIN)
+                continue
+            if not size:
+                raise _broken("ended without an answer")
+            return size
+
+    def _read(self, size: int) -> bytearray:
+        data = bytearray(size)
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self.read_into(rest) :]
+        return data
+
+    def _decode(self, size: int, kind: type[T]) -> T:
+        if size > MAX_MANIFEST_BYTES:
+            raise _broken(f"sent {size} bytes, and the limit is {MAX_MANIFEST_BYTES}")
+        try:
+            return msgspec.msgpack.decode(self._read(size), type=kind)
+        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+            raise _broken(f"sent a malformed value: {error}") from None
+
+    def _send(self, kind: Frame, data: bytes) -> None:
+        for part in (_HEAD.pack(kind, len(data)), data):
+            rest = memoryview(part)
+            while rest:
+                try:
+                    rest = rest[os.write(self._outgoing, rest) :]
+                except BlockingIOError:
+                    self._await(self._outgoing, select.POLLOUT)
+                except BrokenPipeError:
+                    self.expect(Frame.FAILURE)  # raises, with the reason that the other side left
+
+    def _await(self, pipe: int, event: int) -> None:
+        poll = select.poll()
+        poll.register(pipe, event)
+        while not poll.poll(CHECK_MS):
+            self._tick(0)
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, channel: Channel, head: bytes, tick: Callable[[int], None]) -> None:
+        self._channel, self._head, self._tick = channel, io.BytesIO(head), tick
+        self._left = 0
+        self._ended = False
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if size := self._head.readinto(buffer):
+            return size
+        if not self._left and not self._ended:
+            self._left = self._channel.expect(Frame.DATA)
+            self._ended = not self._left
+        if self._ended:
+            return 0
+        size = self._channel.read_into(memoryview(buffer)[: self._left])
+        self._left -= size
+        self._tick(size)
+        return size
+
+
+def _broken(what: str) -> Fault:
+    return fault(Cause.INTERNAL, f"the file helper {what}")

@@ -1,0 +1,29 @@
+"""System calls that Python does not wrap."""
+
+import ctypes
+import os
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_DUMPABLE = 4
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_prctl, _syncfs = _libc.prctl, _libc.syncfs
+
+
+def _check(result: int) -> None:
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
+
+
+def forbid_tracing() -> None:
+    """The user's other processes can then neither read this one's memory nor open its pipes."""
+    _check(_prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(0)))
+
+
+def signal_when_orphaned(number: int) -> None:
+    _check(_prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number)))
+
+
+def sync_file_system(fd: int) -> None:
+    _check(_syncfs(fd))

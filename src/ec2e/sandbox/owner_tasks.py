@@ -1,0 +1,260 @@
+"""What the helper does on the submit host, as a job's owner."""
+
+import errno
+import hashlib
+import mmap
+import os
+import pwd
+import stat
+import subprocess
+from collections.abc import Iterator
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ec2e.protocol import manifest
+from ec2e.protocol.failures import Cause, Fault, fault
+from ec2e.protocol.manifest import MB, Chunk, Digest, Directory, File, Result
+from ec2e.protocol.messages import Count
+from ec2e.protocol.ports import Collected
+from ec2e.protocol.work import Files
+from ec2e.sandbox import archive, rules
+from ec2e.sandbox.channel import Channel
+from ec2e.sandbox.errors import READING, WRITING, blame
+from ec2e.sandbox.landing import Delivery
+from ec2e.sandbox.listing import Item, Listing
+from ec2e.sandbox.plugins import SEARCH_PATH
+
+LARGE_BYTES = 4 * MB  # from here up an input is worth requests of its own, for jobs to share it
+_MAX_COMPLAINT_BYTES = 500
+
+
+class Version(Struct, frozen=True):
+    """Of a file. No write leaves the ctime alone, and no user can set it."""
+
+    device: int
+    inode: int
+    size: Count
+    modified_ns: int
+    changed_ns: int
+
+    @classmethod
+    def of(cls, path: str | bytes) -> "Version":
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # unlike stat, this makes NFS ask its server
+        try:
+            found = os.fstat(fd)
+        finally:
+            os.close(fd)
+        return cls(found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+
+class Large(Struct, frozen=True):
+    file: File
+    path: bytes
+    version: Version
+
+
+class Survey(Struct, frozen=True):
+    total_bytes: Count
+    large: tuple[Large, ...]
+
+
+class PackInput(Struct, frozen=True, tag=True):
+    """Sends a Survey, is told which of the large files are shared, and sends an archive of the rest."""
+
+    files: Files
+
+    def run(self, channel: Channel) -> None:
+        with blame(Cause.IWD, path=self.files.iwd):
+            os.chdir(self.files.iwd)
+        items = self._list()
+        total = sum(item.size for item in items.values())
+        if total > rules.byte_limit(self.files.max_input_mb):
+            limit = self.files.max_input_mb
+            raise fault(Cause.INPUT_TOO_LARGE, f"{total / MB:.1f} MB is over max_transfer_input_mb = {limit}")
+        with blame(Cause.INPUT, READING):
+            channel.send(
+                Survey(total, tuple(_large(item) for item in items.values() if item.size >= LARGE_BYTES))
+            )
+            for name in channel.receive(list[bytes]):
+                del items[os.fsdecode(name)]
+            with channel.writing() as sink:
+                archive.write(sink, items.values())
+
+    def _list(self) -> dict[str, Item]:
+        files = self.files
+        listing = Listing(Cause.INPUT, Cause.INPUT_TOO_LARGE)
+        for path in files.inputs:
+            if not rules.scheme(path):
+                listing.add(path, files.preserve_relative_paths)
+        programs = [(program, 0o755) for program in (*files.plugins.values(), files.executable)]
+        for source, mode in [(files.stdin, None), (files.proxy, 0o600), *programs]:
+            if source and rules.is_file(source) and not rules.scheme(source):
+                listing.add_file(source, rules.base_name(source), mode)
+        if listing.failure:
+            raise Fault(listing.failure)
+        return listing.items
+
+
+def _large(item: Item) -> Large:
+    path = os.path.join(os.getcwd(), item.source)
+    return Large(File(os.fsencode(item.name), item.mode), os.fsencode(path), Version.of(path))
+
+
+def _unchanged(large: Large) -> Iterator[bytes]:
+    path = os.fsdecode(large.path)
+    with blame(Cause.INPUT, READING, path):
+        yield from archive.blocks(path, large.version.size)
+        if Version.of(path) != large.version:
+            raise OSError(errno.EBUSY, "It changed while it was read")
+
+
+class Hashed(Struct, frozen=True):
+    sha256: Digest
+
+
+class HashLarge(Struct, frozen=True, tag=True):
+    large: Large
+
+    def run(self, channel: Channel) -> Hashed:
+        digest = hashlib.sha256()
+        for block in _unchanged(self.large):
+            digest.update(block)
+        return Hashed(digest.hexdigest())
+
+
+class SendLarge(Struct, frozen=True, tag=True):
+    large: Large
+
+    def run(self, channel: Channel) -> None:
+        with channel.writing() as sink:
+            for block in _unchanged(self.large):
+                sink.write(block)
+
+
+class Deliver(Struct, frozen=True, tag=True):
+    """Is sent a result, which it does not trust. One that is not valid changes no file."""
+
+    attempt: str
+    files: Files
+
+    def run(self, channel: Channel) -> Collected:
+        source = channel.reading()
+        result = manifest.read_manifest(source.read, Result)
+        if result.attempt != self.attempt:
+            raise fault(Cause.BAD_RESULT, f"the result of attempt {self.attempt} is that of {result.attempt}")
+        reader = archive.Reader(source)
+        with Delivery(self.attempt) as delivery:
+            with delivery.noting(self.files.iwd):
+                os.chdir(self.files.iwd)
+            if delivery.failure:
+                while source.read(MB):
+                    pass
+                return Collected(result.exit, delivery.failure, retry_delivery=True)
+            names = self._land(reader, result, delivery)
+            if reader.failure and reader.failure.cause not in (Cause.OUTPUT, Cause.OUTPUT_TOO_LARGE):
+                raise fault(Cause.BAD_RESULT, f"a result cannot fail with {reader.failure.cause.value}")
+            delivery.commit()
+        return Collected(
+            replace(result.exit, usage=replace(result.exit.usage, output_bytes=reader.size)),
+            reader.failure or delivery.failure,
+            retry_delivery=delivery.failure is not None,
+            spooled=tuple(names) if self.files.spooled else (),
+        )
+
+    def _land(self, reader: archive.Reader, result: Result, delivery: Delivery) -> list[str]:
+        """Returns what condor_transfer_data has to be told of."""
+        destinations = rules.Destinations(self.files)
+        streams, streamed = rules.stream_paths(self.files), rules.streamed(self.files)
+        names = []
+        for name, record, data in reader:
+            if not destinations.allows(name, isinstance(record, Directory), result.exit):
+                raise fault(Cause.BAD_RESULT, f"{name} is not among the job's outputs")
+            with delivery.noting(name):
+                path = destinations.path(name)
+                if rules.scheme(path):
+                    raise OSError(errno.EPERM, "The remap gives a URL")
+                if path != name and not os.path.isabs(path):
+                    delivery.parents(path)
+                if isinstance(record, Directory):
+                    delivery.directory(path, record.mode)
+                else:
+                    delivery.file(path, record.mode, self._limited(reader, data), in_place=name in streamed)
+            if "/" not in name and name not in streams and name.isprintable():
+                names.append(name)
+        return names
+
+    def _limited(self, reader: archive.Reader, data: Iterator[bytes]) -> Iterator[bytes]:
+        limit = rules.byte_limit(self.files.max_output_mb)
+        for block in data:
+            if reader.size > limit:
+                raise fault(Cause.BAD_RESULT, "the result is over max_transfer_output_mb")
+            yield block
+
+
+class WriteChunk(Struct, frozen=True, tag=True):
+    """Is sent one Chunk of a streamed file. Writing it twice does no harm."""
+
+    files: Files
+
+    def run(self, channel: Channel) -> None:
+        source = channel.reading()
+        chunk = manifest.read_manifest(source.read, Chunk)
+        name = rules.stream_name(self.files, chunk.stream)
+        if source.read(1) or name not in rules.streamed(self.files):
+            raise fault(Cause.BAD_RESULT, f"a piece of {chunk.stream} is not one that the job streams")
+        path = os.path.join(self.files.iwd, rules.stream_paths(self.files)[name])
+        flags = os.O_WRONLY | os.O_CREAT | os.O_NOCTTY | (0 if chunk.offset else os.O_TRUNC)
+        with blame(Cause.CANNOT_OPEN_OUTPUT, WRITING, path), open(os.open(path, flags, 0o666), "wb") as out:
+            if out.seekable():
+                out.seek(min(chunk.offset, out.seek(0, os.SEEK_END)))
+            out.write(chunk.data)
+
+
+class Append(Struct, frozen=True, tag=True):
+    path: str
+    records: list[bytes]
+    unless_present: bool
+
+    def run(self, channel: Channel) -> None:
+        access = os.O_RDWR if self.unless_present else os.O_WRONLY
+        with blame(Cause.USER_LOG, path=self.path):
+            fd = os.open(self.path, access | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY, 0o664)
+            found = os.fstat(fd)
+            missing = self.records
+            if self.unless_present and found.st_size:
+                with mmap.mmap(fd, 0, prot=mmap.PROT_READ) as log:
+                    missing = [record for record in self.records if log.rfind(record) < 0]
+            for record in missing:
+                while record:  # after a short write, the next one gives the reason
+                    record = record[os.write(fd, record) :]
+            if stat.S_ISREG(found.st_mode):
+                os.fsync(fd)
+
+
+class Run(Struct, frozen=True, tag=True):
+    command: list[str]
+    stdin: bytes
+
+    def run(self, channel: Channel) -> None:
+        user = pwd.getpwuid(os.getuid())
+        environment = {
+            "PATH": SEARCH_PATH,
+            "HOME": user.pw_dir,
+            "USER": user.pw_name,
+            "LOGNAME": user.pw_name,
+        }
+        # Not a pipe: a mailer may leave a process behind that holds it open.
+        errors = os.memfd_create("stderr")
+        with blame(Cause.INTERNAL, "running", self.command[0]):
+            ended = subprocess.run(
+                self.command, input=self.stdin, stderr=errors, env=environment, check=False
+            )
+        if ended.returncode:
+            complaint = os.pread(errors, _MAX_COMPLAINT_BYTES, 0).decode(errors="replace")
+            raise fault(
+                Cause.INTERNAL, f"{self.command[0]} ended with status {ended.returncode}: {complaint}"
+            )
+
+
+OwnerTask = PackInput | HashLarge | SendLarge | Deliver | WriteChunk | Append | Run

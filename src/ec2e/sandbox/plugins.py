@@ -1,0 +1,153 @@
+"""Runs HTCondor's file-transfer plugins."""
+
+import errno
+import os
+import re
+import signal
+import subprocess
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from ec2e.protocol.failures import Cause, Failure, fault
+from ec2e.protocol.work import Files
+from ec2e.sandbox import rules
+
+SEARCH_PATH = "/usr/local/bin:/usr/bin:/bin"
+
+_PAUSES = (1, 2, 4)  # seconds before each further try
+_QUERY_SECONDS = 20
+_MAX_REPORT_BYTES = 64 * 1024
+_LOCAL_SCHEMES = ("file", "data")  # their failures do not pass
+_PASSING_STATUSES = ("408", "429")  # of HTTP's 4xx
+
+
+class Plugin(Struct, frozen=True):
+    program: str
+    takes_lists: bool = True  # -infile and -outfile; an old plugin takes a source and a destination
+
+
+class Transfer(NamedTuple):
+    url: str
+    path: str
+
+
+class _Problem(NamedTuple):
+    text: str
+    subcode: int
+    may_pass: bool
+
+
+def discover(programs: Iterable[str]) -> dict[str, Plugin]:
+    """By scheme. As in HTCondor, a plugin that does not answer is left out, and a later one wins."""
+    table: dict[str, Plugin] = {}
+    for program in programs:
+        try:
+            ad = subprocess.run(
+                [program, "-classad"],
+                env={"PATH": SEARCH_PATH},
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_QUERY_SECONDS,
+                check=True,
+            ).stdout
+        except (OSError, subprocess.SubprocessError):
+            continue
+        plugin = Plugin(program, _attribute(ad, "MultipleFileSupport").lower() == "true")
+        table |= dict.fromkeys(re.findall(r"[^\s,]+", _attribute(ad, "SupportedMethods").lower()), plugin)
+    return table
+
+
+class Plugins:
+    """Those of the image and those that the job brought, for the sandbox that is the current directory."""
+
+    def __init__(self, installed: dict[str, Plugin], files: Files, *, upload: bool) -> None:
+        self._upload = upload
+        self._table = installed | {
+            scheme.lower(): Plugin(os.path.abspath(rules.base_name(path)))
+            for scheme, path in files.plugins.items()
+        }
+        self._environment = {
+            "PATH": SEARCH_PATH,
+            "_CONDOR_SCRATCH_DIR": os.getcwd(),
+            "_CONDOR_JOB_AD": os.path.abspath(".job.ad"),
+            "_CONDOR_MACHINE_AD": os.path.abspath(".machine.ad"),
+        }
+        if files.proxy:
+            self._environment["X509_USER_PROXY"] = os.path.abspath(rules.base_name(files.proxy))
+
+    def move(self, transfers: Iterable[Transfer]) -> Failure | None:
+        batches: dict[Plugin | None, list[Transfer]] = defaultdict(list)
+        for url, path in transfers:
+            batches[self._table.get(rules.scheme(url) or "")].append(Transfer(url, os.path.abspath(path)))
+        failures = [self._move_batch(plugin, batch) for plugin, batch in batches.items()]
+        return next(filter(None, failures), None)
+
+    def _move_batch(self, plugin: Plugin | None, batch: list[Transfer]) -> Failure | None:
+        if plugin is None:
+            return self._failure(batch[0], "no plugin on the instance serves this scheme", errno.ENOENT)
+        if plugin.takes_lists and len(batch) > 1 and not self._invoke(plugin, batch):
+            return None
+        # One at a time, so that each is retried on its own and a failure names its URL.
+        for transfer in batch:
+            pauses = iter(_PAUSES)
+            while problem := self._invoke(plugin, [transfer]):
+                if not problem.may_pass or (pause := next(pauses, None)) is None:
+                    return self._failure(transfer, problem.text, problem.subcode)
+                time.sleep(pause)
+        return None
+
+    def _invoke(self, plugin: Plugin, batch: list[Transfer]) -> _Problem | None:
+        with tempfile.TemporaryDirectory(prefix=".ec2e-plugin-", dir=os.getcwd()) as folder:
+            request, reply, chatter = (Path(folder, name) for name in ("in", "out", "log"))
+            reply.touch()
+            if plugin.takes_lists:
+                request.write_bytes(os.fsencode("".join(map(_request_ad, batch))))
+                arguments = ["-infile", str(request), "-outfile", str(reply)] + ["-upload"] * self._upload
+            else:
+                arguments = list(reversed(batch[0]) if self._upload else batch[0])
+            try:
+                with chatter.open("wb") as log:
+                    command = [plugin.program, *arguments]
+                    status = subprocess.call(command, env=self._environment, stdout=log, stderr=log)
+            except OSError as error:
+                return _Problem(f"cannot run {plugin.program}: {error.strerror}", error.errno or 0, False)
+            report, said = _beginning(reply), _beginning(chatter)
+        if status == 0 and _attribute(report, "TransferSuccess").lower() != "false":
+            return None
+        ending = signal.strsignal(-status) if status < 0 else f"exit code {status}"
+        text = _attribute(report, "TransferError") or f"{plugin.program} ended with {ending}: {said}"
+        http = _attribute(report, "TransferHTTPStatusCode")
+        refused = http.startswith("4") and http not in _PASSING_STATUSES
+        return _Problem(
+            text, max(status, 0) << 8, not refused and rules.scheme(batch[0].url) not in _LOCAL_SCHEMES
+        )
+
+    def _failure(self, transfer: Transfer, text: str, subcode: int) -> Failure:
+        cause, doing = (Cause.OUTPUT, "uploading to") if self._upload else (Cause.INPUT, "downloading")
+        detail = f"{doing} {transfer.url}: {text}"
+        # A query or a password is a credential, and a hold's reason is for all to see.
+        if query := transfer.url.partition("?")[2]:
+            detail = detail.replace(query, "...")
+        return fault(cause, re.sub(r"(?<=://)[^/@\s]*@", "", detail), subcode).failure
+
+
+def _request_ad(transfer: Transfer) -> str:
+    url, path = (re.sub(r'["\\\x00-\x1f]', lambda found: f"\\{ord(found[0]):03o}", text) for text in transfer)
+    return f'[ LocalFileName = "{path}"; Url = "{url}" ]'
+
+
+def _beginning(path: Path) -> str:
+    with path.open(errors="replace") as file:
+        return file.read(_MAX_REPORT_BYTES)
+
+
+def _attribute(ad: str, name: str) -> str:
+    found = re.search(rf'\b{name}\s*=\s*(?:"((?:\\.|[^"\\])*)"|(\w+))', ad, re.IGNORECASE)
+    return (found[1] or found[2] or "") if found else ""

@@ -1,0 +1,157 @@
+"""What a job's files are called in its sandbox, and where its output may go. No I/O."""
+
+import os
+import re
+
+from msgspec import Struct
+
+from ec2e.protocol.manifest import MB
+from ec2e.protocol.messages import Exit, Stream
+from ec2e.protocol.work import Files, Work
+from ec2e.sandbox import remaps
+
+STDOUT = "_condor_stdout"
+STDERR = "_condor_stderr"
+STARTER_FILES = frozenset(
+    {
+        ".job.ad",
+        ".machine.ad",
+        ".execution_overlay.ad",
+        ".update.ad",
+        ".update.ad.tmp",
+        ".chirp.config",
+        ".starter.log",
+    }
+)
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+
+
+class Layout(Struct, frozen=True):
+    """What things are called in the sandbox: relative to the scratch directory, or absolute in the image."""
+
+    command: str  # empty for a container's own entry point
+    stdin: str  # /dev/null if there is none
+    stdout: str  # never /dev/null unless the job discards it; the starter must append, for a resume's sake
+    stderr: str  # the same as stdout when the job sends both to one file
+    proxy: str | None
+
+
+def layout(work: Work) -> Layout:
+    files = work.files
+    return Layout(
+        command=base_name(files.executable) if files.executable else work.command,
+        stdin=base_name(files.stdin) if is_file(files.stdin) and files.stdin else os.devnull,
+        stdout=stream_name(files, "stdout"),
+        stderr=stream_name(files, "stderr"),
+        proxy=base_name(files.proxy) if files.proxy else None,
+    )
+
+
+def is_file(path: str | None) -> bool:
+    return path not in (None, "", os.devnull)
+
+
+def scheme(path: str) -> str | None:
+    """None unless it is a URL. In token+https://, the plugin is that of https."""
+    return url[1].rpartition("+")[2].lower() if (url := _URL.match(path)) else None
+
+
+def base_name(path: str) -> str:
+    return os.path.basename(path.partition("?")[0] if scheme(path) else path)
+
+
+def place(path: str, preserve: bool) -> str:
+    """The name that a listed path gets. It is empty when a directory's contents go to the top."""
+    parts = path.split("/")
+    kept = parts if preserve and not os.path.isabs(path) else parts[-1:]
+    return "/".join(part for part in kept if part not in ("", "."))
+
+
+def parents(name: str) -> list[str]:
+    """From the top down."""
+    return [name[:index] for index, letter in enumerate(name) if letter == "/"]
+
+
+def input_urls(files: Files) -> list[str]:
+    return [path for path in (*files.inputs, files.stdin, files.executable) if path and scheme(path)]
+
+
+def uses_urls(files: Files) -> bool:
+    return (
+        bool(input_urls(files) or files.output_destination) or "://" in f"{files.remaps}{stream_paths(files)}"
+    )
+
+
+def never_output(files: Files) -> set[str]:
+    """Names that do not return as new or changed files."""
+    return {base_name(path) for path in (files.executable, files.proxy) if path} | STARTER_FILES
+
+
+def stream_name(files: Files, stream: Stream) -> str:
+    path = files.stdout if stream == "stdout" else files.stderr
+    if not is_file(path):
+        return os.devnull
+    return STDOUT if path == files.stdout else STDERR
+
+
+def stream_paths(files: Files) -> dict[str, str]:
+    """Where stdout and stderr go, by their names in the sandbox."""
+    paths = {stream_name(files, "stdout"): files.stdout, stream_name(files, "stderr"): files.stderr}
+    return {name: path for name, path in paths.items() if path and name != os.devnull}
+
+
+def streamed(files: Files) -> dict[str, Stream]:
+    """The streams that the submit host follows, by their names in the sandbox."""
+    wanted: dict[Stream, bool] = {"stderr": files.stream_stderr, "stdout": files.stream_stdout}
+    names = {stream_name(files, stream): stream for stream, on in wanted.items() if on}
+    names.pop(os.devnull, None)
+    return names
+
+
+def returns_files(files: Files, exit: Exit) -> bool:
+    """Or else only stdout and stderr."""
+    return files.success_exit_code is None or (not exit.by_signal and exit.value == files.success_exit_code)
+
+
+def byte_limit(megabytes: int | None) -> float:
+    return float("inf") if megabytes is None or megabytes < 0 else megabytes * MB
+
+
+class Destinations:
+    """Where each name in a job's result goes. Both sides work it out from the job's own commands."""
+
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._streams, self._streamed = stream_paths(files), streamed(files)
+        self._remaps = {name: path for name, path in self._streams.items() if name != path}
+        self._remaps |= remaps.parse(files.remaps)
+        self._never = never_output(files)
+        self._listed = {place(path, files.preserve_relative_paths) for path in files.outputs or ()}
+        self._above = {parent for name in self._listed for parent in parents(name)}
+
+    def url(self, name: str, source: str) -> str | None:
+        """Where a plugin sends it. Unlike a path, that goes by where the file lay in the sandbox."""
+        if name in self._streamed:
+            return None
+        if prefix := self._files.output_destination:
+            source = self._streams.get(name, source)
+            return source if scheme(source) else f"{prefix.removesuffix('/')}/{source.lstrip('/')}"
+        targets = (remaps.apply(self._remaps, candidate) for candidate in (source, name))
+        return next(filter(scheme, targets), None)
+
+    def allows(self, name: str, is_directory: bool, exit: Exit) -> bool:
+        """Whether an honest instance could have sent it."""
+        if name in self._streams:
+            return not is_directory
+        if self._files.output_destination or not returns_files(self._files, exit):
+            return False
+        if self._files.outputs is None:
+            return not is_directory and "/" not in name and name not in self._never
+        if is_directory and name in self._above:
+            return True
+        return not self._listed.isdisjoint(["", name, *parents(name)])
+
+    def path(self, name: str) -> str:
+        """Absolute, or relative to the job's directory."""
+        return self._streams[name] if name in self._streamed else remaps.apply(self._remaps, name)

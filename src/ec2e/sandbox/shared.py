@@ -1,0 +1,104 @@
+"""Puts large inputs in S3 once, however many of an owner's jobs use them."""
+
+import contextlib
+import errno
+import threading
+import time
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from ec2e.protocol.failures import Cause, Fault
+from ec2e.protocol.manifest import Shared
+from ec2e.protocol.names import Names
+from ec2e.protocol.ports import Progress, Store
+from ec2e.sandbox.helper import Helper
+from ec2e.sandbox.locks import Locks
+from ec2e.sandbox.owner_tasks import Hashed, HashLarge, Large, SendLarge, Version
+
+_MAX_DIGESTS = 20_000
+
+# Two writes within one tick of a file system's clock get the same ctime.
+_FINE_TICK_SECONDS = 0.02
+_COARSE_TICK_SECONDS = 2.0
+
+
+class SharedInputs:
+    def __init__(self, helper: Helper, store: Store, names: Names) -> None:
+        self._helper, self._store, self._names = helper, store, names
+        self._locks = Locks()
+        self._lock = threading.Lock()
+        self._digests: OrderedDict[tuple[str, Version], str] = OrderedDict()
+        self._staging: set[str] = set()
+        self._users: dict[str, set[str]] = defaultdict(set)  # attempts, by key
+
+    @contextlib.contextmanager
+    def staging(self, attempt: str) -> Iterator[None]:
+        """Until the attempt's input is in S3, or never will be."""
+        with self._lock:
+            self._staging.add(attempt)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._staging.discard(attempt)
+
+    def share(self, attempt: str, owner: str, files: Sequence[Large], progress: Progress) -> list[Shared]:
+        """Leaves out a file that is being written to. That one travels in the job's own archive."""
+        seen = time.monotonic()
+        shared = []
+        for large in files:
+            try:
+                digest = self._digest(owner, large, seen, progress)
+                self._upload(attempt, owner, large, digest, progress)
+            except Fault as error:
+                if (error.failure.cause, error.failure.errno) != (Cause.INPUT, errno.EBUSY):
+                    raise
+            else:
+                shared.append(Shared(large.file, large.version.size, digest))
+        return shared
+
+    def delete(self, keys: Iterable[str]) -> None:
+        """Spares a key while an attempt that uses it is being staged, or still has its input in S3."""
+        for key in keys:
+            with self._locks.hold(key):
+                with self._lock:
+                    users = self._users.get(key, set())
+                    if users & self._staging:
+                        continue
+                if users and not users.isdisjoint(self._with_input()):
+                    continue
+                self._store.delete([key])
+                with self._lock:
+                    self._users.pop(key, None)
+
+    def _with_input(self) -> Iterable[str | None]:
+        return map(self._names.attempt_of, self._store.keys(self._names.input("")))
+
+    def _digest(self, owner: str, large: Large, seen: float, progress: Progress) -> str:
+        """Hashing starts a tick after the version was seen, so any later write makes a new version."""
+        identity = owner, large.version
+        with self._locks.hold(identity, progress):
+            with self._lock:
+                digest = self._digests.pop(identity, None)
+            if digest is None:
+                tick = _FINE_TICK_SECONDS if large.version.changed_ns % 10**9 else _COARSE_TICK_SECONDS
+                progress.cancelled.wait(seen + tick - time.monotonic())
+                with self._helper.start(owner, HashLarge(large), progress) as task:
+                    digest = task.receive(Hashed).sha256
+            with self._lock:
+                self._digests[identity] = digest
+                if len(self._digests) > _MAX_DIGESTS:
+                    self._digests.popitem(last=False)
+        return digest
+
+    def _upload(self, attempt: str, owner: str, large: Large, digest: str, progress: Progress) -> None:
+        key = self._names.shared(owner, digest)
+        with self._locks.hold(key, progress):
+            with self._lock:
+                self._users[key].add(attempt)
+            if self._store.exists(key):
+                progress.done_bytes += large.version.size
+                return
+            with self._helper.start(owner, SendLarge(large), progress) as task:
+                self._store.put(key, task.reading())
+                task.wait()

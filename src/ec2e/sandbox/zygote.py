@@ -1,0 +1,156 @@
+"""The process that forks for each task. It sees user names and pipes, and never what goes through them."""
+
+import contextlib
+import gc
+import os
+import pwd
+import signal
+import socket
+import sys
+import time
+from typing import Any, NoReturn, cast
+
+import msgspec
+from msgspec import Struct
+
+from ec2e.protocol.failures import Cause, Fault, fault
+from ec2e.sandbox import linux
+from ec2e.sandbox.account_tasks import AccountTask
+from ec2e.sandbox.channel import Channel
+from ec2e.sandbox.owner_tasks import OwnerTask
+
+GRACE_SECONDS = 2
+MAX_USER_LENGTH = 256
+_MAX_ORDER_BYTES = 4096
+
+Task = OwnerTask | AccountTask
+
+
+class Start(Struct, frozen=True, tag=True):
+    """Comes with the task's two pipes."""
+
+    task: int
+    user: str
+
+
+class Stop(Struct, frozen=True, tag=True):
+    task: int
+    force: bool
+
+
+class Forget(Struct, frozen=True, tag=True):
+    task: int
+
+
+Order = Start | Stop | Forget
+
+
+class Zygote:
+    """A task is not reaped until it is forgotten, so a signal never reaches a reused pid."""
+
+    def __init__(self) -> None:
+        self._tasks: dict[int, int] = {}
+        self._forgotten: set[int] = set()
+
+    def serve(self, orders: socket.socket) -> None:
+        """Until the daemon closes the socket, or dies."""
+        decoder = msgspec.msgpack.Decoder(Order)
+        while True:
+            message, pipes, _, _ = socket.recv_fds(orders, _MAX_ORDER_BYTES, 2)
+            if not message:
+                return
+            match decoder.decode(message):
+                case Start(task, user):
+                    self._fork(task, user, pipes)
+                case Stop(task, force) if task in self._tasks:
+                    _stop(self._tasks[task], force)
+                case Forget(task) if task in self._tasks:
+                    self._forgotten.add(self._tasks.pop(task))
+            self._reap()
+
+    def end_tasks(self) -> None:
+        running = [*self._tasks.values(), *self._forgotten]
+        for pid in running:
+            _stop(pid, force=False)
+        deadline = time.monotonic() + GRACE_SECONDS
+        for pid in running:
+            while not os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                if time.monotonic() > deadline:
+                    break
+                time.sleep(0.005)
+        for pid in self._tasks.values():
+            _stop(pid, force=True)
+
+    def _fork(self, task: int, user: str, pipes: list[int]) -> None:
+        with contextlib.suppress(BlockingIOError):  # out of processes: the daemon sees the pipes close
+            if not (pid := os.fork()):
+                _child(user, *pipes)
+            self._tasks[task] = pid
+        for pipe in pipes:
+            os.close(pipe)
+
+    def _reap(self) -> None:
+        self._forgotten = {pid for pid in self._forgotten if not os.waitpid(pid, os.WNOHANG)[0]}
+
+
+def _stop(pid: int, force: bool) -> None:
+    os.kill(pid, signal.SIGKILL if force else signal.SIGTERM)
+    if force:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)  # its plugins
+
+
+def _become(user: str) -> None:
+    try:
+        account = pwd.getpwnam(user)
+    except KeyError:
+        raise fault(Cause.ACCOUNT, f"there is no user {user}") from None
+    if account.pw_uid == 0:
+        raise fault(Cause.ACCOUNT, f"{user} has uid 0. Submit as an ordinary user")
+    if os.geteuid() == 0:
+        os.initgroups(user, account.pw_gid)
+        os.setresgid(account.pw_gid, account.pw_gid, account.pw_gid)
+        os.setresuid(account.pw_uid, account.pw_uid, account.pw_uid)
+    elif account.pw_uid != os.geteuid():
+        raise fault(Cause.ACCOUNT, f"EC2E does not run as root, so it cannot serve {user}")
+    # A change of uid resets both.
+    linux.forbid_tracing()
+    linux.signal_when_orphaned(signal.SIGTERM)
+
+
+def _unwind(*_: object) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise SystemExit
+
+
+def _child(user: str, incoming: int, outgoing: int) -> NoReturn:
+    try:
+        os.setsid()
+        signal.signal(signal.SIGTERM, _unwind)
+        null = os.open(os.devnull, os.O_RDWR)
+        for standard in range(3):  # the socket for orders, and the daemon's log
+            os.dup2(null, standard)
+        os.close(null)
+        channel = Channel(incoming, outgoing)
+        try:
+            _become(user)
+            task: Task = channel.receive(cast(Any, Task))
+            channel.send(task.run(channel))
+        except Fault as error:
+            channel.fail(error.failure)
+        except Exception as error:
+            channel.fail(fault(Cause.INTERNAL, f"the file helper met {error!r}").failure)
+    finally:
+        os._exit(0)
+
+
+def main() -> None:
+    os.environ.clear()  # Python sets LC_CTYPE for itself
+    os.umask(0o022)
+    msgspec.msgpack.Decoder(Task)  # compiles the types once, for every child
+    gc.freeze()
+    zygote = Zygote()
+    try:
+        zygote.serve(socket.socket(fileno=sys.stdin.fileno()))
+    finally:
+        zygote.end_tasks()

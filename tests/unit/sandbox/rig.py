@@ -1,0 +1,123 @@
+"""Takes a job's files to an instance and back, through real helpers and a store in memory."""
+
+import contextlib
+import itertools
+import os
+import pwd
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from ec2e.protocol.failures import Fault
+from ec2e.protocol.messages import Exit, Placement, Usage
+from ec2e.protocol.names import Names
+from ec2e.protocol.ports import Progress
+from ec2e.protocol.work import Files, Resources, Work
+from ec2e.sandbox.instance import InstanceSide
+from ec2e.sandbox.submit import SubmitSide
+from tests.fakes.store import MemoryStore
+
+ROOT = os.geteuid() == 0
+OWNER, ACCOUNT = ("nobody", "daemon") if ROOT else [pwd.getpwuid(os.geteuid()).pw_name] * 2
+NAMES = Names("test")
+SUCCESS = Exit(False, 0, Usage())
+
+
+def shell(user, directory, script):
+    account = pwd.getpwnam(user)
+    identity = {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": []} if ROOT else {}
+    return subprocess.check_output(["sh", "-ec", script], cwd=directory, umask=0o022, **identity).decode()
+
+
+def give(path, user):
+    os.chown(path, pwd.getpwnam(user).pw_uid, -1)
+    return path
+
+
+def tree(top):
+    """Each path below `top`, with a file's text, "/" for a directory or "->" for a link."""
+    return {
+        str(path.relative_to(top)): "->" if path.is_symlink() else "/" if path.is_dir() else path.read_text()
+        for path in top.rglob("*")
+    }
+
+
+def mode(path):
+    return path.stat().st_mode & 0o7777
+
+
+def failure_of(call, *arguments, **keywords):
+    with pytest.raises(Fault) as caught:
+        call(*arguments, **keywords)
+    return caught.value.failure
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def ended(pid):
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].startswith("Z")
+    return True
+
+
+class Rig:
+    def __init__(self, helper, top, plugins=(), cache_mb=100):
+        self.top, self.store = top, MemoryStore()
+        self.submit = SubmitSide(helper, self.store, NAMES)
+        self.instance = InstanceSide(helper, self.store, NAMES, top / "cache", cache_mb, plugins)
+        self.iwd = self.directory("iwd", OWNER)
+        self._attempts = itertools.count()
+
+    def directory(self, name, user):
+        (self.top / name).mkdir()
+        return give(self.top / name, user)
+
+    def setup(self, script):
+        return shell(OWNER, self.iwd, script)
+
+    def job(self, **commands):
+        return Job(self, f"a{next(self._attempts)}", Files(**{"iwd": str(self.iwd)} | commands))
+
+
+class Job:
+    def __init__(self, rig, attempt, files):
+        self.rig, self.attempt, self.files = rig, attempt, files
+        self.work = Work("1.0", OWNER, Resources(1), files, "/bin/true")
+        self.scratch = rig.directory(attempt, ACCOUNT)
+
+    def stage(self, progress=None):
+        return self.rig.submit.stage(self.attempt, self.work, progress or Progress())
+
+    def unpack(self, resume=()):
+        self.sandbox = self.rig.instance.open(Placement(self.attempt, Resources(1), resume), Progress())
+        self.size = self.sandbox.unpack(ACCOUNT, str(self.scratch), Progress())
+        return self
+
+    def start(self, resume=()):
+        self.stage()
+        return self.unpack(resume)
+
+    def run(self, script):
+        layout = self.sandbox.layout
+        shell(ACCOUNT, self.scratch, f"exec <{layout.stdin} >>{layout.stdout} 2>>{layout.stderr}\n{script}")
+        return self
+
+    def upload(self, exit=SUCCESS):
+        self.sandbox.upload_result(exit, Progress())
+        return self
+
+    def collect(self, progress=None):
+        return self.rig.submit.collect(self.attempt, OWNER, self.files, progress or Progress())
+
+    def finish(self, exit=SUCCESS):
+        return self.upload(exit).collect()
+
+    def pull(self):
+        self.rig.submit.pull_streams(self.attempt, OWNER, self.files)
