@@ -40,7 +40,7 @@ class Launches:
         # Lower bounds on what the admitted jobs will take: dollars an hour, and instances.
         self._worth: defaultdict[Scope, float] = defaultdict(float)
         self._bulk: defaultdict[Scope, float] = defaultdict(float)
-        self._drafted: Counter[str] = Counter()
+        self._drafted: Counter[tuple[str, bool]] = Counter()  # by route, and whether a job is ready
         self._drafted_cpus: Counter[str] = Counter()
         self._barred: dict[Scope, Wait] = {}
 
@@ -51,9 +51,9 @@ class Launches:
         cheapest = menu.cheapest(shape)
         if isinstance(cheapest, Wait):
             return cheapest
-        if refusal := self._refusal(route, cheapest):
+        if refusal := self._refusal(lane, cheapest):
             return refusal
-        choice = menu.choice(shape, cheapest.market)
+        choice = menu.choice(shape)
         for scope in scopes:
             if scope in self._barred:
                 return self._barred[scope]
@@ -87,15 +87,20 @@ class Launches:
                 continue
             launch = self._reserve(lane.group.route, draft)
             self._drop(draft.jobs)
-            if any(job.lane.readiness is Readiness.READY for job in draft.jobs):
+            ready = any(job.lane.readiness is Readiness.READY for job in draft.jobs)
+            self._drafted[launch.route, ready] += 1
+            if ready:
                 counts[launch] += 1
         return [replace(launch, count=count) for launch, count in counts.items()][:MAX_CALLS]
 
-    def _refusal(self, route: str, option: Option) -> Wait | None:
+    def _refusal(self, lane: Lane, option: Option) -> Wait | None:
+        route = lane.group.route
         if refusal := self._allowance.refusal(route, option.price):
             return refusal
         offer = self._menus[route].offer
-        if offer.max_launch is not None and self._drafted[route] >= offer.max_launch:
+        # An instance that is still waiting for its jobs' input does not use up a ready job's probe.
+        drafted = max(self._drafted[route, True], self._drafted[route, lane.readiness is Readiness.READY])
+        if offer.max_launch is not None and drafted >= offer.max_launch:
             return NEXT_PASS if offer.max_launch else self._menus[route].no_capacity()
         if offer.max_cpus is not None and self._drafted_cpus[route] + option.room.cpus > offer.max_cpus:
             return self._menus[route].no_capacity()
@@ -104,7 +109,7 @@ class Launches:
     def _draft(self, first: Demand) -> Draft | Wait:
         route = first.lane.group.route
         fitting = [option for option in self._menus[route].options if option in first.choice.options]
-        if refusal := self._refusal(route, fitting[0]):
+        if refusal := self._refusal(first.lane, fitting[0]):
             return refusal
         if self._drafted.total() >= MAX_DRAFTS:
             return NEXT_PASS
@@ -143,7 +148,6 @@ class Launches:
         known = [price for price in pools.values() if price is not None]
         for scope in self._allowance.scopes[route]:
             scope.charge(1, max(known, default=0.0))
-        self._drafted[route] += 1
         self._drafted_cpus[route] += max(option.room.cpus for option in options)
         room = replace(chosen.room, disk_mb=_scratch_mb(_disk_mb(draft), chosen.room))
         return Launch(route, tuple(pools), 1, room, max(known) if len(known) == len(pools) else None)

@@ -89,6 +89,9 @@ class Allowance:
             return Wait(WaitKind.BUDGET, f"{whose} budget is spent, by estimate: {scope.setting(knob)}")
         return None
 
+    def no_more_jobs(self, route: str) -> Wait | None:
+        return next((scope.full("MAX_JOBS") for scope in self.scopes[route] if scope.jobs < 1), None)
+
     def refusal(self, route: str, price: float) -> Wait | None:
         """What stops the route from launching one instance at this price."""
         for scope in self.scopes[route]:

@@ -83,10 +83,11 @@ class Menu:
             self._cheapest[shape] = next(self._fitting(shape), None) or self._why_none(shape)
         return self._cheapest[shape]
 
-    def choice(self, shape: Shape, market: Market) -> Choice:
-        """`market` is that of the shape's cheapest option."""
+    def choice(self, shape: Shape) -> Choice:
+        """For a shape that has a cheapest option, and in that option's market."""
         if shape not in self._choices:
-            held = {o: o.holds(shape.need) for o in self._fitting(shape) if o.market is market}
+            fitting = list(self._fitting(shape))
+            held = {o: o.holds(shape.need) for o in fitting if o.market is fitting[0].market}
             worth = min(option.price / jobs for option, jobs in held.items())
             self._choices[shape] = Choice(frozenset(held), worth, 1 / max(held.values()))
         return self._choices[shape]

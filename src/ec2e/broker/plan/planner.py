@@ -12,12 +12,9 @@ from ec2e.broker.plan.limits import Allowance, Scope
 from ec2e.broker.plan.menu import Menu
 from ec2e.broker.plan.model import Group, Host, HostState, Plan, Readiness, Situation, Wait, WaitKind
 from ec2e.broker.plan.queue import Entry, Queue
-from ec2e.broker.plan.retire import make_way
+from ec2e.broker.plan.retire import make_way, outgrown
 from ec2e.broker.plan.turns import Lane, Turns
 from ec2e.protocol.work import JobId, Resources
-
-# Each one leaves room unused, and costs a look at every host.
-MAX_RESERVATIONS = 8
 
 _STAGING = Wait(WaitKind.STAGING, "Sending the job's input to S3")
 
@@ -50,8 +47,8 @@ class _Pass:
         self._place: list[tuple[JobId, str]] = []
         self._retire: list[str] = []
         self._waits: dict[Group, Wait] = {}
-        self._promised: set[str] = set()  # hosts that have been given a job
-        self._reservers: set[str] = set()  # owners
+        self._promised: set[str] = set()  # hosts that have been given a job, or retired
+        self._reserved: set[str] = set()  # routes
         self._contested: set[Scope] = set()  # an earlier job is waiting for what these free
 
     def run(self) -> Plan:
@@ -64,22 +61,29 @@ class _Pass:
         self._stage_ahead([lane for lane in funded if lane.blocked and lane.blocked is not NEXT_PASS])
         claim: list[Entry] = []
         release: list[Entry] = []
-        for lane in self._lanes:
+        # Where a group's lanes differ, the reason is that of the unclaimed jobs, which are furthest back.
+        for lane in sorted(self._lanes, key=lambda lane: -lane.readiness):
             if lane.readiness is Readiness.UNCLAIMED:
                 claim += lane.entries[: lane.taken]
             elif lane.blocked is not NEXT_PASS:
                 release += lane.entries[lane.taken :]
             if lane.blocked:
-                self._waits[lane.group] = lane.blocked
+                self._waits[lane.group] = self._steady(lane.group, lane.blocked)
         claimed, released = ([job for _, job in sorted(entries)] for entries in (claim, release))
         return Plan(self._place, claimed, released, launch, self._retire, self._waits)
+
+    def _steady(self, group: Group, wait: Wait) -> Wait:
+        """Where MAX_JOBS binds as well as another limit, always names the one, whichever was met first."""
+        if wait.kind is WaitKind.FLEET_FULL:
+            return self._allowance.no_more_jobs(group.route) or wait
+        return wait
 
     def _seat(self, lane: Lane) -> Wait | None:
         """Finds room for the lane's next job, or says why there is none."""
         group = lane.group
         own, site = self._allowance.scopes[group.route]
         if own.jobs < 1 or site.jobs < 1:
-            return (own if own.jobs < 1 else site).full("MAX_JOBS")
+            return self._allowance.no_more_jobs(group.route)
         if host := self._hosts[group.route].seat(group.shape):
             self._promised.add(host.id)
             if host.state is not HostState.UP:
@@ -106,23 +110,31 @@ class _Pass:
         cheapest = self._menus[group.route].cheapest(group.shape)
         price = None if isinstance(cheapest, Wait) else cheapest.price
         binding = [] if price is None else [scope for scope in scopes if not scope.allows(price)]
+        first = bool(binding) and self._contested.isdisjoint(binding)
         if hosts.could_fit(group.shape):
-            if group.owner not in self._reservers and len(self._reservers) < MAX_RESERVATIONS:
-                self._reservers.add(group.owner)
-                lane.reserving = hosts.reserve(group.shape)
-        elif price is not None and binding and self._contested.isdisjoint(binding):
+            # A reservation leaves room unused, so only the first in line has one.
+            if group.route not in self._reserved and hosts.reserve(group.shape):
+                self._reserved.add(group.route)
+                lane.reserving = True
+            if first:
+                self._drain(outgrown(self._situation.hosts, scopes, self._menus[group.route], lane))
+        elif first and price is not None:
             # Draining for a job that is not first in line would only hand the room to another.
             leaving = make_way(self._situation.hosts, scopes, price, self._promised)
             if leaving is None:
                 return
-            for host in leaving:
+            self._drain(leaving)
+            for scope in binding:
+                self._launches.bar(scope, refusal)
+        self._contested.update(binding)
+
+    def _drain(self, hosts: list[Host]) -> None:
+        for host in hosts:
+            if host.id not in self._promised:
                 self._retire.append(host.id)
                 self._promised.add(host.id)
                 if host.route in self._hosts:
                     self._hosts[host.route].close(host)
-            for scope in binding:
-                self._launches.bar(scope, refusal)
-        self._contested.update(binding)
 
     def _stage_ahead(self, lanes: list[Lane]) -> None:
         """Claims as many more jobs as have just ended, so that they are ready when the next ones end."""

@@ -1,15 +1,20 @@
-"""Which hosts must go, so that the limits allow an instance for a job that none of them can fit."""
+"""Which hosts must go, so that the limits allow a larger instance."""
 
 from collections.abc import Container, Sequence
 
 from ec2e.broker.plan.limits import Scope
+from ec2e.broker.plan.menu import Menu
 from ec2e.broker.plan.model import Host, HostState
+from ec2e.broker.plan.turns import Lane
+
+# A host is replaced only by one this many times its size, in a fleet of at least this many.
+GROWTH = 4
 
 
 def make_way(
     hosts: Sequence[Host], scopes: Sequence[Scope], price: float, promised: Container[str]
 ) -> list[Host] | None:
-    """The hosts to drain, beyond those already closed; None if draining would not help.
+    """For a job that no host can fit: the hosts to drain, beyond those already closed; None if none help.
 
     `promised` hosts have just been given earlier jobs, and stay.
     """
@@ -25,3 +30,26 @@ def make_way(
         while not scope.allows(price, closed + chosen):
             chosen.append(next(spare))
     return chosen
+
+
+def outgrown(hosts: Sequence[Host], scopes: Sequence[Scope], menu: Menu, lane: Lane) -> list[Host]:
+    """The smallest host, if a trickle of jobs has used up MAX_INSTANCES and a long queue has come since."""
+    offer, shape = menu.offer, lane.group.shape
+    own = [host for host in hosts if host.route == lane.group.route]
+    if len(own) < GROWTH or any(host.state is not HostState.UP for host in own):
+        return []  # one at a time
+    smallest = min(own, key=lambda host: (host.room.cpus, host.id))
+    wanted = GROWTH * smallest.room.cpus
+    cpus = shape.need.cpus or 1
+    worthwhile = (
+        (offer.max_launch, offer.max_cpus) == (None, None)
+        and (len(lane.entries) - lane.taken) * cpus >= GROWTH * sum(host.room.cpus for host in own)
+        and all(scope.jobs * cpus >= wanted for scope in scopes)
+        and any(scope.instances < 1 for scope in scopes)
+        and any(
+            option.holds(shape.need) * cpus >= wanted
+            and all(scope.allows(option.price, [smallest]) for scope in scopes)
+            for option in menu.choice(shape).options
+        )
+    )
+    return [smallest] if worthwhile else []

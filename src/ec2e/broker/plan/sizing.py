@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from ec2e.broker.plan.menu import Choice, Option
 from ec2e.broker.plan.turns import Lane
 
-# An instance is billed until its last job ends, and a spot reclaim takes all its jobs. So past this
-# size, a larger one needs a reason.
-PREFERRED_CPUS = 16
+# An instance is billed until its last job ends, and a spot reclaim takes all its jobs. So it is larger
+# than this, in all or for each of its jobs, only where it has to be.
+MAX_CPUS = 32
+MAX_CPUS_PER_JOB = 8
 # Types this close in value for money count as equal.
 TOLERANCE = 1.05
 
@@ -83,14 +84,16 @@ def size(demands: Iterable[Demand], options: list[Option], share: float) -> Draf
     drafts = [run.draft(option) for option in options]
     enough = min(share, max(draft.worth for draft in drafts)) / TOLERANCE
     drafts = [draft for draft in drafts if draft.worth >= enough]
+    needed = drafts[0].option.room.cpus
+    drafts = [
+        draft
+        for draft in drafts
+        if draft.option.room.cpus <= max(needed, min(MAX_CPUS, MAX_CPUS_PER_JOB * len(draft.jobs)))
+    ]
     best = max(draft.value for draft in drafts)
-    chosen = min((draft for draft in drafts if draft.value * TOLERANCE >= best), key=_distance)
+    good = (draft for draft in drafts if draft.value * TOLERANCE >= best)
+    chosen = max(good, key=lambda draft: (draft.option.room.cpus, draft.value))
     # One instance for them all is better than a second one for a remainder, if it costs no more.
     with_second = chosen.option.price + max(run.worth[-1] - chosen.worth, options[0].price)
     whole = next((draft for draft in drafts if len(draft.jobs) == len(run.jobs)), None)
     return whole if whole and whole.option.price <= with_second * TOLERANCE else chosen
-
-
-def _distance(draft: Draft) -> tuple[float, float]:
-    cpus = draft.option.room.cpus
-    return max(cpus / PREFERRED_CPUS, PREFERRED_CPUS / cpus), -draft.value
