@@ -79,6 +79,8 @@ def parse(text: str) -> Fault:
         number = "a share from 0 to 1" if kind.unit == "share" else kind.unit and f"a number of {kind.unit}"
         takes = " and ".join(filter(None, [number, "patterns" if kind.patterns else ""]))
         raise EmulatorError(f"{text}: {name} takes {takes or 'no value'}")
+    if name != "no-capacity" and not all(":" in pattern or "*" in pattern for pattern in patterns):
+        raise EmulatorError(f"{text}: name calls like ec2:CreateFleet, s3:* or instance:sqs:*")
     duration = _number(seconds) if timed else math.inf
     if duration is None or not duration > 0:
         raise EmulatorError(f"{text}: after @ comes how many seconds the fault lasts")
