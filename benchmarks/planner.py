@@ -125,18 +125,19 @@ def one_instance_each(jobs: list[Job]) -> Outcome:
 
 
 class Simulation:
-    """A broker and a cloud around the real planner. All jobs are submitted at once; time is in seconds."""
+    """A broker and a cloud around the real planner. `jobs` are submitted at once; time is in seconds."""
 
     def __init__(
         self, jobs: list[Job], limits: settings.Limits, vcpu_limit: int | None, tick: int = 1
     ) -> None:
         self._tick = tick  # events are put off to a multiple of this
-        self.jobs, self.limits, self.vcpu_limit = jobs, limits, vcpu_limit
+        self.limits, self.vcpu_limit = limits, vcpu_limit
         self.queue = Queue()
         self.hosts: dict[str, Host] = {}
         self.now = self.finished = 0
         self.dollars = 0.0
         self.launches: list[tuple[int, int]] = []  # when, and how many instances
+        self.started: dict[int, int] = {}  # when, by job
         self.passes: list[float] = []  # cpu seconds
         self._placed: Counter[tuple[str, str]] = Counter()
         self._served: dict[str, float] = {}
@@ -145,13 +146,16 @@ class Simulation:
         self._events: list[tuple[int, int, Callable[[], None]]] = []
         self._pace = Pace()
         self._serial = itertools.count()
-        self._groups = [Group("ec2", job.owner, Shape(job.need)) for job in jobs]
+        self._jobs: list[tuple[Job, Group, int]] = []
         self._readiness: dict[int, Readiness] = {}
-        for number in range(len(jobs)):
-            self._put(number, Readiness.UNCLAIMED)
+        for order, job in enumerate(jobs):
+            self.submit(0, job, order)
+
+    def submit(self, when: int, job: Job, order: int) -> None:
+        self._after(when, self._put, len(self._jobs), Readiness.UNCLAIMED)
+        self._jobs.append((job, Group("ec2", job.owner, Shape(job.need)), order))
 
     def run(self) -> Outcome:
-        self.step()
         while self._events:
             self.now = self._events[0][0]
             while self._events and self._events[0][0] == self.now:
@@ -198,7 +202,8 @@ class Simulation:
 
     def _put(self, number: int, readiness: Readiness) -> None:
         self._readiness[number] = readiness
-        self.queue.put(str(number), self._groups[number], (0, number), readiness)
+        _, group, order = self._jobs[number]
+        self.queue.put(str(number), group, (0, order), readiness)
 
     def _staged(self, number: int) -> None:
         if self._readiness[number] is Readiness.STAGING:
@@ -221,12 +226,12 @@ class Simulation:
         self._rest(name)
 
     def _start(self, number: int, name: str) -> None:
-        job, host = self.jobs[number], self.hosts[name]
+        job, host = self._jobs[number][0], self.hosts[name]
         self.queue.discard(str(number))
         self.hosts[name] = replace(host, free=host.free - job.need, idle=False)
         self._idle_since.pop(name, None)
         self._placed["ec2", job.owner] += 1
-        self._served[job.owner] = self.now
+        self._served[job.owner] = self.started[number] = self.now
         self._after(job.seconds, self._end, job, name)
 
     def _end(self, job: Job, name: str) -> None:
@@ -271,10 +276,11 @@ def _timed(queue: Queue, situation: Situation) -> float:
 
 def pass_seconds(jobs: int, instances: int) -> dict[str, float]:
     """CPU time, with 20 owners and 5 sizes, of a pass that places every job and of one on a full fleet."""
-    rng, queue = random.Random(1), Queue()
+    rng, ready, unclaimed = random.Random(1), Queue(), Queue()
     for number in range(jobs):
-        shape = Shape(Resources(1, 1024 * rng.randint(1, 5), 1024))
-        queue.put(str(number), Group("ec2", f"u{rng.randrange(20)}", shape), (0, number), Readiness.READY)
+        group = Group("ec2", f"u{rng.randrange(20)}", Shape(Resources(1, 1024 * rng.randint(1, 5), 1024)))
+        ready.put(str(number), group, (0, number), Readiness.READY)
+        unclaimed.put(str(number), group, (0, number), Readiness.UNCLAIMED)
     kind = BY_NAME["m.32"]
     room = kind.room()
     empty = [
@@ -286,7 +292,10 @@ def pass_seconds(jobs: int, instances: int) -> dict[str, float]:
     limits = settings.Limits(max_instances=instances)
     return {
         name: _timed(queue, Situation(hosts, offers, limits, {}, {}, {}))
-        for name, hosts in (("placing all", empty), ("fleet full", full))
+        for name, queue, hosts in (
+            ("pass placing all", ready, empty),
+            ("pass on a full fleet", unclaimed, full),
+        )
     }
 
 

@@ -1,6 +1,8 @@
 import math
+import random
 from collections import Counter
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -142,3 +144,14 @@ def test_under_any_limits_that_allow_each_job_all_of_them_run_and_the_fleet_fall
     simulation = Simulation(jobs, most, None)
     simulation.run()
     assert (len(simulation.queue), simulation.hosts) == (0, {})
+
+
+@pytest.mark.parametrize("large_owner", ["ann", "bob", "cy"])
+@pytest.mark.parametrize("cpus", [32, 48], ids=["a whole host", "more than any host"])
+def test_a_large_job_is_not_starved_by_a_stream_of_small_ones(large_owner, cpus):
+    rng = random.Random(1)
+    small = [Job(rng.choice(["ann", "bob"]), Resources(1, GB), rng.randint(20, 60)) for _ in range(1500)]
+    simulation = Simulation(small, Limits(64, 4), None)
+    simulation.submit(100, Job(large_owner, Resources(cpus, GB), 10), order=400)
+    simulation.run()
+    assert simulation.started[len(small)] < simulation.finished / 2
