@@ -50,16 +50,16 @@ def find_image(ec2: Service, ssm: Service, route: Route) -> Reply:
     return image
 
 
-def find_subnets(ec2: Service, route: Route) -> list[Reply]:
+def find_subnets(ec2: Service, wanted: tuple[str, ...]) -> list[Reply]:
     """In the admin's order."""
-    if route.subnets:
-        subnets = ec2.all("describe_subnets", "Subnets", SubnetIds=list(route.subnets))
+    if wanted:
+        subnets = ec2.all("describe_subnets", "Subnets", SubnetIds=list(wanted))
         if len({subnet["VpcId"] for subnet in subnets}) > 1:
             raise ec2.knobs["SUBNETS"].wrong("they have to be in one VPC")
-        return sorted(subnets, key=lambda subnet: route.subnets.index(subnet["SubnetId"]))
+        return sorted(subnets, key=lambda subnet: wanted.index(subnet["SubnetId"]))
     subnets = ec2.all("describe_subnets", "Subnets", Filters=[{"Name": "default-for-az", "Values": ["true"]}])
     if not subnets:
-        raise ec2.knobs["SUBNETS"].wrong(f"{route.region} has no default VPC, so name the subnets to use")
+        raise ec2.knobs["SUBNETS"].wrong(f"{ec2.region} has no default VPC, so name the subnets to use")
     return sorted(subnets, key=lambda subnet: subnet["AvailabilityZone"])
 
 
@@ -92,7 +92,7 @@ def find_types(ec2: Service, route: Route, arch: str | None) -> list[InstanceTyp
 
 
 def resolve(ec2: Service, ssm: Service, on_demand: OnDemandPrices, route: Route) -> Catalog:
-    subnets = find_subnets(ec2, route)  # first, since any failure of SSM's looks like the image's
+    subnets = find_subnets(ec2, route.subnets)
     check_groups(ec2, route, subnets[0]["VpcId"])
     image = find_image(ec2, ssm, route)
     by_zone = {subnet["AvailabilityZone"]: subnet["SubnetId"] for subnet in reversed(subnets)}

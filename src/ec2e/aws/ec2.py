@@ -1,5 +1,6 @@
 """One broker's instances and launch templates."""
 
+import functools
 import hashlib
 import io
 import json
@@ -8,7 +9,7 @@ from collections.abc import Iterable
 from ec2e.aws import catalog as catalogs
 from ec2e.aws import fleet, template
 from ec2e.aws.bundle import agent_bundle
-from ec2e.aws.errors import DENIED, NO_SUCH_TEMPLATE, AwsFault, Stated, stated_by
+from ec2e.aws.errors import DENIED, NO_SUCH_TEMPLATE, AwsFault, Stated, ignoring, stated_by
 from ec2e.aws.prices import OnDemandPrices
 from ec2e.aws.s3 import Bucket
 from ec2e.aws.session import Account, Reply, Service
@@ -99,29 +100,18 @@ class Ec2:
 
     def console(self, region: str, id: str) -> str:
         """Empty if EC2 has none."""
-        ec2 = self._in(region)
-        try:
-            try:
-                reply = ec2.call("get_console_output", InstanceId=id, Latest=True)
-            except AwsFault as error:
-                if error.code not in ("UnsupportedOperation", "IncorrectInstanceState"):
-                    raise
-                reply = ec2.call("get_console_output", InstanceId=id)  # only Nitro types have the latest
-        except AwsFault as error:
-            if error.code in _NO_SUCH_INSTANCE:
-                return ""
-            raise
-        return str(reply.get("Output") or "")
+        read = functools.partial(self._in(region).call, "get_console_output", InstanceId=id)
+        with ignoring(*_NO_SUCH_INSTANCE):
+            with ignoring("UnsupportedOperation", "IncorrectInstanceState"):  # it needs a live Nitro instance
+                return str(read(Latest=True).get("Output", ""))
+            return str(read().get("Output", ""))
+        return ""
 
     def delete_templates(self, region: str) -> None:
         ec2 = self._in(region)
         for found in ec2.all("describe_launch_templates", "LaunchTemplates", Filters=self._own()):
             self._templates.discard((region, found["LaunchTemplateName"]))
-            try:
-                ec2.call("delete_launch_template", LaunchTemplateId=found["LaunchTemplateId"])
-            except AwsFault as error:
-                if error.code not in NO_SUCH_TEMPLATE:
-                    raise
+            template.delete(ec2, found["LaunchTemplateName"])
 
     def _template(self, route: Route, catalog: Catalog, scratch_mb: int) -> str:
         bundle = agent_bundle()
@@ -132,18 +122,7 @@ class Ec2:
         key = self._names.agent_bundle(bundle.sha256)
         if not self._bucket.exists(key):
             self._bucket.put(key, io.BytesIO(bundle.data))
-        try:
-            self._service("ec2", stated_by(route)).call(
-                "create_launch_template",
-                LaunchTemplateName=name,
-                LaunchTemplateData=contents,
-                TagSpecifications=[
-                    template.tag_specification("launch-template", {BROKER_TAG: self._names.broker})
-                ],
-            )
-        except AwsFault as error:
-            if error.code != "InvalidLaunchTemplateName.AlreadyExistsException":
-                raise
+        template.create(self._service("ec2", stated_by(route)), self._names.broker, name, contents)
         self._templates.add((route.region, name))
         return name
 

@@ -1,7 +1,8 @@
 """Sorts AWS's errors, by code, into the causes of the table of failures."""
 
+import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from botocore import exceptions
@@ -214,3 +215,12 @@ def _quoted(message: str, knobs: Mapping[str, Stated]) -> Stated | None:
     words = set(re.findall(r"[\w+=@:/.,-]*\w", message))
     suspects = (stated for name, stated in knobs.items() if name != "REGION")
     return next((stated for stated in suspects if words & set(stated.value.split())), None)
+
+
+@contextlib.contextmanager
+def ignoring(*codes: str) -> Iterator[None]:
+    try:
+        yield
+    except AwsFault as error:
+        if error.code not in codes:
+            raise

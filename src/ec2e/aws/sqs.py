@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ec2e.aws.errors import NO_SUCH_QUEUE, AwsFault, Refusal
+from ec2e.aws.errors import NO_SUCH_QUEUE, AwsFault, Refusal, ignoring
 from ec2e.aws.session import Account, Reply
 from ec2e.protocol.messages import MAX_MESSAGE_BYTES
 from ec2e.protocol.ports import NoSuchQueue, Received
@@ -39,13 +39,10 @@ class Sqs:
         self._urls: dict[str, str] = {}
 
     def create(self, name: str) -> None:
-        try:
+        with ignoring("QueueAlreadyExists", "QueueNameExists"):  # with other attributes
             self._urls[name] = self._sqs.call("create_queue", QueueName=name, Attributes=ATTRIBUTES)[
                 "QueueUrl"
             ]
-        except AwsFault as error:
-            if error.code not in ("QueueAlreadyExists", "QueueNameExists"):  # with other attributes
-                raise
 
     def delete(self, name: str) -> None:
         with contextlib.suppress(NoSuchQueue):

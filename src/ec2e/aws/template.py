@@ -1,11 +1,12 @@
-"""What goes in a launch template."""
+"""Launch templates: all about an instance but its type, subnet and market."""
 
 import base64
 import math
 import string
 
 from ec2e import shipped
-from ec2e.aws.session import Reply
+from ec2e.aws.errors import NO_SUCH_TEMPLATE, ignoring
+from ec2e.aws.session import Reply, Service
 from ec2e.protocol.fleet import Catalog
 from ec2e.protocol.messages import BOOT_MARK, Boot, encode
 from ec2e.protocol.names import BROKER_TAG, Names
@@ -79,3 +80,18 @@ def contents(
             for resource in ("instance", "volume")
         ],
     }
+
+
+def create(ec2: Service, broker: str, name: str, data: Reply) -> None:
+    """It may exist already."""
+    tags = [tag_specification("launch-template", {BROKER_TAG: broker})]
+    with ignoring("InvalidLaunchTemplateName.AlreadyExistsException"):
+        ec2.call(
+            "create_launch_template", LaunchTemplateName=name, LaunchTemplateData=data, TagSpecifications=tags
+        )
+
+
+def delete(ec2: Service, name: str) -> None:
+    """It may be gone already."""
+    with ignoring(*NO_SUCH_TEMPLATE):
+        ec2.call("delete_launch_template", LaunchTemplateName=name)

@@ -1,0 +1,134 @@
+"""Tries all that a route needs of AWS, launching nothing, and goes on after a fault."""
+
+import secrets
+from collections.abc import Callable
+from typing import TypeVar
+
+from ec2e.aws import catalog as catalogs
+from ec2e.aws import fleet, template
+from ec2e.aws.bundle import agent_bundle
+from ec2e.aws.ec2 import Ec2
+from ec2e.aws.errors import AwsFault, ignoring, stated_by
+from ec2e.aws.session import Account, Reply
+from ec2e.protocol.failures import Fault
+from ec2e.protocol.fleet import Catalog, Launch, Pool
+from ec2e.protocol.names import Names
+from ec2e.protocol.work import Resources
+from ec2e.settings import ROUTE_KNOBS, Route, Settings
+
+T = TypeVar("T")
+
+
+class Survey:
+    def __init__(self, account: Account, fleets: Ec2, settings: Settings, route: Route) -> None:
+        self._fleets = fleets
+        self._settings = settings
+        self._route = route
+        self._ec2 = account.service("ec2", stated_by(route))
+        self._ssm = account.service("ssm", stated_by(route))
+        self.faults: list[Fault] = []
+
+    def run(self) -> Catalog | None:
+        """The route's catalog, if its settings are good enough to make one."""
+        ec2, route = self._ec2, self._route
+        subnets = self._try(catalogs.find_subnets, ec2, route.subnets) or []
+        if any(isinstance(f, AwsFault) and f.knob == route.knob("REGION") for f in self.faults):
+            return None
+        self._try(catalogs.check_groups, ec2, route, subnets[0]["VpcId"] if subnets else None)
+        image = self._try(catalogs.find_image, ec2, self._ssm, route)
+        self._try(catalogs.find_types, ec2, route, image and image["Architecture"])
+        catalog = None if self.faults else self._try(self._fleets.catalog, route)
+        self._try(self._fleets.instances, route.region)
+        if subnets:
+            self._try(self._check_ways_out, subnets)
+        if catalog and route.instance_profile:
+            self._try(self._rehearse_launch, catalog)
+        return catalog
+
+    def _try(self, step: Callable[..., T], *arguments: object) -> T | None:
+        try:
+            return step(*arguments)
+        except Fault as error:
+            self.faults.append(error)
+            return None
+
+    def _check_ways_out(self, subnets: list[Reply]) -> None:
+        in_vpc = [{"Name": "vpc-id", "Values": [subnets[0]["VpcId"]]}]
+        tables = self._ec2.all("describe_route_tables", "RouteTables", Filters=in_vpc)
+        endpoints = self._ec2.all("describe_vpc_endpoints", "VpcEndpoints", Filters=in_vpc)
+        cut_off: dict[str, list[str]] = {}
+        for subnet in subnets:
+            table = _table_of(subnet, tables)
+            if not (why := _why_no_internet(subnet, table)):
+                continue
+            missing = [
+                s for s in ("S3", "SQS") if not _has_endpoint(s, self._settings.region, table, endpoints)
+            ]
+            if missing:
+                why = f"no way to {' or '.join(missing)} ({why}, and no VPC endpoint)"
+            elif self._route.image == ROUTE_KNOBS["IMAGE"].default:
+                why = f"no way to Debian's packages, which the stock image installs at boot ({why})"
+            else:
+                continue
+            cut_off.setdefault(why, []).append(subnet["SubnetId"])
+        for why, ids in cut_off.items():
+            self.faults.append(self._ec2.knobs["SUBNETS"].wrong(f"instances in {' '.join(ids)} have {why}"))
+
+    def _rehearse_launch(self, catalog: Catalog) -> None:
+        """With a template of its own: deleting one of the broker's could fail a launch."""
+        broker, ec2 = self._settings.broker_id, self._ec2
+        token = f"check-{secrets.token_hex(8)}"
+        name = Names(broker).prefix + token
+        zone, subnet = next(iter(catalog.subnets.items()))
+        pool = Pool(catalog.types[0].name, zone, self._route.market[0])
+        launch = Launch(self._route.name, (pool,), 1, Resources(), None)
+        contents = template.contents(self._settings, self._route, catalog, 0, agent_bundle().sha256)
+        template.create(ec2, broker, name, contents)
+        try:
+            self._dry_run("create_fleet", **fleet.request(broker, name, catalog, launch, token))
+            # A fleet's dry run stops short of the permissions that its instances need.
+            self._dry_run(
+                "run_instances",
+                LaunchTemplate={"LaunchTemplateName": name},
+                InstanceType=pool.type,
+                SubnetId=subnet,
+                MinCount=1,
+                MaxCount=1,
+            )
+        finally:
+            template.delete(ec2, name)
+
+    def _dry_run(self, operation: str, **params: object) -> None:
+        # Whether this one zone offers this one type says nothing about the route.
+        with ignoring("DryRunOperation", "Unsupported"):
+            self._ec2.call(operation, DryRun=True, **params)
+
+
+def _table_of(subnet: Reply, tables: list[Reply]) -> Reply:
+    by_subnet = {
+        "main" if link.get("Main") else link.get("SubnetId"): table
+        for table in tables
+        for link in table.get("Associations", ())
+    }
+    return by_subnet.get(subnet["SubnetId"]) or by_subnet.get("main", {})
+
+
+def _why_no_internet(subnet: Reply, table: Reply) -> str:
+    for route in table.get("Routes", ()):
+        if route.get("DestinationCidrBlock") == "0.0.0.0/0" and route.get("State") != "blackhole":
+            if route.get("GatewayId", "").startswith("igw-") and not subnet["MapPublicIpOnLaunch"]:
+                return "an internet gateway but no public address"
+            return ""
+    return "no default route"
+
+
+def _has_endpoint(service: str, region: str, table: Reply, endpoints: list[Reply]) -> bool:
+    return any(
+        endpoint["ServiceName"].endswith(f".{region}.{service.lower()}")
+        and endpoint["State"].lower() == "available"
+        and (
+            endpoint.get("PrivateDnsEnabled")
+            or table.get("RouteTableId") in endpoint.get("RouteTableIds", ())
+        )
+        for endpoint in endpoints
+    )

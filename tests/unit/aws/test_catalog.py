@@ -1,0 +1,85 @@
+import json
+
+import pytest
+
+from ec2e.aws.ec2 import Ec2
+from ec2e.protocol.failures import Cause, Fault
+from tests.unit.aws.cloud import configured, refusal
+
+pytestmark = pytest.mark.usefixtures("image")
+
+
+def catalog_of(account, **knobs):
+    settings = configured(**knobs)
+    return Ec2(account, settings).catalog(settings.routes["main"])
+
+
+def price_list(**prices):
+    def product(name, price):
+        terms = {"OnDemand": {"a": {"priceDimensions": {"b": {"pricePerUnit": {"USD": str(price)}}}}}}
+        return json.dumps({"product": {"attributes": {"instanceType": name}}, "terms": terms})
+
+    return {"PriceList": [product(name.replace("_", "."), price) for name, price in prices.items()]}
+
+
+def test_a_route_resolves_to_an_image_zones_and_types_without_bare_metal(account):
+    catalog = catalog_of(account, INSTANCE_TYPES="m7i.* g4dn.xlarge", MARKET="on-demand")
+    types = {kind.name: kind for kind in catalog.types}
+    assert (catalog.image[:4], catalog.arch) == ("ami-", "X86_64")
+    assert len(catalog.subnets) == 6
+    assert not [name for name in types if "metal" in name]
+    assert (types["m7i.large"].cpus, types["m7i.large"].memory_mb) == (2, 8192)
+    gpu = types["g4dn.xlarge"]
+    assert (gpu.gpus, gpu.gpu_name, gpu.gpu_memory_mb, gpu.gpu_capability) == (1, "T4", 16384, 7.5)
+
+
+@pytest.mark.parametrize(
+    ("knob", "value", "words"),
+    [
+        ("IMAGE", "ami-0123456789abcdef0", "InvalidAMIID.NotFound"),
+        ("ROUTE_MAIN_IMAGE", "/no/such/alias", "ParameterNotFound"),
+        ("SUBNETS", "subnet-0bad", "InvalidSubnetID.NotFound"),
+        ("SECURITY_GROUPS", "sg-0bad", "InvalidGroup.NotFound"),
+        ("INSTANCE_TYPES", "m7i.large m7i.lrage", "m7i.lrage matches no type in us-east-1"),
+        ("INSTANCE_TYPES", "m7i.large c7g.*", "c7g.* matches no type of the image's architecture"),
+    ],
+)
+def test_a_mistyped_setting_is_named_with_its_value(account, knob, value, words):
+    with pytest.raises(Fault) as raised:
+        catalog_of(account, **{knob: value})
+    failure = raised.value.failure
+    assert failure.cause is Cause.SETTING
+    assert failure.detail.upper().startswith(f"EC2E_{knob} = {value}: ".upper())
+    assert words in failure.detail
+
+
+def test_a_region_may_lack_some_of_the_default_families(account, cloud):
+    cloud.answer(
+        "DescribeInstanceTypes", cloud.client("ec2").describe_instance_types(InstanceTypes=["m7i.large"])
+    )
+    assert [kind.name for kind in catalog_of(account, INSTANCE_TYPES="").types] == ["m7i.large"]
+
+
+def test_stated_prices_serve_both_markets_and_save_the_calls(account, cloud):
+    catalog = catalog_of(account)
+    assert catalog.types[0].on_demand_price == 0.1
+    assert catalog.types[0].spot_prices == dict.fromkeys(catalog.subnets, 0.1)
+    assert not {"GetProducts", "DescribeSpotPriceHistory"} & set(cloud.operations())
+
+
+def test_other_prices_come_from_aws_and_the_price_list_is_read_once(account, cloud):
+    cloud.answer("GetProducts", price_list(m7i_large=9, m7i_xlarge=0.2))
+    settings = configured(INSTANCE_TYPES="m7i.large m7i.xlarge")
+    ec2 = Ec2(account, settings)
+    catalog = ec2.catalog(settings.routes["main"])
+    assert [kind.on_demand_price for kind in catalog.types] == [0.1, 0.2]
+    assert catalog.types[1].spot_prices
+    assert ec2.catalog(settings.routes["main"]).price_problem == ""
+    assert len(cloud.params("GetProducts")) == 1
+
+
+def test_a_failure_to_get_prices_only_says_so(account, cloud):
+    cloud.answer("GetProducts", refusal("AccessDeniedException"))
+    catalog = catalog_of(account, PRICES="")
+    assert catalog.types[0].on_demand_price is None
+    assert "pricing:GetProducts" in catalog.price_problem
