@@ -5,7 +5,7 @@ set -eu
 if systemctl cat ec2e-agent.service >/dev/null 2>&1; then exit 0; fi
 
 trap 'echo "ec2e: provisioning failed, so powering off" >&2; poweroff' EXIT
-# For a hang. Provisioning cancels this once the image's own backstop is running.
+# In case provisioning hangs.
 systemd-run --unit=ec2e-provision-limit --on-active=@boot_timeout systemctl poweroff
 
 if ! python3 -c 'import boto3' 2>/dev/null; then
@@ -27,4 +27,5 @@ PYTHON
 echo "@sha256  agent.tar.gz" | sha256sum --check
 tar -xzmf agent.tar.gz
 sh ec2e/data/ami/provision.sh --start
+systemctl stop ec2e-provision-limit.timer
 trap - EXIT

@@ -1,0 +1,95 @@
+#!/bin/sh
+# Turns stock Debian 13 or EL9 into an EC2E worker. Run it as root, from inside the ec2e package
+# (ec2e/data/ami/) or from a checkout. It can be run again.
+#
+#   provision.sh            prepare an image: the worker starts at the next boot
+#   provision.sh --start    also start the worker now
+set -eu
+
+APPTAINER_VERSION=1.4.5
+HTCONDOR_RELEASE=https://htcss-downloads.chtc.wisc.edu/repo/25.0/htcondor-release-current.el9.noarch.rpm
+PREFIX=/opt/ec2e
+
+say() { echo "ec2e provision: $*" >&2; }
+die() { say "$@"; exit 1; }
+
+apt_get() {
+    DEBIAN_FRONTEND=noninteractive apt-get -qy -o Acquire::Retries=5 -o DPkg::Lock::Timeout=300 "$@"
+}
+
+# Debian 13 has no Apptainer, but its makers publish a package.
+debian_apptainer() {
+    deb=/var/tmp/apptainer_$APPTAINER_VERSION-trixie+_$(dpkg --print-architecture).deb
+    curl -fsSL --retry 2 --connect-timeout 10 --max-time 120 -o "$deb" \
+        "https://github.com/apptainer/apptainer/releases/download/v$APPTAINER_VERSION/${deb##*/}" &&
+        apt_get install --no-install-recommends "$deb" squashfs-tools &&
+        rm "$deb"
+}
+
+debian_packages() {
+    # An upgrade that restarted the agent would power the instance off under its jobs.
+    systemctl mask apt-daily.timer apt-daily-upgrade.timer
+    apt_get update
+    apt_get install --no-install-recommends ca-certificates condor curl nftables \
+        python3-boto3 python3-msgspec python3-psutil python3-zstandard
+    python3 -m venv --without-pip --system-site-packages "$PREFIX"
+    command -v apptainer >/dev/null || debian_apptainer || no_apptainer
+}
+
+el_packages() {
+    dnf -y install dnf-plugins-core epel-release
+    crb enable
+    rpm -q --quiet htcondor-release || dnf -y install "$HTCONDOR_RELEASE"
+    dnf -y install condor nftables python3.11 python3.11-pip
+    python3.11 -m venv "$PREFIX"
+    "$PREFIX/bin/pip" install --quiet 'boto3>=1.37' 'msgspec>=0.19' 'psutil>=5.9' 'zstandard>=0.22'
+    command -v apptainer >/dev/null || dnf -y install apptainer || no_apptainer
+}
+
+no_apptainer() { say "Apptainer could not be installed, so container jobs will be held"; }
+
+install_agent() {
+    installed=$("$PREFIX/bin/python3" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/ec2e
+    rm -rf "$installed.new"
+    cp -RL "$package" "$installed.new"
+    rm -rf "$installed"
+    mv "$installed.new" "$installed"
+    chmod -R u=rwX,go=rX "$installed"
+    chmod 755 "$installed"/data/hooks/*.py
+    "$PREFIX/bin/python3" -m compileall -q "$installed"
+    "$PREFIX/bin/python3" -P -c 'import ec2e.admin.boot'
+
+    echo "EC2E_HOOKS = $installed/data/hooks" >/etc/condor/config.d/49-ec2e-paths.conf
+    install -m 644 "$installed/data/hooks/50-ec2e-worker.conf" /etc/condor/config.d/
+    install -m 644 "$installed"/data/ami/*.service /etc/systemd/system/
+    # A job must not be able to start anything that outlives it.
+    echo root | tee /etc/cron.allow >/etc/at.allow
+}
+
+case ${1:-} in
+    "" | --start) ;;
+    *) die "usage: provision.sh [--start]" ;;
+esac
+[ "$(id -u)" = 0 ] || die "run this as root"
+umask 022
+here=$(cd "$(dirname "$0")" && pwd)
+package=${here%/data/ami}
+[ -e "$package/shipped.py" ] || package=$here/../src/ec2e
+[ -e "$package/shipped.py" ] || die "$here is neither in the ec2e package nor in a checkout"
+
+# shellcheck source=/dev/null
+case $(. /etc/os-release && echo "$ID-${VERSION_ID:-} ${PLATFORM_ID:-}") in
+    "debian-13 "*) packages=debian_packages ;;
+    *" platform:el9") packages=el_packages ;;
+    *) die "this system is neither Debian 13 nor EL9" ;;
+esac
+
+# The agent runs the startd itself. Masked first, or installing the package would start a master.
+systemctl mask condor.service
+$packages
+install_agent
+systemctl enable ec2e-boot.service
+if [ "${1:-}" = --start ]; then
+    systemctl start ec2e-boot.service
+fi
+say "done"

@@ -1,0 +1,93 @@
+# Bakes a worker image, so that instances skip provisioning at boot:
+#   packer init ami && packer build -var region=us-east-1 ami
+# Then set EC2E_IMAGE to the id that it prints.
+
+packer {
+  required_plugins {
+    amazon = {
+      source  = "github.com/hashicorp/amazon"
+      version = "~> 1.3"
+    }
+  }
+}
+
+variable "region" {
+  type = string
+}
+
+variable "source_ami" {
+  description = "A Debian 13 or EL9 image. The default is Debian's latest."
+  type        = string
+  default     = ""
+}
+
+variable "ssh_username" {
+  description = "The source image's account: admin on Debian, ec2-user or rocky on EL9."
+  type        = string
+  default     = "admin"
+}
+
+variable "arch" {
+  description = "amd64 or arm64."
+  type        = string
+  default     = "amd64"
+}
+
+variable "subnet_id" {
+  description = "A public subnet to build in. The default is one of the default VPC."
+  type        = string
+  default     = ""
+}
+
+data "amazon-parameterstore" "debian" {
+  name   = "/aws/service/debian/release/13/latest/${var.arch}"
+  region = var.region
+}
+
+locals {
+  # This file is in ami/ of a checkout, or in data/ami/ of the installed package.
+  in_checkout = fileexists("${abspath(path.root)}/../src/ec2e/shipped.py")
+  package     = "${abspath(path.root)}/${local.in_checkout ? "../src/ec2e" : "../.."}"
+}
+
+source "amazon-ebs" "worker" {
+  region        = var.region
+  source_ami    = coalesce(var.source_ami, data.amazon-parameterstore.debian.value)
+  instance_type = var.arch == "arm64" ? "t4g.medium" : "t3.medium"
+  subnet_id     = var.subnet_id
+  ami_name      = "ec2e-worker-${var.arch}-${formatdate("YYYYMMDD-hhmmss", timestamp())}"
+  imds_support  = "v2.0"
+
+  ssh_username                              = var.ssh_username
+  ssh_clear_authorized_keys                 = true
+  temporary_key_pair_type                   = "ed25519"
+  temporary_security_group_source_public_ip = true
+}
+
+build {
+  sources = ["source.amazon-ebs.worker"]
+
+  # The package links to hooks/ and ami/, and the file provisioner does not follow links.
+  provisioner "shell-local" {
+    inline = ["tar -czhf ec2e-package.tar.gz --exclude=__pycache__ -C '${local.package}' ."]
+  }
+
+  provisioner "file" {
+    source      = "ec2e-package.tar.gz"
+    destination = "/tmp/ec2e-package.tar.gz"
+    generated   = true
+  }
+
+  provisioner "shell-local" {
+    inline = ["rm ec2e-package.tar.gz"]
+  }
+
+  provisioner "shell" {
+    inline = [
+      "mkdir /tmp/ec2e",
+      "tar -xzf /tmp/ec2e-package.tar.gz -C /tmp/ec2e",
+      "sudo sh /tmp/ec2e/data/ami/provision.sh",
+      "rm -r /tmp/ec2e /tmp/ec2e-package.tar.gz",
+    ]
+  }
+}

@@ -1,0 +1,1 @@
+"""What is done around the daemons: set-up, checks, the emergency stop, and an instance's boot."""

@@ -1,0 +1,50 @@
+"""Run by systemd as an instance boots: readies what the agent relies on, then starts it."""
+
+import os
+import subprocess
+import sys
+
+from ec2e import settings, shipped
+from ec2e.aws.metadata import Metadata
+from ec2e.condor import config
+from ec2e.protocol.failures import Fault
+from ec2e.protocol.messages import BOOT_MARK, BadMessage, Boot, decode_boot
+
+_FIRST_UID = 20000  # clear of system accounts and of people's
+# The last job's transfers do not count as run time, and the agent retries a result for hours.
+_TRANSFER_ALLOWANCE = 12 * 3600
+
+
+def backstop_seconds(boot: Boot) -> int:
+    """From boot, past the end of a job that starts as the lifetime ends and runs as long as it may."""
+    return int(boot.boot_timeout + boot.max_lifetime + boot.max_runtime + _TRANSFER_ALLOWANCE)
+
+
+def commands(user_data: str, account_prefix: str, cpus: int) -> list[list[str]]:
+    """None unless a broker launched the instance, so that an image can be baked or changed in peace."""
+    if BOOT_MARK not in user_data:
+        return []
+    backstop = backstop_seconds(decode_boot(user_data))
+    accounts = [f'u {account_prefix}{n} {_FIRST_UID + n} "EC2E job" /nonexistent' for n in range(1, cpus + 1)]
+    return [
+        ["systemd-run", "--unit=ec2e-backstop", f"--on-boot={backstop}", "systemctl", "poweroff"],
+        ["nft", "--file", str(shipped.AMI / "metadata-firewall.nft")],
+        ["systemd-sysusers", "--inline", *accounts],
+        ["systemctl", "start", "--no-block", "ec2e-agent.service"],
+    ]
+
+
+def main() -> None:
+    try:
+        agent = settings.load_agent(config.read())
+        user_data = Metadata(agent.metadata_url).user_data()
+        for command in commands(user_data, agent.job_account_prefix, os.cpu_count() or 1):
+            subprocess.run(command, check=True)
+    except BadMessage as error:
+        sys.exit(f"ec2e: this image cannot read its broker's user data, so bake a new one: {error}")
+    except (Fault, OSError, subprocess.CalledProcessError) as error:
+        sys.exit(f"ec2e: cannot prepare this instance: {error}")
+
+
+if __name__ == "__main__":
+    main()

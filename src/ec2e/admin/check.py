@@ -1,0 +1,175 @@
+"""Finds every fault in a configuration, and in the AWS account that it names."""
+
+import contextlib
+import io
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+
+from msgspec import Struct
+
+from ec2e import settings as knobs
+from ec2e.admin import credentials
+from ec2e.aws.ec2 import Ec2
+from ec2e.aws.errors import DENIED, UNKNOWN_CREDENTIALS, AwsFault
+from ec2e.aws.identity import identity
+from ec2e.aws.s3 import Bucket
+from ec2e.aws.session import Account
+from ec2e.aws.sqs import Sqs
+from ec2e.aws.survey import Survey
+from ec2e.condor import config as condor_config
+from ec2e.protocol.failures import Cause, Fault, Response
+from ec2e.protocol.fleet import Catalog
+from ec2e.protocol.names import Names
+from ec2e.protocol.ports import NoSuchQueue
+from ec2e.settings import Problem, Route, Settings
+
+_FROM_SETUP = "Use the value that ec2e setup prints."
+# By the end of the knob's name.
+_FIXES = {
+    "REGION": "Name a region that the account has enabled, like us-east-1.",
+    "BUCKET": _FROM_SETUP,
+    "INSTANCE_PROFILE": _FROM_SETUP,
+    "SECURITY_GROUPS": f"{_FROM_SETUP} A route in another region or VPC needs a group of its own.",
+    "IMAGE": "Name an AMI of the route's region, or remove the knob to use stock Debian.",
+    "INSTANCE_TYPES": "List types that the region offers, of the image's architecture.",
+    "SUBNETS": "Name subnets of the route's region with a NAT gateway, or with an internet gateway and "
+    "public addresses. With a baked image, VPC endpoints for S3 and SQS are enough.",
+}
+_FIX_CREDENTIALS = "Give the broker credentials as ec2e setup describes, and run this as root."
+_FIX_PERMISSION = "Run ec2e setup, and give the broker the user or role that has its policy."
+
+
+class Finding(Struct, frozen=True):
+    message: str
+    knob: str = ""
+    file: str = ""  # where the knob is set, with the line
+    fix: str = ""  # empty when the message has it
+    passing: bool = False  # AWS failed, so this may be nobody's mistake
+
+
+class Report(Struct):
+    faults: list[Finding] = []
+    notes: list[str] = []
+    routes: dict[str, str] = {}  # what each route that AWS accepts would launch
+    other_brokers: list[str] = []
+    identity: str = ""  # whose credentials were used
+
+    def add(self, message: str, knob: str = "", fix: str = "", passing: bool = False) -> None:
+        """Routes share knobs, so the same fault is often found twice."""
+        if all(found.message != message for found in self.faults):
+            self.faults.append(Finding(message, knob, knob and condor_config.source_of(knob), fix, passing))
+
+    def add_fault(self, error: Fault) -> None:
+        failure = error.failure
+        knob, code = (error.knob, error.code) if isinstance(error, AwsFault) else ("", "")
+        if code in DENIED:
+            self.add(failure.detail, knob, _FIX_PERMISSION)
+        elif failure.cause is Cause.CREDENTIALS or code in UNKNOWN_CREDENTIALS:
+            self.add(failure.detail, credentials.KNOB, _FIX_CREDENTIALS)
+        elif failure.response is Response.WAIT:
+            self.add(failure.reason, fix="Try again later.", passing=True)
+        elif not (knob.endswith("REGION") and any(found.knob == knob for found in self.faults)):
+            self.add(failure.detail, knob, next((f for end, f in _FIXES.items() if knob.endswith(end)), ""))
+
+    @contextlib.contextmanager
+    def catching(self) -> Iterator[None]:
+        try:
+            yield
+        except Fault as error:
+            self.add_fault(error)
+
+
+def check(config: Mapping[str, str]) -> Report:
+    """Takes on the broker's credentials for this process, if the configuration names them."""
+    report = Report()
+    settings = knobs.load(config)
+    for problem in (*condor_config.problems(config), *settings.problems, *knobs.unknown_knobs(config)):
+        report.add(problem.message, problem.knob)
+    if problem_with_credentials := _sign_as_broker(config, report):
+        report.add(problem_with_credentials.message, problem_with_credentials.knob, _FIX_CREDENTIALS)
+    elif settings.region:
+        with report.catching():
+            _check_account(settings, report)
+    if not report.identity:
+        report.notes.append("The image, the subnets and the permissions are checked once AWS can be asked.")
+    return report
+
+
+def _sign_as_broker(config: Mapping[str, str], report: Report) -> Problem | None:
+    try:
+        stated = credentials.adopt_brokers(config)
+    except ValueError as error:
+        return Problem(credentials.KNOB, f"{credentials.KNOB} cannot be read: {error}")
+    path = os.environ.get("AWS_SHARED_CREDENTIALS_FILE")
+    if not stated:
+        report.notes.append(f"This used your own AWS credentials, since {credentials.KNOB} names none.")
+    elif path and not os.access(path, os.R_OK):
+        return Problem(credentials.KNOB, f"{credentials.KNOB} names {path}, which is missing or not readable")
+    elif path and os.stat(path).st_mode & 0o004:
+        report.add(
+            f"Every user can read the broker's credentials in {path}", credentials.KNOB, f"chmod 600 {path}"
+        )
+    return None
+
+
+def _check_account(settings: Settings, report: Report) -> None:
+    account, names = Account(settings.region), Names(settings.broker_id)
+    report.identity = identity(account).arn
+    probe = f"check-{secrets.token_hex(8)}"
+    if settings.bucket:
+        with report.catching():
+            _try_bucket(Bucket(account, settings.bucket), names.input(probe))
+    queues = Sqs(account)
+    with report.catching():
+        _try_queue(queues, names.inbox_prefix + probe)
+    with report.catching():
+        brokers = (name.split("_") for name in queues.names("ec2e_"))
+        report.other_brokers = [b[1] for b in brokers if b[2:] == ["status"] and b[1] != settings.broker_id]
+    ec2 = Ec2(account, settings)
+    for route in settings.routes.values():
+        if not route.region:
+            continue
+        survey = Survey(account, ec2, settings, route)
+        catalog = survey.run()
+        for error in survey.faults:
+            report.add_fault(error)
+        if catalog:
+            _check_prices(settings, route, catalog, report)
+            sizes = f"{len(catalog.types)} instance types, {len(catalog.subnets)} zones"
+            report.routes[route.name] = f"{route.region}, {catalog.image}, {sizes}"
+
+
+def _try_bucket(bucket: Bucket, key: str) -> None:
+    bucket.exists(key)
+    bucket.put(key, io.BytesIO(b"ec2e check"))
+    try:
+        bucket.get(key, io.BytesIO())
+    finally:
+        bucket.delete([key])
+
+
+def _try_queue(queues: Sqs, name: str) -> None:
+    """An inbox of its own: reading the status queue would hide reports from the broker."""
+    queues.create(name)
+    try:
+        with contextlib.suppress(NoSuchQueue):  # the broker may sweep it away first
+            queues.send(name, ["ec2e check"])
+    finally:
+        queues.delete(name)
+
+
+def _check_prices(settings: Settings, route: Route, catalog: Catalog, report: Report) -> None:
+    if not catalog.price_problem:
+        return
+    limited = any(
+        dollars is not None
+        for limits in (settings.limits, route.limits)
+        for dollars in (limits.max_hourly_cost, limits.monthly_budget, limits.owner_monthly_budget)
+    )
+    if limited:
+        knob = route.knob("PRICES")
+        message = f"Route {route.name} has a money limit, so it launches nothing without a price: "
+        report.add(message + catalog.price_problem, knob, f"State prices, like {knob} = m7i.large=0.10")
+    else:
+        report.notes.append(f"Route {route.name} cannot estimate costs: {catalog.price_problem}")

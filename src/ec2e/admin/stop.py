@@ -1,0 +1,34 @@
+"""The emergency stop. It asks AWS alone, so it works with the broker and the schedd dead."""
+
+from ec2e.aws.ec2 import Ec2
+from ec2e.aws.session import Account
+from ec2e.protocol.failures import Fault, fault
+from ec2e.settings import Settings
+
+
+def regions_of(settings: Settings) -> list[str]:
+    """The broker's own comes first. It may be unset."""
+    return list(dict.fromkeys([settings.region, *(r.region for r in settings.routes.values() if r.region)]))
+
+
+def terminate_everything(settings: Settings) -> list[str]:
+    """Terminates this broker's instances, and returns their ids.
+
+    A region that fails raises Fault, once the others have been dealt with.
+    """
+    ec2 = Ec2(Account(settings.region), settings)
+    terminated: list[str] = []
+    failures = []
+    for region in regions_of(settings):
+        try:
+            ids = [instance.id for instance in ec2.instances(region) if instance.alive or instance.stopped]
+            ec2.terminate(region, ids)
+            terminated += ids
+        except Fault as error:
+            failures.append(error.failure)
+    if failures:
+        details = "; ".join(failure.detail for failure in failures)
+        raise fault(
+            failures[0].cause, f"{details}. Terminated {len(terminated)} instances; others may remain"
+        )
+    return terminated

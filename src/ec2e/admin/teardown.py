@@ -1,0 +1,45 @@
+"""Removes all that one broker has in an AWS account."""
+
+from ec2e.admin.stop import regions_of
+from ec2e.aws.ec2 import Ec2
+from ec2e.aws.errors import ignoring
+from ec2e.aws.s3 import Bucket
+from ec2e.aws.session import Account
+from ec2e.aws.sqs import Sqs
+from ec2e.aws.stack import Stack
+from ec2e.protocol.names import Names
+from ec2e.settings import Settings
+
+
+class Teardown:
+    """Making one only looks. A bucket that the stack did not make is never touched."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._account = Account(settings.region)
+        self._names = Names(settings.broker_id)
+        self._regions = regions_of(settings)
+        self._ec2 = Ec2(self._account, settings)
+        self._sqs = Sqs(self._account)
+        self.stack = Stack(self._account, settings.broker_id)
+        self.deployed = self.stack.find()
+        self.bucket = self.stack.resources(self.deployed).get("Bucket") if self.deployed else None
+        self.queues = self._sqs.names(self._names.prefix)
+
+    def instances(self) -> list[str]:
+        return [i.id for region in self._regions for i in self._ec2.instances(region) if i.alive or i.stopped]
+
+    def job_files(self) -> list[str]:
+        """Inputs on their way out, results on their way back, and checkpoints."""
+        if self.bucket:
+            with ignoring("NoSuchBucket"):
+                return Bucket(self._account, self.bucket).keys(self._names.jobs)
+        return []
+
+    def remove(self) -> None:
+        for region in self._regions:
+            self._ec2.delete_templates(region)
+        if self.deployed:
+            self.stack.delete(self.deployed)
+        # Last, since the stack held the broker's permission to make more.
+        for queue in self._sqs.names(self._names.prefix):
+            self._sqs.delete(queue)

@@ -1,0 +1,106 @@
+"""Runs one real job through EC2E, as a user would."""
+
+import json
+import os
+import pwd
+import secrets
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+_POLL_SECONDS = 1
+_REMOVED, _COMPLETED, _HELD = 3, 4, 5
+_ATTRIBUTES = "JobStatus,HoldReason,EC2Route,EC2WaitReason,EC2InstanceId"
+_SUBMIT = """\
+executable = /bin/cat
+transfer_executable = false
+should_transfer_files = YES
+input = sent
+output = returned
+log = log
+request_memory = 64
+request_disk = 1MB
+requirements = TARGET.IsEC2 is true
++WantAWS = True
+queue
+"""
+
+
+class TrialFailed(Exception):
+    pass
+
+
+def run_trial(user: str | None, timeout: float, tell: Callable[[str], None]) -> str:
+    """Says where the job ran. Root may not submit jobs, so it submits as `user`."""
+    owner = _owner(user) if os.geteuid() == 0 else None
+    token = secrets.token_hex(16)
+    with tempfile.TemporaryDirectory(prefix="ec2e-check-") as directory:
+        Path(directory, "sent").write_text(token)
+        Path(directory, "sent").chmod(0o644)
+        if owner:
+            os.chown(directory, owner.pw_uid, owner.pw_gid)
+        shell = _Shell(directory, owner)
+        job = shell.run("condor_submit", "-terse", "-", stdin=_SUBMIT).split()[0]
+        try:
+            _follow(shell, job, timeout, tell)
+        except BaseException:
+            shell.run("condor_rm", job, check=False)
+            raise
+        if shell.run("cat", "returned", check=False) != token:
+            raise TrialFailed(f"job {job} ended, but its output did not come back")
+        instance = shell.ad("condor_history", job, "-limit", "1").get("EC2InstanceId", "an instance")
+    return f"Job {job} ran on {instance}, and its output came back."
+
+
+def _owner(user: str | None) -> pwd.struct_passwd:
+    if user in (None, "root"):
+        raise TrialFailed("HTCondor takes no jobs from root: name an account with --user")
+    try:
+        return pwd.getpwnam(str(user))
+    except KeyError:
+        raise TrialFailed(f"--user {user}: there is no such account") from None
+
+
+class _Shell:
+    def __init__(self, directory: str, owner: pwd.struct_passwd | None) -> None:
+        self._options: dict[str, Any] = {"cwd": directory, "capture_output": True, "text": True}
+        self._options["env"] = {
+            name: value for name, value in os.environ.items() if not name.startswith("AWS_")
+        }
+        if owner:
+            self._options |= {"user": owner.pw_uid, "group": owner.pw_gid, "extra_groups": []}
+            self._options["env"]["HOME"] = owner.pw_dir
+
+    def run(self, *command: str, stdin: str = "", check: bool = True) -> str:
+        done = subprocess.run(command, input=stdin, **self._options)
+        if check and done.returncode:
+            raise TrialFailed(f"{command[0]} failed: {' '.join(done.stderr.split())}")
+        return str(done.stdout)
+
+    def ad(self, *command: str) -> dict[str, Any]:
+        ads = json.loads(self.run(*command, "-json", "-attributes", _ATTRIBUTES).strip() or "[]")
+        return ads[0] if ads else {}
+
+
+def _follow(shell: _Shell, job: str, timeout: float, tell: Callable[[str], None]) -> None:
+    deadline, told = time.monotonic() + timeout, ""
+    while (ad := shell.ad("condor_q", job)) and ad["JobStatus"] not in (_REMOVED, _COMPLETED):
+        if ad["JobStatus"] == _HELD:
+            raise TrialFailed(f"job {job} was held: {ad.get('HoldReason')}")
+        if (state := _state(ad)) != told:
+            tell(f"Job {job}: {state}")
+            told = state
+        if time.monotonic() > deadline:
+            raise TrialFailed(f"job {job} did not finish in {timeout:.0f} s: {state}")
+        time.sleep(_POLL_SECONDS)
+
+
+def _state(ad: dict[str, Any]) -> str:
+    if ad["JobStatus"] != 1:
+        return f"running on {ad.get('EC2InstanceId')}"
+    if not ad.get("EC2Route"):
+        return "waiting for the Job Router to route it"
+    return ad.get("EC2WaitReason") or "waiting for the broker"

@@ -1,0 +1,73 @@
+"""ec2e check."""
+
+import sys
+
+import click
+import msgspec
+
+from ec2e import settings as knobs
+from ec2e.admin.check import Finding, Report, check
+from ec2e.admin.trial import TrialFailed, run_trial
+from ec2e.cli.display import echo_json, json_option
+from ec2e.cli.prose import say
+from ec2e.condor import config as condor_config
+from ec2e.protocol.failures import Fault
+
+_FAULTS, _AWS_FAILED = 1, 3
+_TRIAL_SECONDS = 300  # beyond the time allowed for a boot
+
+
+@click.command("check")
+@click.option("--run-job", is_flag=True, help="Then run one small job on EC2, which costs a few cents.")
+@click.option("--user", metavar="NAME", envvar="SUDO_USER", help="Who submits that job, when you are root.")
+@json_option
+def check_command(run_job: bool, user: str | None, as_json: bool) -> None:
+    """Find every fault in the configuration, and try what the broker needs of AWS with its credentials.
+
+    It launches nothing without --run-job. The exit status is 0 if all is well, 1 if there are faults, and 3
+    if AWS failed, so that the check could not be finished.
+    """
+    try:
+        config = condor_config.read()
+    except Fault as error:
+        report = Report([Finding(error.failure.detail)])
+    else:
+        report = check(config)
+        if run_job and not report.faults:
+            _run_job(knobs.load(config), user, report)
+    if as_json:
+        echo_json({"ok": not report.faults, **msgspec.to_builtins(report)})
+    else:
+        _show(report)
+    if report.faults:
+        sys.exit(_AWS_FAILED if all(fault.passing for fault in report.faults) else _FAULTS)
+
+
+def _run_job(settings: knobs.Settings, user: str | None, report: Report) -> None:
+    timeout = _TRIAL_SECONDS + max((route.boot_timeout for route in settings.routes.values()), default=0)
+    try:
+        report.notes.append(run_trial(user, timeout, lambda news: say(news, err=True)))
+    except TrialFailed as error:
+        report.add(f"The trial job failed: {error}")
+
+
+def _show(report: Report) -> None:
+    lines = [("Credentials", report.identity)] if report.identity else []
+    lines += [("Route", f"{name}: {summary}") for name, summary in report.routes.items()]
+    if report.other_brokers:
+        others = ", ".join(report.other_brokers)
+        lines.append(
+            ("Note", f"Other brokers use this account and region, with limits of their own: {others}")
+        )
+    lines += [("Note", note) for note in report.notes]
+    for label, text in lines:
+        say(text, f"{label:<13}")
+    for number, fault in enumerate(report.faults, 1):
+        click.echo()
+        say(fault.message, f"{number:>2}. ")
+        if fault.knob:
+            say(f"{fault.knob}, {'in ' + fault.file if fault.file else 'set in no file'}", "    Knob: ")
+        if fault.fix:
+            say(fault.fix, "    Fix:  ")
+    count = len(report.faults)
+    click.echo(f"\n{count or 'No'} fault{'s' * (count != 1)} found.")

@@ -1,0 +1,1 @@
+from tests.unit.aws.cloud import account, cloud, image  # noqa: F401

@@ -1,0 +1,109 @@
+import json
+
+import pytest
+
+from ec2e.admin.credentials import KNOB, broker_environment
+from ec2e.aws.sqs import Sqs
+from tests.unit.admin.commands import ec2e, prose
+from tests.unit.aws.cloud import refusal
+
+
+@pytest.fixture(autouse=True)
+def network(cloud, image):
+    """moto's default VPC lacks the internet gateway that AWS's has."""
+    ec2 = cloud.client("ec2")
+    (table,) = ec2.describe_route_tables()["RouteTables"]
+    gateway = ec2.create_internet_gateway()["InternetGateway"]["InternetGatewayId"]
+    ec2.create_route(RouteTableId=table["RouteTableId"], DestinationCidrBlock="0.0.0.0/0", GatewayId=gateway)
+
+
+def faults(**knobs):
+    return {fault["knob"]: fault for fault in json.loads(ec2e("check", "--json", **knobs).stdout)["faults"]}
+
+
+def test_a_good_configuration_passes_names_other_brokers_and_leaves_nothing(cloud, account):
+    queues = Sqs(account)
+    existing = ["ec2e_lab_i-1", "ec2e_lab_status", "ec2e_site_status"]
+    for name in existing:
+        queues.create(name)
+    result = ec2e("check")
+    assert result.exit_code == 0, result.output
+    assert "limits of their own: lab Note" in prose(result)
+    assert queues.names("") == existing
+    assert "Contents" not in cloud.client("s3").list_objects_v2(Bucket="site-bucket")
+    assert not cloud.client("ec2").describe_instances()["Reservations"]
+    assert not cloud.client("ec2").describe_launch_templates()["LaunchTemplates"]
+
+
+def test_every_fault_comes_at_once_with_its_file_and_fix():
+    wrong = {
+        "BUCKET": "typo",
+        "IMAGE": "ami-0bad",
+        "SUBNETS": "subnet-0bad",
+        "SECURITY_GROUPS": "sg-0bad",
+        "INSTANCE_TYPES": "m7i.lrage",
+        "MAX_JOBS": "many",
+        "MAX_INSTANCE": "3",
+    }
+    found = faults(**wrong)
+    assert set(found) == {f"EC2E_{knob}" for knob in wrong}
+    assert {fault["file"] for fault in found.values()} == {"site.conf, line 3"}
+    assert all(found[f"EC2E_{knob}"]["fix"] for knob in list(wrong)[:5])
+    result = ec2e("check", **wrong)
+    assert result.exit_code == 1
+    assert max(map(len, result.output.splitlines())) <= 80
+
+
+def test_a_private_subnet_needs_both_endpoints(cloud):
+    ec2 = cloud.client("ec2")
+    vpc = ec2.create_vpc(CidrBlock="10.0.0.0/16")["Vpc"]["VpcId"]
+    subnet = ec2.create_subnet(VpcId=vpc, CidrBlock="10.0.0.0/24")["Subnet"]["SubnetId"]
+    (table,) = ec2.describe_route_tables(Filters=[{"Name": "vpc-id", "Values": [vpc]}])["RouteTables"]
+    assert "no way to S3 or SQS" in faults(SUBNETS=subnet)["EC2E_SUBNETS"]["message"]
+    ec2.create_vpc_endpoint(
+        VpcId=vpc, ServiceName="com.amazonaws.us-east-1.s3", RouteTableIds=[table["RouteTableId"]]
+    )
+    assert "no way to SQS" in faults(SUBNETS=subnet)["EC2E_SUBNETS"]["message"]
+    ec2.create_vpc_endpoint(
+        VpcId=vpc,
+        ServiceName="com.amazonaws.us-east-1.sqs",
+        VpcEndpointType="Interface",
+        PrivateDnsEnabled=True,
+    )
+    assert faults(SUBNETS=subnet) == {}
+    assert "Debian's packages" in faults(SUBNETS=subnet, IMAGE="")["EC2E_SUBNETS"]["message"]
+
+
+def test_each_missing_permission_is_named(cloud):
+    cloud.answer("CreateQueue", refusal("AccessDenied"))
+    cloud.answer("RunInstances", refusal("UnauthorizedOperation"))
+    said = prose(ec2e("check"))
+    assert "sqs:CreateQueue" in said
+    assert "ec2:RunInstances" in said
+    assert "2 faults found" in said
+
+
+def test_an_outage_has_an_exit_status_of_its_own(cloud):
+    cloud.answer("GetCallerIdentity", refusal("ServiceUnavailable", status=503))
+    assert ec2e("check").exit_code == 3
+
+
+def test_missing_prices_are_a_fault_only_under_a_money_limit():
+    assert set(faults(PRICES="")) == {"EC2E_PRICES"}
+    assert faults(PRICES="", MAX_HOURLY_COST="none", MONTHLY_BUDGET="none") == {}
+
+
+def test_the_brokers_credentials_file_must_exist_and_be_private(tmp_path):
+    path = tmp_path / "keys"
+    environment = f'"AWS_SHARED_CREDENTIALS_FILE={path}"'
+    assert "missing or not readable" in faults(BROKER_ENVIRONMENT=environment)[KNOB]["message"]
+    path.write_text("[default]\naws_access_key_id=a\naws_secret_access_key=b\n")
+    path.chmod(0o644)
+    assert faults(BROKER_ENVIRONMENT=environment)[KNOB]["fix"] == f"chmod 600 {path}"
+    path.chmod(0o600)
+    assert faults(BROKER_ENVIRONMENT=environment) == {}
+
+
+@pytest.mark.parametrize("text", ["\"TZ=UTC AWS_PROFILE='a b'\"", "TZ=UTC; AWS_PROFILE=a b"])
+def test_the_brokers_environment_is_read_in_both_of_htcondors_syntaxes(text):
+    assert broker_environment({KNOB: text}) == {"AWS_PROFILE": "a b"}

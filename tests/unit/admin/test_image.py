@@ -1,0 +1,57 @@
+import configparser
+import subprocess
+from pathlib import Path
+
+import pytest
+from cfnlint.decode import cfn_yaml
+
+from ec2e import shipped
+from ec2e.admin import boot
+from ec2e.aws.sqs import ATTRIBUTES
+from ec2e.aws.template import user_data
+from ec2e.protocol.names import Names
+from tests.unit.aws.cloud import configured
+
+
+def test_an_instance_that_no_broker_launched_is_left_alone():
+    assert boot.commands("#cloud-config\n", "ec2e-job", 2) == []
+
+
+def test_the_agent_starts_last_behind_the_backstop_the_firewall_and_an_account_for_each_cpu():
+    settings = configured(MAX_LIFETIME="1000000", MAX_RUNTIME="2000000")
+    backstop, firewall, accounts, agent = boot.commands(
+        user_data(settings, settings.routes["main"], "0"), "job", 3
+    )
+    assert 3_000_900 < int(backstop[2].removeprefix("--on-boot=")) < 3_100_000
+    assert Path(firewall[-1]).is_file()
+    assert [line.split()[1] for line in accounts[2:]] == ["job1", "job2", "job3"]
+    assert (shipped.AMI / agent[-1]).is_file()
+
+
+def test_the_agents_end_powers_off_but_it_never_starts_by_itself():
+    unit = configparser.ConfigParser()
+    unit.read(shipped.AMI / "ec2e-agent.service")
+    assert unit["Unit"]["SuccessAction"] == unit["Unit"]["FailureAction"] == "poweroff"
+    assert "Install" not in unit
+
+
+@pytest.mark.parametrize("script", ["provision.sh", "user-data.sh"])
+def test_the_scripts_parse(script):
+    assert subprocess.run(["sh", "-n", shipped.AMI / script]).returncode == 0
+
+
+def test_the_template_passes_cfn_lint():
+    linted = subprocess.run(["cfn-lint", shipped.AMI / "stack.yaml"], capture_output=True, text=True)
+    assert (linted.returncode, linted.stdout) == (0, "")
+
+
+def test_the_template_agrees_with_the_code_and_never_expires_the_ledger():
+    resources = cfn_yaml.load(str(shipped.AMI / "stack.yaml"))["Resources"]
+    names, queue = Names("${BrokerId}"), resources["StatusQueue"]["Properties"]
+    rules = resources["Bucket"]["Properties"]["LifecycleConfiguration"]["Rules"]
+    assert queue.pop("QueueName") == {"Fn::Sub": names.status_queue}
+    assert {name: str(value).lower() for name, value in queue.items()} == ATTRIBUTES
+    assert [rule["Prefix"]["Fn::Sub"] for rule in rules if "ExpirationInDays" in rule] == [
+        names.jobs,
+        names.logs(""),
+    ]
