@@ -73,11 +73,13 @@ class Job:
         return int(128 + self.get("ExitSignal") if self.get("ExitBySignal") else self.get("ExitCode", 0))
 
     def describe(self) -> str:
+        instance = self.get("EC2InstanceId")
+        where = f"on {instance} ({self.get('EC2InstanceType')})" if instance else "on the submit host"
         match self.status:
             case Status.COMPLETED if self.get("ExitBySignal"):
-                return f"was killed by signal {self.get('ExitSignal')}"
+                return f"was killed by signal {self.get('ExitSignal')} {where}"
             case Status.COMPLETED:
-                return f"completed with exit code {self.exit_status}"
+                return f"completed with exit code {self.exit_status} {where}"
             case Status.HELD:
                 codes = f"code {self.get('HoldReasonCode')}, subcode {self.get('HoldReasonSubCode', 0)}"
                 return f"is held ({codes}): {self.get('HoldReason')}"
@@ -87,10 +89,8 @@ class Job:
                 return f"is waiting: {reason}"
             case Status.IDLE:
                 return f"took the route {route}" if (route := self.get("EC2Route")) else "is in the queue"
-            case _ if instance := self.get("EC2InstanceId"):
-                return f"is {self.status.name.lower()} on {instance} ({self.get('EC2InstanceType')})"
             case _:
-                return f"is {self.status.name.lower()} on the submit host"
+                return f"is {self.status.name.lower()} {where}"
 
     def figures(self) -> str:
         shown = {name: self.get(name) for name in ("EC2RunAttempts", "EC2JobSuccessful", "EC2Cost")}

@@ -45,7 +45,7 @@ def ec2(region: str) -> Any:
     group = backend.create_security_group("ec2e-emulator", "No inbound rule", backend.default_vpc.id)
     groups = backend.groups[group.vpc_id]
     groups[records.SECURITY_GROUP] = groups.pop(group.id)
-    group.id = records.SECURITY_GROUP
+    group.id = group.group_id = records.SECURITY_GROUP
     for architecture, image in records.DEBIAN_IMAGES.items():
         _add_image(backend, image, f"debian-13-{architecture}", architecture, _DEBIAN_OWNER)
         _add_alias(region, f"/aws/service/debian/release/13/latest/{architecture}", image)

@@ -44,7 +44,7 @@ class S3:
         """None leaves the answer to moto, which reads a whole object to serve each range of it."""
         found = self.backend.get_object(bucket, key)
         span = _RANGE.fullmatch(headers.get("range", "bytes=0-"))
-        if not (found and span) or found.metadata or headers.get("if-match", found.etag) != found.etag:
+        if not (found and span) or headers.get("if-match", found.etag) != found.etag:
             return None
         start, end = int(span[1]), min(found.size, int(span[2]) + 1 if span[2] else found.size)
         if start >= end:
@@ -52,7 +52,7 @@ class S3:
         with found.lock:
             found._value_buffer.seek(start)
             body = found._value_buffer.read(end - start)
-        about = {"etag": found.etag, "last-modified": found.last_modified_RFC1123}
+        about = {**found.metadata, "etag": found.etag, "last-modified": found.last_modified_RFC1123}
         if "range" not in headers:
             return Reply(200, body, about)
         return Reply(206, body, {**about, "content-range": f"bytes {start}-{end - 1}/{found.size}"})

@@ -1,0 +1,126 @@
+"""`ec2e try`, as a user runs it. The runs start together, which also shows that they can share a machine."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.pool.rig import has_ended, wait_for
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+TRY = [sys.executable, "-m", "ec2e.cli", "try"]
+MIXED = """
+executable = /bin/sh
+transfer_executable = false
+arguments = "-c 'exit $(code)'"
++WantAWS = $(wants)
+queue code, wants from (
+  0 True
+  7 True
+  0 False
+)
+executable = /no/such/program
++WantAWS = True
+queue
+"""
+
+
+def start(directory, *arguments, files=None, **options):
+    for name, text in (files or {}).items():
+        (directory / name).write_text(text)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([*TRY, *arguments], cwd=directory, **pipes, **options)
+
+
+def finish(process):
+    try:
+        out, err = process.communicate(timeout=180)
+    finally:
+        process.kill()
+    return process.returncode, out, err
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    hello, mixed, dag = map(tmp_path_factory.mktemp, ("hello", "mixed", "dag"))
+    (hello / "examples").mkdir()
+    for name in ("hello.sub", "hello.sh"):
+        shutil.copy(EXAMPLES / name, hello / "examples")
+    node = "executable = /bin/true\n+WantAWS = True\nqueue\n"
+    chain = "JOB a node.sub\nJOB b node.sub\nPARENT a CHILD b\n"
+    started = {
+        "hello": start(hello, "examples/hello.sub"),
+        "mixed": start(mixed, "job.sub", files={"job.sub": MIXED}),
+        "dag": start(dag, "two.dag", files={"two.dag": chain, "node.sub": node}),
+    }
+    return {"directory": hello / "examples", **{name: finish(run) for name, run in started.items()}}
+
+
+def test_the_example_runs_and_its_files_belong_to_the_caller(runs):
+    status, out, err = runs["hello"]
+    assert status == 0, out + err
+    for step in (
+        "launched",
+        "exit code 0",
+        "EC2RunAttempts = 1, EC2JobSuccessful = true",
+        "powered itself off",
+    ):
+        assert step in out
+    assert out.endswith("Left in the cloud: nothing.\n")
+    for name in ("hello.out", "hello.err", "hello.txt"):
+        found = (runs["directory"] / name).stat()
+        assert (found.st_uid, found.st_size > 0) == (os.geteuid(), True)
+
+
+def test_several_jobs_with_no_log_each_get_their_ending(runs):
+    status, out, err = runs["mixed"]
+    summary = out.partition("\n\n")[2]
+    assert status == 7, out + err
+    for ending in ("exit code 7", "lacks +WantAWS", "is held (code 6, subcode 2)", "1 of 4 jobs"):
+        assert ending in summary
+
+
+def test_a_dag_ends_with_dagmans_status(runs):
+    status, out, err = runs["dag"]
+    assert status == 0, out + err
+    assert "(b) completed with exit code 0 on i-" in out
+
+
+def test_a_command_gets_the_emulator_and_not_the_callers_account(tmp_path):
+    script = 'condor_q >/dev/null && echo "$AWS_PROFILE$AWS_SECRET_ACCESS_KEY $(condor_config_val X)"; exit 3'
+    environment = {**os.environ, "AWS_PROFILE": "real", "AWS_SECRET_ACCESS_KEY": "real"}
+    run = start(tmp_path, "--config", "c", "--", "sh", "-c", script, files={"c": "X = mine"}, env=environment)
+    assert finish(run)[:2] == (3, "emulated-secret mine\n")
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_nothing_outlives_it(tmp_path, ending):
+    script = "setsid sleep 600 >/dev/null 2>&1 & condor_config_val LOCAL_DIR; wait"
+    run = start(tmp_path, "--", "sh", "-c", script)
+    directory = Path(run.stdout.readline().strip()).parent
+    processes = psutil.Process(run.pid).children(recursive=True)
+    assert "condor_schedd" in [process.name() for process in processes if process.is_running()]
+    run.send_signal(ending)
+    finish(run)
+    wait_for(lambda: all(has_ended(process.pid) for process in processes), "the processes to end")
+    assert not directory.exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ([], "Give a submit file"),
+        (["--fault", "outtage", "bad"], "did you mean outage"),
+        (["--in-image", "/no/such", "bad"], "does not exist"),
+        (["--config", "bad", "bad"], "Line 1"),
+        (["bad"], "condor_submit failed"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, arguments, complaint):
+    status, _, err = finish(start(tmp_path, *arguments, files={"bad": "this is not valid\n"}))
+    assert status and complaint in err and "Traceback" not in err
