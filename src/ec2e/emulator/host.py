@@ -4,8 +4,8 @@ HTCondor takes no jobs from root. So for root the host is a mount namespace in w
 and in which root's working directory appears to be the first user's own. The machine's files do not change.
 """
 
+import functools
 import os
-import shutil
 import stat
 import subprocess
 import sys
@@ -21,7 +21,7 @@ from ec2e.emulator.accounts import Account
 from ec2e.emulator.keeper import Kept
 
 _NO_ID = 2**32 - 1
-_JANITOR = 'echo; read _; chmod -R u+rwX "$0"; rm -rf --one-file-system "$0"'
+_JANITOR = 'read _; chmod -R u+rwX "$0"; rm -rf "$0"'
 
 
 def code_directories() -> list[Path]:
@@ -61,18 +61,14 @@ class Host:
         # Not TMPDIR: a unix socket's path has about 100 bytes.
         self.directory = Path(tempfile.mkdtemp(prefix="ec2e-", dir="/tmp")).resolve()
         self.directory.chmod(0o755 if accounts.is_root() else 0o700)
-        # The janitor is what holds the namespace. It cleans up once we and every keeper have closed its pipe.
-        unshare = ["unshare", "--mount"] if accounts.is_root() else []
+        # Both helpers wait until we and every keeper have closed this pipe. The janitor stays outside the
+        # namespace, where it could otherwise delete through a mount of the user's own files.
         theirs, self._in_use = os.pipe()
-        self._janitor = subprocess.Popen(
-            [*unshare, "sh", "-c", _JANITOR, self.directory],
-            stdin=theirs,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            cwd="/",
-            start_new_session=True,
-            text=True,
-        )
+        start = functools.partial(subprocess.Popen, stdin=theirs, cwd="/", start_new_session=True, text=True)
+        self._janitor = start(["sh", "-c", _JANITOR, self.directory])
+        unshare = ["unshare", "--mount"] if accounts.is_root() else []
+        holder = [*unshare, "sh", "-c", "echo; read _"]
+        self._holder = start(holder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         os.close(theirs)
         try:
             self._set_up()
@@ -85,16 +81,15 @@ class Host:
         for kept in reversed(self._kept):
             kept.stop()
         os.close(self._in_use)
-        self._janitor.communicate()
-        if self._janitor.returncode:
-            shutil.rmtree(self.directory, ignore_errors=True)
+        self._holder.communicate()
+        self._janitor.wait()
 
     def enter(self, user: Account | None = None, cwd: Path | str = "/") -> list[str]:
         """The words before a command that run it on this host: as `user`, or else as the caller."""
         words = ["env", f"--chdir={cwd}", "--"]
         if not accounts.is_root():
             return words
-        words = ["nsenter", f"--target={self._janitor.pid}", "--mount", "--", *words]
+        words = ["nsenter", f"--target={self._holder.pid}", "--mount", "--", *words]
         if user:
             words += [f"HOME={user.home}", f"USER={user.name}", f"LOGNAME={user.name}"]
             words += ["setpriv", f"--reuid={user.uid}", f"--regid={user.gid}", "--init-groups", "--"]
@@ -114,8 +109,8 @@ class Host:
         return path
 
     def _set_up(self) -> None:
-        assert self._janitor.stdout
-        if refusal := self._janitor.stdout.readline().strip():
+        assert self._holder.stdout
+        if refusal := self._holder.stdout.readline().strip():
             raise EmulatorError(
                 f"as root the emulator needs a mount namespace ({refusal}). Run it as an ordinary user"
             )
