@@ -36,8 +36,7 @@ try:
         flags = posix.O_RDONLY if step == "input" else posix.O_WRONLY | posix.O_CREAT | posix.O_APPEND
         posix.dup2(posix.open(path, flags, 0o666), number)
     step = "exec"
-    # Python ignores these, and a job would inherit that.
-    _signal.signal(_signal.SIGPIPE, _signal.SIG_DFL)
+    # Python ignores this, and a job would inherit that. It ignores SIGPIPE too, but so does a starter.
     _signal.signal(_signal.SIGXFSZ, _signal.SIG_DFL)
     posix.execve(argv[0], argv, environment)
 except OSError as error:

@@ -86,7 +86,7 @@ def test_the_job_is_the_starters_child_and_has_its_environment(worker):
     parent, ignored, environ = (scratch / "out").read_text().split("\n", 2)
     found = dict(entry.split("=", 1) for entry in environ.split("\0") if entry)
     assert parent == "condor_starter"
-    assert not int(ignored.split()[1], 16) & (1 << signal.SIGPIPE - 1 | 1 << signal.SIGXFSZ - 1)
+    assert not int(ignored.split()[1], 16) & (1 << signal.SIGXFSZ - 1)
     assert found["_CONDOR_SCRATCH_DIR"] == found["_CONDOR_JOB_IWD"] == str(scratch)
     assert (found["BATCH_SYSTEM"], found["OMP_NUM_THREADS"], found["TEXT"]) == ("HTCondor", "2", "a\n'b' ü")
     assert not {"LC_CTYPE", "EC2E_AGENT_SOCKET", "CONDOR_CONFIG"} & found.keys()

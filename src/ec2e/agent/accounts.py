@@ -4,6 +4,7 @@ import os
 import pwd
 import subprocess
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from ec2e.protocol.failures import Cause, fault
@@ -21,8 +22,11 @@ class Account(NamedTuple):
         """Whatever it owns belongs to one job. Without root, jobs share the agent's own account."""
         return self.uid != os.getuid()
 
-    def make_directory(self, path: str) -> None:
+    def make_directory(self, path: str, files: Mapping[str, bytes] = {}) -> None:
+        """`files` are written while the directory is still the agent's alone."""
         os.mkdir(path, 0o700)
+        for name, data in files.items():
+            Path(path, name).write_bytes(data)
         if self.dedicated:
             os.chown(path, self.uid, self.gid)
 

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 PULL_TIMEOUT = 3600.0
 TEST_TIMEOUT = 600.0
 _REMOTE = re.compile(r"[a-z0-9]+://")
+_LOOPBACK = re.compile(r"\w+://(localhost|127\.0\.0\.1)[:/]")
 _OPENCL = "/etc/OpenCL/vendors"
 
 
@@ -114,9 +115,9 @@ class Containers:
         with tempfile.TemporaryDirectory(dir=self._images) as work:
             os.chown(work, puller.uid, -1)
             pulled = Path(work, "image.sif")
-            self._call(
-                puller, url, ["-q", "pull", str(pulled), url], _outside(work) | {"HOME": work}, PULL_TIMEOUT
-            )
+            # As with Docker, a registry on the machine itself needs no certificate.
+            arguments = ["-q", "pull", *(["--no-https"] if _LOOPBACK.match(url) else []), str(pulled), url]
+            self._call(puller, url, arguments, _outside(work) | {"HOME": work}, PULL_TIMEOUT)
             os.chown(pulled, os.getuid(), -1, follow_symlinks=False)
             pulled.rename(image)
         image.chmod(0o444)

@@ -41,10 +41,8 @@ class Job:
 
     def prepare(self, progress: Progress) -> Terms:
         work, seat = self._work, self._seat
-        self._account.make_directory(seat.scratch)
+        self._account.make_directory(seat.scratch, process.ad_files(work, seat))
         self._usage = Usage(input_bytes=self._sandbox.unpack(self._account.name, seat.scratch, progress))
-        self._sandbox.write_file(process.JOB_AD, process.job_ad(work, seat))
-        self._sandbox.write_file(process.MACHINE_AD, process.machine_ad(work, seat))
         if work.container:
             self._container_options = self._containers.prepare(work.container, seat, self._account, progress)
         return Terms(
@@ -58,7 +56,7 @@ class Job:
 
     def run(self, slots: Slots) -> Exit | None:
         self._run_began = time.monotonic()
-        run = self._run = Run(self._account, self._describe)
+        run = self._run = Run(self._account, self._describe, contained=self._work.container is not None)
         try:
             exit = None if self._signalled else slots.run(self._seat.slot, run)
         finally:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import marshal
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -121,16 +121,16 @@ def _environment(work: Work, layout: Layout, seat: Seat, starter: Mapping[str, s
     return found
 
 
-def job_ad(work: Work, seat: Seat) -> bytes:
-    assigned = {"AssignedGPUs": quote(",".join(seat.gpus))} if seat.gpus else {}
-    return _render([work.ad, {"Iwd": quote(seat.scratch), "RemoteHost": quote(seat.name)}, assigned])
+def ad_files(work: Work, seat: Seat) -> dict[str, bytes]:
+    slot = {name: quote(value) for name, value in seat.attributes.items()}
+    where = {"Iwd": quote(seat.scratch), "RemoteHost": slot["Name"]}
+    where |= {"AssignedGPUs": slot["AssignedGPUs"]} if seat.gpus else {}
+    return {
+        JOB_AD: _render(work.ad, where),
+        MACHINE_AD: _render(work.machine_ad, slot, {"SlotID": str(seat.slot)}),
+    }
 
 
-def machine_ad(work: Work, seat: Seat) -> bytes:
-    known = {name: quote(value) for name, value in seat.attributes.items()}
-    return _render([work.machine_ad, known, {"SlotID": str(seat.slot)}])
-
-
-def _render(layers: Sequence[Mapping[str, str]]) -> bytes:
+def _render(*layers: Mapping[str, str]) -> bytes:
     lines = {name.lower(): f"{name} = {text}\n" for layer in layers for name, text in layer.items()}
     return os.fsencode("".join(lines[name] for name in sorted(lines)))

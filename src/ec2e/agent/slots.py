@@ -27,8 +27,11 @@ LEASE = 10 * 365 * 86400
 class Run:
     """One start of a job's process. `describe` is given the environment that the starter made."""
 
-    def __init__(self, account: Account, describe: Callable[[dict[str, str]], Process]) -> None:
+    def __init__(
+        self, account: Account, describe: Callable[[dict[str, str]], Process], contained: bool = False
+    ) -> None:
         self.account = account
+        self.contained = contained
         self.ticket = secrets.token_hex(16)
         self.main: psutil.Process | None = None
         self.outcome: Future[Exit | None] = Future()
@@ -139,6 +142,7 @@ class Slots:
             f'Cmd = "{self._launcher}"\nArguments = "{self.address} {run.ticket}"\n'
             f'Owner = "{name}"\nOsUser = "{name}"\nUser = "{name}@localhost"\n'
             f'JobUniverse = 5\nJobLeaseDuration = {LEASE}\nEC2ETicket = "{run.ticket}"\n'
+            f"EC2EContained = {run.contained}\n"
         ).encode()
 
 

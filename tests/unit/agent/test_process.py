@@ -42,8 +42,9 @@ def test_only_the_instances_attributes_are_expanded():
 
 def test_the_ads_say_where_the_job_really_is():
     stated = work(ad={"IWD": '"/home/alice"', "Sample": '"x"'}, machine_ad={"Cpus": "2"})
-    assert process.job_ad(stated, NO_GPU) == b'Iwd = "/scratch/b"\nRemoteHost = "slot1@i-1"\nSample = "x"\n'
-    lines = process.machine_ad(stated, SEAT).decode().splitlines()
+    job_ad = process.ad_files(stated, NO_GPU)[".job.ad"]
+    assert job_ad == b'Iwd = "/scratch/b"\nRemoteHost = "slot1@i-1"\nSample = "x"\n'
+    lines = process.ad_files(stated, SEAT)[".machine.ad"].decode().splitlines()
     assert {"Cpus = 2", 'Name = "slot3@i-1"', 'AssignedGPUs = "GPU-a,GPU-b"'} <= set(lines)
 
 

@@ -1,0 +1,119 @@
+"""Container jobs, under a real Apptainer."""
+
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.pool.registry import registry
+from tests.pool.streams import streamed
+
+CONFIG = """
+EC2E_INSTANCE_TYPES = g4dn.2xlarge
+EC2E_MAX_INSTANCES = 1
+"""
+INSIDE = "universe = container\nshould_transfer_files = YES\n"
+
+
+@pytest.fixture(scope="module")
+def images(rig):
+    """Has root/, which /marker tells from any other, built as image.sif and tree/. Instances have it too."""
+    assert shutil.which("apptainer"), (
+        "install Apptainer; ./dev adds it to its root if micromamba is on the PATH"
+    )
+    with tempfile.TemporaryDirectory() as name:
+        directory = Path(name)
+        directory.chmod(0o755)
+        root = directory / "root"
+        for child in ("bin", "dev", "etc", "proc", "sys", "tmp", "var/tmp"):
+            (root / child).mkdir(parents=True)
+        shutil.copy(shutil.which("busybox"), root / "bin/busybox")
+        for program in ("sh", "cat", "echo", "sleep"):
+            (root / "bin" / program).symlink_to("busybox")
+        (root / "marker").write_text("inside\n")
+        subprocess.run(["apptainer", "-q", "build", directory / "image.sif", root], check=True)
+        subprocess.run(["apptainer", "-q", "build", "--sandbox", directory / "tree", root], check=True)
+        rig.cloud.add_to_image(directory)
+        yield directory
+
+
+def submit_with_sif(rig, images, description, script, **files):
+    files["image.sif"] = (images / "image.sif").read_bytes()
+    return rig.submit(f"{INSIDE}container_image = image.sif\n{description}", script=script, files=files)
+
+
+def test_a_transferred_image_runs_the_job_in_its_sandbox_with_its_words_unchanged(rig, images):
+    description = """transfer_input_files = data
+        arguments = "'a b' '`c` ""d'"
+        environment = "TEXT='x ""y`z'"
+        request_gpus = 1"""
+    script = """cat /marker data > result; printf '%s\\n' "$@" "$TEXT" "${CUDA_VISIBLE_DEVICES%-*}"
+        test "$PWD" = "$_CONDOR_SCRATCH_DIR" && test -s "$_CONDOR_JOB_AD" && exit 7"""
+    job = submit_with_sif(rig, images, description, script, data="input\n")
+    assert job.finished()["ExitCode"] == 7
+    assert job.read("result") == "inside\ninput\n"
+    assert job.read("out").splitlines() == ["a b", '`c` "d', 'x "y`z', "GPU"]
+    assert {path.name for path in job.directory.iterdir()} == {
+        "image.sif",
+        "job.sh",
+        "data",
+        "result",
+        "out",
+        "err",
+        "log",
+    }
+
+
+def test_images_in_the_instances_image_and_transferred_directories_run_too(rig, images):
+    script = 'cat /marker; test "$PWD" = "${1:-$PWD}" -a "$PWD" = "$_CONDOR_SCRATCH_DIR"'
+    descriptions = [
+        f'+SingularityImage = "{images}/image.sif"',
+        f"{INSIDE}container_image = {images}/tree/\ntransfer_container = false",
+        f"{INSIDE}container_image = {images}/image.sif\ntransfer_container = false\n"
+        "container_target_dir = /srv\narguments = /srv",
+    ]
+    jobs = [rig.submit(description, script=script) for description in descriptions]
+    jobs.append(rig.submit(f"{INSIDE}container_image = {images}/tree", script=script))
+    assert [(job.finished()["ExitCode"], job.read("out")) for job in jobs] == [(0, "inside\n")] * 4
+
+
+def test_a_registrys_image_is_pulled_once_for_all_its_jobs(rig, images):
+    with registry("tools", images / "root", ["/bin/echo", "entered"]) as (url, downloads):
+        jobs = rig.submit_many(f"{INSIDE}container_image = {url}/tools", script="cat /marker", count=2)
+        entered = rig.submit(f"{INSIDE}container_image = {url}/tools\narguments = once")
+        missing = rig.submit(f"{INSIDE}container_image = {url}/absent", script="true")
+        for job in jobs:
+            job.finished()
+            assert job.read(f"out.{job.proc}") == "inside\n"
+        entered.finished()
+        assert entered.read("out") == "entered once\n"
+        assert f"{url}/absent" in missing.held()["HoldReason"]
+    assert len([size for size in downloads if size > 10_000]) == 1
+
+
+def test_the_kill_signal_reaches_the_job_inside(rig, images):
+    script = "trap 'echo signalled; exit' USR1; echo ready; while :; do sleep 0.1; done"
+    job = submit_with_sif(rig, images, "kill_sig = SIGUSR1\nstream_output = true", script)
+    streamed(job, "ready")
+    job.run("condor_hold")
+    assert streamed(job, "signalled") == "ready\nsignalled\n"
+
+
+def test_a_damaged_image_holds_the_job_and_nothing_runs_outside(rig, images):
+    job = rig.submit(
+        f"{INSIDE}container_image = bad.sif", script="echo ran", files={"bad.sif": "not an image"}
+    )
+    ad = job.held()
+    assert (ad["HoldReasonCode"], "bad.sif" in ad["HoldReason"]) == (35, True)
+    assert "EXECUTE" not in job.event_names()
+
+
+def test_a_worker_with_no_runtime_holds_the_job_by_name(start_rig):
+    rig = start_rig(image_config="EC2E_APPTAINER = no-apptainer")
+    reason = rig.submit(f"{INSIDE}container_image = a.sif", script="true", files={"a.sif": "x"}).held()[
+        "HoldReason"
+    ]
+    assert "no-apptainer" in reason
+    assert "a.sif" in reason
