@@ -1,13 +1,16 @@
 """The emulated AWS, as boto3 sees it. No broker runs."""
 
 import base64
+import io
 import json
+import os
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import boto3
 import pytest
+from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 from botocore.exceptions import ClientError, ConnectionClosedError
 
@@ -272,3 +275,17 @@ def test_objects_can_be_read_whole_or_in_ranges_and_then_deleted(rig, client):
     assert f"object {key}" in rig.cloud.leftovers()
     s3.delete_objects(Bucket=BUCKET, Delete={"Objects": [{"Key": key}]})
     assert refusal(s3.get_object, Bucket=BUCKET, Key=key) == "NoSuchKey"
+
+
+def test_a_multipart_object_comes_back_the_same(client):
+    s3, sent, received = client("s3"), os.urandom(11 * 2**20), io.BytesIO()
+    parts = TransferConfig(multipart_threshold=5 * 2**20, multipart_chunksize=5 * 2**20)
+    s3.upload_fileobj(io.BytesIO(sent), BUCKET, "large", Config=parts)
+    s3.download_fileobj(BUCKET, "large", received, Config=parts)
+    s3.delete_object(Bucket=BUCKET, Key="large")
+    assert received.getvalue() == sent
+
+
+def test_the_default_vpc_has_a_way_out(ec2):
+    (table,) = ec2.describe_route_tables()["RouteTables"]
+    assert any(route["GatewayId"].startswith("igw-") for route in table["Routes"])

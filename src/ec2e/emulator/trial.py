@@ -2,6 +2,7 @@
 
 import contextlib
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -121,7 +122,7 @@ class Trial:
         if not cloud.leftovers():
             return
         self._step("draining the fleet")
-        self._pool.run(["ec2e", "drain"])
+        self._pool.run([sys.executable, "-P", "-m", "ec2e.cli", "drain"])
         deadline = time.time() + DRAIN_TIMEOUT
         while cloud.leftovers() and time.time() < deadline:
             self._tell_of_cloud()

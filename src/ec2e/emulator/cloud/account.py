@@ -42,6 +42,11 @@ def offerings(region: str) -> frozenset[tuple[str, str]]:
 def ec2(region: str) -> Any:
     """moto's EC2 in a region, furnished on first use."""
     backend = ec2_backends[DEFAULT_ACCOUNT_ID][region]
+    # AWS's default VPC has a way to the internet, and moto's has none.
+    gateway = backend.create_internet_gateway()
+    backend.attach_internet_gateway(gateway.id, backend.default_vpc.id)
+    for table in backend.describe_route_tables(filters={"vpc-id": [backend.default_vpc.id]}):
+        backend.create_route(table.id, "0.0.0.0/0", gateway_id=gateway.id)
     group = backend.create_security_group("ec2e-emulator", "No inbound rule", backend.default_vpc.id)
     groups = backend.groups[group.vpc_id]
     groups[records.SECURITY_GROUP] = groups.pop(group.id)

@@ -58,11 +58,16 @@ class Machine:
         directory = self._directory
         inside = OWN_DIRECTORY if accounts.is_root() else directory
         (directory / "agent").mkdir()
+        # Installed as provisioning would: pip may leave them without their run bits.
+        (directory / "hooks").mkdir()
+        for hook in shipped.HOOKS.glob("*.py"):
+            shutil.copyfile(hook, directory / "hooks" / hook.name)
+            (directory / "hooks" / hook.name).chmod(0o755)
         (directory / "gpus").write_text(hardware.gpu_discovery())
         os.mkfifo(directory / "power", 0o600)
         worker = (shipped.HOOKS / "50-ec2e-worker.conf").read_text()
         knobs = _KNOBS.format(hardware=hardware, directory=inside, metadata_url=metadata_url)
-        parts = [image.programs, self._layout, f"EC2E_HOOKS = {shipped.HOOKS}", worker, installation.CONFINED]
+        parts = [image.programs, self._layout, f"EC2E_HOOKS = {inside}/hooks", worker, installation.CONFINED]
         (directory / "condor_config").write_text("\n".join([*parts, knobs, image.config, ""]))
         script = _INIT.format(
             python=shlex.quote(sys.executable), power=inside / "power", timeout=STOP_TIMEOUT
