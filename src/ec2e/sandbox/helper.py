@@ -33,8 +33,7 @@ _BOOT = "import sys; sys.path[:] = sys.argv[1:]; from ec2e.sandbox.zygote import
 class Helper:
     """One for each daemon. Any thread may use it. Hand it to SubmitSide or InstanceSide."""
 
-    def __init__(self, patience: float = PATIENCE_SECONDS) -> None:
-        self._patience = patience
+    def __init__(self) -> None:
         self._lock = threading.Lock()
         self._ids = itertools.count()
         self._closed = False
@@ -45,7 +44,7 @@ class Helper:
         """Runs `task` as `user`, until it ends or the block is left."""
         if not 0 < len(user) <= MAX_USER_LENGTH or not user.isprintable():
             raise fault(Cause.ACCOUNT, f"{user!r} is not a user name")
-        tick = _follow(progress) if progress else _give_up_after(self._patience)
+        tick = _follow(progress) if progress else _give_up_after(PATIENCE_SECONDS)
         tick(0)
         number = next(self._ids)
         with contextlib.ExitStack() as ours:
@@ -132,7 +131,10 @@ def _give_up_after(seconds: float) -> Callable[[int], None]:
     deadline = time.monotonic() + seconds
 
     def tick(moved: int) -> None:
-        if not moved and time.monotonic() > deadline:
-            raise fault(Cause.INTERNAL, f"the file helper was not done in {seconds:g} s", errno.ETIMEDOUT)
+        nonlocal deadline
+        if moved:
+            deadline = time.monotonic() + seconds
+        elif time.monotonic() > deadline:
+            raise fault(Cause.INTERNAL, f"the file helper was silent for {seconds:g} s", errno.ETIMEDOUT)
 
     return tick

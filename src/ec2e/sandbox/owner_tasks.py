@@ -89,7 +89,7 @@ class PackInput(Struct, frozen=True, tag=True):
                 listing.add(path, files.preserve_relative_paths)
         programs = [(program, 0o755) for program in (*files.plugins.values(), files.executable)]
         for source, mode in [(files.stdin, None), (files.proxy, 0o600), *programs]:
-            if source and rules.is_file(source) and not rules.scheme(source):
+            if source and not rules.scheme(source):
                 listing.add_file(source, rules.base_name(source), mode)
         if listing.failure:
             raise Fault(listing.failure)

@@ -20,7 +20,7 @@ from ec2e.sandbox import rules
 
 SEARCH_PATH = "/usr/local/bin:/usr/bin:/bin"
 
-_PAUSES = (1, 2, 4)  # seconds before each further try
+_PAUSES = (1, 2, 4, 8)  # seconds before each further try
 _QUERY_SECONDS = 20
 _MAX_REPORT_BYTES = 64 * 1024
 _LOCAL_SCHEMES = ("file", "data")  # their failures do not pass
@@ -75,6 +75,7 @@ class Plugins:
         }
         self._environment = {
             "PATH": SEARCH_PATH,
+            "CONDOR_CURL_MAX_RETRY_ATTEMPTS": "1",  # by itself it would go on for minutes, in each try
             "_CONDOR_SCRATCH_DIR": os.getcwd(),
             "_CONDOR_JOB_AD": os.path.abspath(".job.ad"),
             "_CONDOR_MACHINE_AD": os.path.abspath(".machine.ad"),

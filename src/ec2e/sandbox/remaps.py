@@ -28,6 +28,4 @@ def apply(rules: dict[str, str], name: str, depth: int = 0) -> str:
     if name in rules:
         return apply(rules, rules[name], depth + 1)
     parent, slash, base = name.rpartition("/")
-    if not slash or not any(parent.startswith(rule) for rule in rules):
-        return name
-    return f"{apply(rules, parent, depth + 1)}/{base}"
+    return f"{apply(rules, parent, depth + 1)}/{base}" if slash else name

@@ -41,15 +41,11 @@ def layout(work: Work) -> Layout:
     files = work.files
     return Layout(
         command=base_name(files.executable) if files.executable else work.command,
-        stdin=base_name(files.stdin) if is_file(files.stdin) and files.stdin else os.devnull,
+        stdin=base_name(files.stdin) if files.stdin else os.devnull,
         stdout=stream_name(files, "stdout"),
         stderr=stream_name(files, "stderr"),
         proxy=base_name(files.proxy) if files.proxy else None,
     )
-
-
-def is_file(path: str | None) -> bool:
-    return path not in (None, "", os.devnull)
 
 
 def scheme(path: str) -> str | None:
@@ -90,7 +86,7 @@ def never_output(files: Files) -> set[str]:
 
 def stream_name(files: Files, stream: Stream) -> str:
     path = files.stdout if stream == "stdout" else files.stderr
-    if not is_file(path):
+    if not path:
         return os.devnull
     return STDOUT if path == files.stdout else STDERR
 
@@ -98,7 +94,7 @@ def stream_name(files: Files, stream: Stream) -> str:
 def stream_paths(files: Files) -> dict[str, str]:
     """Where stdout and stderr go, by their names in the sandbox."""
     paths = {stream_name(files, "stdout"): files.stdout, stream_name(files, "stderr"): files.stderr}
-    return {name: path for name, path in paths.items() if path and name != os.devnull}
+    return {name: path for name, path in paths.items() if path}
 
 
 def streamed(files: Files) -> dict[str, Stream]:
@@ -134,9 +130,8 @@ class Destinations:
         """Where a plugin sends it. Unlike a path, that goes by where the file lay in the sandbox."""
         if name in self._streamed:
             return None
-        if prefix := self._files.output_destination:
-            source = self._streams.get(name, source)
-            return source if scheme(source) else f"{prefix.removesuffix('/')}/{source.lstrip('/')}"
+        if (prefix := self._files.output_destination) and name not in self._streams:
+            return f"{prefix.removesuffix('/')}/{source.lstrip('/')}"
         targets = (remaps.apply(self._remaps, candidate) for candidate in (source, name))
         return next(filter(scheme, targets), None)
 

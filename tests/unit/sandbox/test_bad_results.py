@@ -1,0 +1,116 @@
+"""What comes back from an instance is not trusted."""
+
+import io
+import os
+
+import pytest
+import zstandard
+
+from ec2e.protocol import manifest
+from ec2e.protocol.failures import Cause, Failure
+from ec2e.protocol.manifest import LENGTH, MB, Checkpoint, Chunk, End, File, Result
+from ec2e.sandbox import archive
+from ec2e.sandbox.channel import Channel
+from ec2e.sandbox.listing import Item
+from tests.unit.sandbox.rig import NAMES, SUCCESS, failure_of, tree
+
+
+def refusal(job, body):
+    job.rig.store.objects[NAMES.result(job.attempt)] = body
+    failure = failure_of(job.collect)
+    assert failure.cause is Cause.BAD_RESULT
+    assert tree(job.rig.iwd) == {}
+    return failure.reason
+
+
+def result_of(job, *items, failure=None):
+    body = io.BytesIO()
+    archive.write(body, items, failure)
+    return manifest.encode(Result(job.attempt, SUCCESS)) + body.getvalue()
+
+
+def file(name, size=1):
+    return Item(name, "/dev/zero", 0o644, size)
+
+
+@pytest.mark.parametrize("name", ["../x", "/tmp/x", "a/../../x", "a//b", ".", "a\0b"])
+def test_a_path_outside_the_sandbox_is_refused(rig, name):
+    job = rig.job(outputs=(".",))
+    assert "not a path inside" in refusal(job, result_of(job, file("fine"), file(name)))
+
+
+@pytest.mark.parametrize(
+    ("commands", "item"),
+    [
+        ({}, file(".ssh/authorized_keys")),
+        ({}, Item("d", "", 0o755, 0, True)),
+        ({"executable": "bin/job"}, file("job")),
+        ({"outputs": ("a",)}, file("ab")),
+        ({"outputs": ()}, file("_condor_stdout")),
+        ({"stdout": "out"}, Item("_condor_stdout", "", 0o755, 0, True)),
+        ({"outputs": ("d/a",), "preserve_relative_paths": True}, file("d")),
+        ({"outputs": ("d/a",), "preserve_relative_paths": True}, file("d/b")),
+        ({"output_destination": "https://example.org"}, file("a")),
+        ({"success_exit_code": 1}, file("a")),
+    ],
+)
+def test_a_file_that_the_job_may_not_write_is_refused(rig, commands, item):
+    job = rig.job(**commands)
+    assert "not among the job's outputs" in refusal(job, result_of(job, item))
+
+
+def test_a_result_cannot_pass_the_jobs_limit_or_choose_its_hold(rig):
+    job = rig.job(max_output_mb=1)
+    assert "max_transfer_output_mb" in refusal(job, result_of(job, file("a", 3 * MB)))
+    assert "cannot fail with" in refusal(job, result_of(job, file("a"), failure=Failure(Cause.RECLAIMED, "")))
+
+
+def test_another_attempts_result_or_another_kind_of_object_is_refused(rig):
+    job, other = rig.job(), rig.job()
+    assert f"that of {other.attempt}" in refusal(job, result_of(other, file("a")))
+    assert "found Checkpoint" in refusal(job, manifest.encode(Checkpoint(job.attempt)))
+    assert "not a sandbox" in refusal(job, b"<html></html>")
+    assert "format 2" in refusal(job, manifest.MAGIC + LENGTH.pack(2))
+    assert "limit" in refusal(job, manifest.MAGIC + LENGTH.pack(1) + LENGTH.pack(2**31))
+
+
+@pytest.mark.parametrize(
+    ("records", "complaint"),
+    [
+        (manifest.seal(File(b"a", 0o4755)), "malformed"),
+        (manifest.seal(File(b"a", 0o644)) + LENGTH.pack(2**30), "limit"),
+        (manifest.seal(File(b"a", 0o644)) + LENGTH.pack(0) + bytes(32), "a fails its SHA-256"),
+        (manifest.seal(End(1)), "does not end"),
+        (manifest.seal(End(0)) + b"more", "does not end"),
+    ],
+)
+def test_a_malformed_archive_is_refused(rig, records, complaint):
+    job = rig.job()
+    assert complaint in refusal(
+        job, manifest.encode(Result(job.attempt, SUCCESS)) + zstandard.compress(records)
+    )
+
+
+def test_a_chunk_of_a_file_that_is_not_streamed_is_refused(rig):
+    job = rig.job(stdout="out", stream_stdout=True, stderr="err")
+    rig.store.objects[NAMES.streams(job.attempt) + "0"] = manifest.encode(Chunk("stderr", 0, b"x"))
+    assert failure_of(job.pull).cause is Cause.BAD_RESULT
+    assert tree(rig.iwd) == {}
+
+
+@pytest.mark.parametrize(
+    ("sent", "complaint"),
+    [
+        (b"\1\xff\xff\xff\xff", "limit"),
+        (b"\1\0\0\0\1\xc0", "malformed"),
+        (b"\2\0\0\0\0", "turn"),
+        (b"\1", "ended"),
+    ],
+)
+def test_what_a_helper_answers_is_bounded_and_checked(sent, complaint):
+    incoming, outgoing = os.pipe()
+    os.write(outgoing, sent)
+    channel = Channel(incoming, outgoing)
+    os.close(outgoing)
+    assert complaint in failure_of(channel.receive, int).reason
+    os.close(incoming)

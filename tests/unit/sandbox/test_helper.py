@@ -1,0 +1,169 @@
+import errno
+import os
+import pwd
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from ec2e.protocol.failures import Cause
+from ec2e.protocol.ports import Cancelled, Progress
+from ec2e.sandbox.helper import Helper
+from tests.unit.sandbox.rig import ACCOUNT, OWNER, ROOT, Rig, ended, failure_of, tree, wait_for
+
+
+@pytest.fixture
+def own_helper(monkeypatch):
+    """With its zygote."""
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "secret")
+    before = set(psutil.Process().children())
+    helper = Helper()
+    (zygote,) = set(psutil.Process().children()) - before
+    yield helper, zygote
+    helper.close()
+
+
+def stuck_delivery(rig, pool, progress):
+    """It has written one file under a temporary name, and waits for someone to read a FIFO."""
+    rig.setup("mkfifo z")
+    job = rig.job().start().run("echo a >a; echo z >z").upload()
+    delivery = pool.submit(job.collect, progress)
+    wait_for(lambda: list(rig.iwd.glob(".ec2e-*")))
+    return delivery
+
+
+def test_a_program_runs_as_the_owner_with_their_groups_and_none_of_the_daemons_environment(top, own_helper):
+    rig = Rig(own_helper[0], top)
+    script = f"cd {rig.iwd}; cat >mail; id -un >user; id -G >groups; env >env"
+    rig.submit.run(OWNER, ["sh", "-c", script], b"$(text)")
+    seen = tree(rig.iwd)
+    groups = os.getgrouplist(OWNER, pwd.getpwnam(OWNER).pw_gid) if ROOT else [os.getgid(), *os.getgroups()]
+    assert (seen["mail"], seen["user"]) == ("$(text)", f"{OWNER}\n")
+    assert set(map(int, seen["groups"].split())) == set(groups)
+    assert "secret" not in seen["env"]
+    assert own_helper[1].environ() == {}
+
+
+def test_a_task_is_closed_to_its_users_other_processes(rig):
+    failure = failure_of(rig.submit.run, OWNER, ["sh", "-c", "ls /proc/$PPID/fd"], b"")
+    assert "Permission denied" in failure.reason
+
+
+def test_a_program_that_fails_is_reported_in_its_own_words(rig):
+    assert (
+        "no mail" in failure_of(rig.submit.run, OWNER, ["sh", "-c", "echo no mail >&2; exit 1"], b"").reason
+    )
+    assert failure_of(rig.submit.run, OWNER, ["/gone/mail"], b"").errno == errno.ENOENT
+
+
+@pytest.mark.parametrize("user", ["root", "no-such-user", "", "a\0b", "x" * 5000])
+def test_root_and_unknown_users_are_refused(rig, user):
+    assert failure_of(rig.submit.run, user, ["true"], b"").cause is Cause.ACCOUNT
+
+
+def test_without_root_it_serves_only_its_own_user():
+    script = """if True:
+        import os, pwd, sys
+        from ec2e.protocol.failures import Fault
+        from ec2e.sandbox import zygote
+        if os.geteuid() == 0:
+            os.setuid(pwd.getpwnam("nobody").pw_uid)
+        zygote._become(pwd.getpwuid(os.geteuid()).pw_name)
+        try:
+            zygote._become("bin")
+        except Fault as error:
+            print(error)
+    """
+    assert "cannot serve bin" in subprocess.check_output([sys.executable, "-c", script], text=True)
+
+
+def test_no_link_or_log_path_reaches_what_the_owner_cannot(rig):
+    secret = rig.directory("other", ACCOUNT) / "secret"
+    secret.write_text("theirs")
+    secret.chmod(0o600 if ROOT else 0)
+    rig.setup(f"ln -s {secret} link")
+    assert failure_of(rig.job(inputs=("link",)).stage).errno == errno.EACCES
+    assert rig.job().start().run("echo mine >link").finish().failure.errno == errno.EACCES
+    assert failure_of(rig.submit.append, OWNER, f"{rig.iwd}/link", [b"x"], False).errno == errno.EACCES
+    assert rig.job().start().run(f"ln -s {secret} stolen").finish().failure.errno == errno.EACCES
+    assert tree(rig.iwd) == {"link": "->"}
+
+
+def test_a_stuck_task_can_be_cancelled_and_leaves_no_partial_file(rig):
+    progress = Progress()
+    with ThreadPoolExecutor() as pool:
+        delivery = stuck_delivery(rig, pool, progress)
+        progress.cancelled.set()
+        with pytest.raises(Cancelled):
+            delivery.result()
+    assert os.listdir(rig.iwd) == ["z"]
+
+
+def test_a_task_that_nobody_can_cancel_is_given_up_along_with_its_programs(rig, monkeypatch):
+    rig.submit.run(OWNER, ["true"], b"")
+    monkeypatch.setattr("ec2e.sandbox.helper.PATIENCE_SECONDS", 0.5)
+    failure = failure_of(rig.submit.run, OWNER, ["sh", "-c", f"sleep 99 & echo $! >{rig.iwd}/pid; wait"], b"")
+    assert failure.errno == errno.ETIMEDOUT
+    wait_for(lambda: ended(int((rig.iwd / "pid").read_text())))
+
+
+def test_a_dead_zygote_takes_its_tasks_along_and_is_replaced(top, own_helper):
+    helper, zygote = own_helper
+    rig = Rig(helper, top)
+    with ThreadPoolExecutor() as pool:
+        delivery = stuck_delivery(rig, pool, Progress())
+        zygote.kill()
+        assert failure_of(delivery.result).cause is Cause.INTERNAL
+    assert rig.job().start().run("printf b >b").finish().failure is None
+    assert sorted(os.listdir(rig.iwd)) == ["b", "z"]
+
+
+def test_closing_ends_the_zygote_and_its_tasks(top, own_helper):
+    helper, zygote = own_helper
+    rig = Rig(helper, top)
+    with ThreadPoolExecutor() as pool:
+        delivery = stuck_delivery(rig, pool, Progress())
+        helper.close()
+        assert failure_of(delivery.result).cause is Cause.INTERNAL
+    assert not zygote.is_running()
+    assert "closed" in failure_of(rig.job().stage).reason
+
+
+def test_the_zygote_ends_with_a_daemon_that_is_killed():
+    script = "from ec2e.sandbox.helper import Helper; helper = Helper(); print(flush=True); input()"
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as daemon:
+        daemon.stdout.readline()
+        (zygote,) = psutil.Process(daemon.pid).children()
+        daemon.send_signal(signal.SIGKILL)
+    wait_for(lambda: ended(zygote.pid))
+
+
+def test_events_are_appended_once_when_they_may_be_there_already(rig):
+    log = rig.iwd / "log"
+    rig.submit.append(OWNER, str(log), [b"one\n"], True)
+    rig.submit.append(OWNER, str(log), [b"one\n", b"two\n"], True)
+    rig.submit.append(OWNER, str(log), [b"two\n"], False)
+    rig.submit.append(OWNER, os.devnull, [b"two\n"], True)
+    assert log.read_text() == "one\ntwo\ntwo\n"
+    assert log.owner() == OWNER
+
+
+@pytest.mark.parametrize(
+    ("user", "name", "subcode"),
+    [
+        (OWNER, "gone/log", errno.ENOENT),
+        (OWNER, "fifo", errno.ENXIO),
+        (OWNER, "full", errno.ENOSPC),
+        ("root", "log", 0),
+    ],
+)
+def test_every_failure_to_append_names_the_log(rig, user, name, subcode):
+    rig.setup("mkfifo fifo; ln -s /dev/full full")
+    failure = failure_of(rig.submit.append, user, f"{rig.iwd}/{name}", [b"x"], False)
+    assert (failure.cause, failure.subcode) == (Cause.USER_LOG, subcode)
+    assert name in failure.reason

@@ -1,0 +1,93 @@
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from ec2e.protocol.failures import Cause
+from tests.unit.sandbox.rig import NAMES, OWNER, Rig, failure_of, mode
+
+
+@pytest.fixture
+def key(rig):
+    rig.setup("truncate -s 4M big")
+    return NAMES.shared(OWNER, hashlib.sha256((rig.iwd / "big").read_bytes()).hexdigest())
+
+
+def during(rig, method, wanted, act):
+    """Calls `act` just before the store's next `method` on the key `wanted`."""
+    original = getattr(rig.store, method)
+
+    def call(key, *arguments):
+        if key == wanted:
+            setattr(rig.store, method, original)
+            act()
+        return original(key, *arguments)
+
+    setattr(rig.store, method, call)
+
+
+def test_jobs_that_start_together_upload_and_download_a_large_input_once(rig, key):
+    jobs = [rig.job(inputs=("big",)) for _ in range(6)]
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        assert {staged.shared for staged in pool.map(lambda job: job.stage(), jobs)} == {(key,)}
+        assert {job.size for job in pool.map(lambda job: job.unpack(), jobs)} == {4 * 2**20}
+    assert (rig.store.calls["put", key], rig.store.calls["get", key]) == (1, 1)
+    assert mode(rig.top / "cache") == 0o700
+
+
+def test_a_job_that_edits_its_input_changes_no_other_copy(rig, key):
+    rig.job(inputs=("big",)).start().run("printf edit | dd of=big conv=notrunc")
+    assert (rig.job(inputs=("big",)).start().scratch / "big").read_bytes() == bytes(4 * 2**20)
+
+
+def test_a_changed_file_is_never_stale_though_its_size_and_mtime_are_the_same(rig, key):
+    for text in "ab":
+        rig.setup(f"printf {text} | dd of=big conv=notrunc status=none; touch -d @1000 big")
+        assert (rig.job(inputs=("big",)).start().scratch / "big").read_bytes().startswith(text.encode())
+
+
+def test_a_file_that_changes_under_its_upload_travels_with_its_job(rig, key):
+    during(rig, "exists", key, lambda: rig.setup("printf a | dd of=big conv=notrunc status=none"))
+    job = rig.job(inputs=("big",))
+    assert job.stage().shared == ()
+    assert key not in rig.store.objects
+    assert (job.unpack().scratch / "big").read_bytes().startswith(b"a")
+
+
+def test_a_deletion_spares_a_file_until_the_inputs_that_name_it_are_gone(rig, key):
+    job = rig.job(inputs=("big",))
+    during(rig, "put", NAMES.input(job.attempt), lambda: rig.submit.delete_shared([key]))
+    job.stage()
+    rig.submit.delete_shared([key])
+    assert key in rig.store.objects
+    rig.store.delete([NAMES.input(job.attempt)])
+    rig.submit.delete_shared([key])
+    assert not rig.store.objects
+    rig.job(inputs=("big",)).stage()
+    assert key in rig.store.objects
+
+
+def test_a_damaged_or_missing_file_is_neither_used_nor_kept(rig, key):
+    job = rig.job(inputs=("big",))
+    job.stage()
+    good = rig.store.objects.pop(key)
+    assert failure_of(job.unpack).cause is Cause.LOST
+    rig.store.objects[key] = b"x" + good[1:]
+    assert failure_of(job.unpack).cause is Cause.BAD_RESULT
+    assert not [*job.scratch.iterdir(), *(rig.top / "cache").iterdir()]
+    rig.store.objects[key] = good
+    assert (job.unpack().scratch / "big").read_bytes() == good
+
+
+def test_the_cache_is_bounded_and_drops_the_least_recently_used(helper, top):
+    rig = Rig(helper, top, cache_mb=9)
+    rig.setup(
+        "for name in a b c huge; do printf $name >$name; done; truncate -s 4M a b c; truncate -s 10M huge"
+    )
+    keys = {}
+    for name in ["a", "b", "a", "c", "huge", "a", "b"]:
+        job = rig.job(inputs=(name,))
+        (keys[name],) = job.stage().shared
+        assert (job.unpack().scratch / name).read_bytes() == (rig.iwd / name).read_bytes()
+        assert sum(path.stat().st_size for path in (top / "cache").iterdir()) <= 9 * 2**20
+    assert [rig.store.calls["get", keys[name]] for name in "abc"] == [1, 2, 1]
