@@ -40,6 +40,22 @@ def wait_for(condition, what="", timeout=60, interval=0.1):
     return value
 
 
+def routes(*names):
+    """Configuration for routes that a job chooses with +Route = "NAME", ahead of the shipped one."""
+    text = f"JOB_ROUTER_ROUTE_NAMES = {' '.join(names)} $(JOB_ROUTER_ROUTE_NAMES)\n"
+    for name in names:
+        text += f"""JOB_ROUTER_ROUTE_{name} @=end
+  REQUIREMENTS Route is "{name}" && JobUniverse == 5 && EC2Route is undefined
+  UNIVERSE vanilla
+  EditJobInPlace = true
+  MaxJobs = 500
+  MaxIdleJobs = 500
+  SET EC2Route "{name}"
+@end
+"""
+    return text
+
+
 def has_ended(pid):
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE

@@ -223,10 +223,8 @@ class Claims:
             and job.claimed
             and not self._interference(claim, job)
         ):
-            # As in the shadow: once the job has exited, a call for removal just lets it complete.
-            verdict = Verdict(Act.COMPLETE) if answer.act is Act.REMOVE else answer
             past = replace(c.records.past(job_id), kept="", failed_starts=0, faults=0)
-            self.close(claim, Ending(verdict, exit=collected.exit), past)
+            self.close(claim, Ending(answer, exit=collected.exit), past)
         else:
             c.touch_later(timings.SCHEDD_POLL, job_id)
 

@@ -54,9 +54,6 @@ class Context:
     def next_timer(self) -> float:
         return self._timers[0][0]
 
-    def plan_again(self) -> None:
-        self.replan = True
-
     def touch(self, job: JobId) -> None:
         self.touched[job] = None
 

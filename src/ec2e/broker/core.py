@@ -59,7 +59,7 @@ class Broker:
             c, routes, billing, attempts, instances, launches, self._surveyor, claims
         )
         self._reasons = Reasons(c, link, routes, attempts, journal, transfers, claims, self._dispatcher)
-        self._sweeper = Sweeper(c, transfers, self._dispatcher)
+        self._sweeper = Sweeper(c, self._dispatcher)
         self._answers = Answers(c, link, routes, billing, attempts, transfers, self._reasons)
         c.touched.update(dict.fromkeys(attempts.of_job))
         c.later(0, self._tick)

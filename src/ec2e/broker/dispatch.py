@@ -159,8 +159,7 @@ class Dispatcher:
             self._place(c.jobs[job], c.records.instances[instance])
         for job in decided.claim:
             self._claims.take(c.jobs[job])
-        for launch in decided.launch:
-            self._launches.start(launch)
+        self._launches.start(decided.launch)
         for instance in decided.retire:
             self._instances.drain(instance)
         lanes = self.queue.lanes()

@@ -1,18 +1,15 @@
 """Launches instances. A call whose outcome is unknown keeps its token and its place under the limits."""
 
-import logging
-
 from ec2e.broker import timings
 from ec2e.broker.actions import CreateFleet
 from ec2e.broker.context import Context
 from ec2e.broker.instances import Instances
+from ec2e.broker.plan.pace import Pace
 from ec2e.broker.records import Launching
 from ec2e.broker.routes import LAUNCH, Routes
 from ec2e.loop import Done
 from ec2e.protocol.failures import Cause
 from ec2e.protocol.fleet import Launch, Launched
-
-log = logging.getLogger(__name__)
 
 
 class Launches:
@@ -23,17 +20,13 @@ class Launches:
         self._table = context.records.launches
         self.doubtful = set(self._table)  # tokens that may or may not have launched something
         self._calling: set[str] = set()
-        self._next_call = 0.0
+        self._pace = Pace()
 
-    def start(self, launch: Launch) -> None:
-        """A launch that comes too soon after the last is dropped, and the planner is asked again."""
+    def start(self, launches: list[Launch]) -> None:
         c = self._c
-        if c.now < self._next_call:
-            return
-        self._next_call = c.now + timings.LAUNCH_GAP
-        c.later(timings.LAUNCH_GAP, c.plan_again)
-        route = c.settings.routes[launch.route]
-        self._call(Launching(c.new_id(), launch, route, self._routes.catalogs[route.name], c.now))
+        for launch in self._pace.admit(launches, c.now):
+            route = c.settings.routes[launch.route]
+            self._call(Launching(c.new_id(), launch, route, self._routes.catalogs[route.name], c.now))
 
     def _call(self, launching: Launching) -> None:
         self._table.put(launching.token, launching)

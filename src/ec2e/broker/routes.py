@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 MAX_BOOT_FAILURES = 3
 EVERY_ROUTE = ""
 LAUNCH = "launch"
+ON_DEMAND_CALLS = (LAUNCH, "stage", "inbox")  # made only when a job needs them
 
 
 class Trouble(Struct, frozen=True):
@@ -40,6 +41,7 @@ class _State:
     inspected: float | None = None
     avoid: dict[Pool, float] = field(default_factory=dict)  # until when
     resting: dict[Market, float] = field(default_factory=dict)
+    refused_cpus: int = 0  # the size of instance that a quota last had no room for
 
 
 class Routes:
@@ -128,7 +130,13 @@ class Routes:
             max_launch = 0 if booting else 1
         if trouble := state.troubles.get(LAUNCH):
             if c.now >= trouble.retry_at:
-                return Offer(route, self.catalogs[name], frozenset(), route.market, 0 if booting else 1)
+                smaller = (
+                    trouble.failure.cause is Cause.QUOTA and c.now < trouble.retry_at + timings.SMALL_PROBE
+                )
+                max_cpus = state.refused_cpus // 2 if smaller and state.refused_cpus > 2 else None
+                return Offer(
+                    route, self.catalogs[name], frozenset(), route.market, 0 if booting else 1, max_cpus
+                )
             if trouble.failure.cause not in (Cause.CAPACITY, Cause.QUOTA):
                 max_launch = 0
         if self._state(EVERY_ROUTE).troubles or "survey" in state.troubles:
@@ -142,6 +150,7 @@ class Routes:
         state.avoid.update(dict.fromkeys(exhausted, c.now + timings.AVOID_POOL))
         if cause is Cause.QUOTA:
             state.resting[launch.pools[0].market] = c.now + timings.QUOTA_REST
+            state.refused_cpus = launch.room.cpus
         for instance in answer.instances:
             if not answer.failure:
                 state.avoid.pop(instance.pool, None)
@@ -170,6 +179,10 @@ class Routes:
         c = self._c
         for name, route in c.settings.routes.items():
             state = self._state(name)
+            for call in ON_DEMAND_CALLS:
+                if call in state.troubles and c.now > state.troubles[call].retry_at + timings.UNTRIED:
+                    del state.troubles[call]
+                    c.touch_route(name)
             if state.inspecting or not self.may_try("inspect", name):
                 continue
             catalog = self.catalogs.get(name)

@@ -4,16 +4,14 @@ from ec2e.broker import timings
 from ec2e.broker.actions import DeleteObjects, ListObjects
 from ec2e.broker.context import Context
 from ec2e.broker.dispatch import Dispatcher
-from ec2e.broker.transfers import Transfers
 from ec2e.loop import Done
 
 KEYS_PER_SECOND = 500  # a long listing is repeated less often
 
 
 class Sweeper:
-    def __init__(self, context: Context, transfers: Transfers, dispatcher: Dispatcher) -> None:
+    def __init__(self, context: Context, dispatcher: Dispatcher) -> None:
         self._c = context
-        self._transfers = transfers
         self._dispatcher = dispatcher
         self._busy = False
         self._not_before = 0.0
@@ -38,13 +36,12 @@ class Sweeper:
         )
         shared = self._unneeded_shared([key for key, attempt in attempts.items() if attempt is None])
         if unneeded or shared:
-            self._transfers.deleting_shared = bool(shared)
             c.do(DeleteObjects(unneeded, shared), self._finished)
         else:
             self._finished(done)
 
     def _finished(self, done: Done) -> None:
-        self._busy = self._transfers.deleting_shared = False
+        self._busy = False
         if done.failure:
             self._c.garbage = True
             self._not_before = self._c.now + timings.RESEND
@@ -64,14 +61,13 @@ class Sweeper:
         used = {key for claim in c.records.claims.values() for key in claim.shared}
         used |= {key for attempt in c.records.attempts.values() for key in attempt.shared}
         self._last_needed = {key: c.now if key in used else self._last_needed.get(key, c.now) for key in keys}
-        # A job that is staging has not yet said which it uses, and one that waits may use the same again.
-        staging = set(self._transfers.uploading.values())
+        # A job that waits has not yet said which it uses.
         waiting = {group.owner for group, _, _ in self._dispatcher.queue.lanes()}
 
         def may_go(key: str) -> bool:
             owner = c.names.owner_of(key)
             rested = c.now > self._last_needed[key] + timings.SHARED_INPUT_REST
-            return key not in used and owner not in staging and (rested or owner not in waiting)
+            return key not in used and (rested or owner not in waiting)
 
         if any(key not in used and not may_go(key) for key in keys):
             self._due = c.now + timings.RESEND

@@ -17,10 +17,11 @@ POWER_OFF_GRACE = 90.0  # from an agent's last report to the broker terminating 
 LAST_WORDS = 2.0  # a dead instance's last report may be a moment behind the news from EC2
 UNSEEN_BILLING = 60.0  # an instance found dead is billed for at most this long after its last sign of life
 
-LAUNCH_GAP = 0.25  # EC2 allows about five launch calls a second
 AVOID_POOL = 180.0  # spot capacity seldom returns sooner
 QUOTA_REST = 300.0
+SMALL_PROBE = 10.0  # after a quota error, a smaller instance is tried first for this long
 MIN_BACK_OFF, MAX_BACK_OFF = 5.0, 180.0
+UNTRIED = 60.0  # a failing call that no job has needed for this long after its back-off is forgotten
 SETTING_MEMORY = 15.0  # then a released job finds out afresh whether the fault was mended
 BOOT_REST = 3600.0  # after three failed boots; condor_reconfig ends it
 CATALOG_AGE = 3600.0  # spot prices and image aliases move slowly

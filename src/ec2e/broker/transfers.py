@@ -34,8 +34,6 @@ class Transfers:
         self._routes = routes
         self._attempts = attempts
         self.active: dict[str, Transfer] = {}  # by attempt
-        self.uploading: dict[str, str] = {}  # owners by attempt, cancelled ones too, until the worker returns
-        self.deleting_shared = False
         self._pulling: set[str] = set()
         self._pulled: dict[str, tuple[int, bool]] = {}  # the count and whether it had ended, at the last pull
         self._grace: dict[str, float] = {}
@@ -64,10 +62,7 @@ class Transfers:
             self._finish(transfer, Done(None, failure=work if isinstance(work, Failure) else gone))
         elif transfer.direction == "output":
             self._start_collecting(attempt, transfer, c.records.claims.update(transfer.job, files=work.files))
-        elif self.deleting_shared:
-            c.later(timings.SCHEDD_POLL, partial(self._described, attempt, transfer, work))
         else:
-            self.uploading[attempt] = transfer.owner
             c.do(Stage(attempt, work, transfer.progress), partial(self._staged, transfer))
 
     def _finish(self, transfer: Transfer, done: Done) -> None:
@@ -76,7 +71,6 @@ class Transfers:
 
     def _staged(self, transfer: Transfer, done: Done) -> None:
         c, attempt, work = self._c, done.action.attempt, done.action.work
-        del self.uploading[attempt]
         if not self._is_wanted(attempt, transfer):
             c.garbage = True
             return

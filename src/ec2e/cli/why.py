@@ -1,0 +1,121 @@
+"""`ec2e why`."""
+
+from collections import defaultdict
+
+import click
+import msgspec
+
+from ec2e.cli.client import BrokerDown, Client
+from ec2e.cli.display import JobArgument, dollars, echo_json, json_option, wrapped
+from ec2e.condor import queue
+from ec2e.condor.queue import Job
+from ec2e.protocol.commands import AskWhy, Why, Whys
+from ec2e.protocol.source import Status
+
+# States in which nothing happens until someone acts.
+STUCK = ("held", "no route", "broker down", "drained", "budget", "no price")
+MAX_NAMED = 4
+RELEASE = "Mend the cause, then: condor_release {}"
+AFTER_HOLD = {
+    1: "To let it run: condor_release {}",
+    15: "To let it run: condor_release {}",
+    16: "Wait: its files are still being spooled.",
+    34: "Raise RequestMemory with condor_qedit, then: condor_release {}",
+    39: "Ask the admin to run ec2e check, then: condor_release {}",
+    40: "When AWS answers again: condor_release {}",
+    41: "To go on waiting: condor_release {}",
+    42: "The admin can read ec2e logs for the instance. To try again: condor_release {}",
+}
+
+
+def _from_ad(job: Job) -> Why | None:
+    """None for an idle job: its ad may be a second behind the broker, or the broker may be down."""
+    where = f"{job.instance} ({job.instance_type})" if job.instance and job.host == job.instance else job.host
+    if job.hold:
+        text = f"Held, code {job.hold.code}, subcode {job.hold.subcode}: {job.hold.reason}"
+        return Why("held", text, AFTER_HOLD.get(job.hold.code, RELEASE))
+    if job.status is Status.REMOVED:
+        return Why("removed", f"Removed {job.remove_reason}".strip())
+    if job.status is Status.COMPLETED:
+        how = f"exit code {job.exit_code}" if job.exit_signal is None else f"signal {job.exit_signal}"
+        cost = f", for an estimated {dollars(job.cost)}" if job.successful else ""
+        return Why("done", f"Done, with {how}{where and ' on '}{where}{cost}")
+    if job.status is not Status.IDLE:
+        step = "To see its output so far: ec2e tail {}" if job.claimed else ""
+        return Why("running", f"Running{where and ' on '}{where}", step)
+    return None
+
+
+def _unrouted(job: Job, client: Client) -> Why:
+    clauses = queue.failing_clauses(job.id, client.config)
+    if not clauses:
+        return Why("no route", "No EC2 route is configured", "Ask the admin to run ec2e check.")
+    if matching := [route for route, clause in clauses.items() if not clause]:
+        step = "Wait a few seconds. If this stays, ask the admin whether the Job Router runs."
+        return Why("routing", f"It matches route {matching[0]}, and waits for the Job Router", step)
+    failures = "; ".join(f"route {route} needs {clause}" for route, clause in clauses.items())
+    opt_in = any("wantaws" in clause.lower() for clause in clauses.values())
+    step = (
+        "To allow EC2: condor_qedit {} WantAWS true" if opt_in else "For the local pool: condor_q -better {}"
+    )
+    return Why("no route", f"No route matches: {failures}", step)
+
+
+def explain(jobs: list[Job], client: Client) -> dict[str, Why]:
+    """A next step has {} for the job."""
+    ours = tuple(job.id for job in jobs if job.in_queue and (job.claimed or (job.route and not job.hold)))
+    try:
+        told = client.ask(AskWhy(ours), Whys).jobs if ours else {}
+    except BrokerDown:
+        text = "The broker is down. Running jobs carry on, but none starts or is delivered"
+        told = dict.fromkeys(
+            ours, Why("broker down", text, f"Ask the admin to read {client.settings.broker_log}")
+        )
+    unrouted: dict[str, Why] = {}  # by cluster, since each answer costs a query
+    whys = {}
+    for job in jobs:
+        why = _from_ad(job) if job.hold else told.get(job.id) or _from_ad(job)
+        if not why and job.route:
+            why = Why("routed", f"It has just taken route {job.route}", "Wait: it starts by itself.")
+        elif not why:
+            cluster = job.id.partition(".")[0]
+            why = unrouted[cluster] = unrouted.get(cluster) or _unrouted(job, client)
+        whys[job.id] = why
+    return whys
+
+
+def _print(jobs: list[Job], whys: dict[str, Why]) -> None:
+    alike = defaultdict(list)
+    for job in jobs:
+        alike[whys[job.id]].append(job)
+    for number, (why, group) in enumerate(alike.items()):
+        names = [f"{job.id} (node {job.dag_node})" if job.dag_node else job.id for job in group]
+        more = f" and {len(names) - MAX_NAMED} more" if len(names) > MAX_NAMED else ""
+        click.echo(
+            "\n" * bool(number) + wrapped(f"Job{'s' * (len(names) > 1)} {', '.join(names[:MAX_NAMED])}{more}")
+        )
+        click.echo(wrapped(why.text.rstrip(".") + ".", "  "))
+        if why.next_step:
+            click.echo(wrapped(why.next_step.replace("{}", group[0].id if len(group) == 1 else "JOB"), "  "))
+
+
+@click.command("why")
+@click.argument("job", type=JobArgument())
+@json_option
+def why_command(job: str, as_json: bool) -> None:
+    """Say why JOB (12.0, or all of cluster 12) is where it is, and what to do next.
+
+    For a DAG it explains the nodes that are in the queue. Exits 0 when all is under way or over, 1 when a job
+    needs someone to act, and 2 when there is no such job.
+    """
+    jobs = queue.jobs(job)
+    if not jobs:
+        raise click.BadParameter(f"there is no job {job} in the queue or the history", param_hint="JOB")
+    jobs += [node for dag in jobs if dag.is_dag and dag.in_queue for node in queue.dag_nodes(dag.id)]
+    whys = explain(jobs, Client())
+    if as_json:
+        rows = [{"job": j.id, "node": j.dag_node, **msgspec.structs.asdict(whys[j.id])} for j in jobs]
+        echo_json([row | {"next_step": row["next_step"].replace("{}", row["job"])} for row in rows])
+    else:
+        _print(jobs, whys)
+    raise SystemExit(any(why.state in STUCK for why in whys.values()))

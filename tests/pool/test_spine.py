@@ -1,0 +1,77 @@
+"""A job's whole path, on real daemons."""
+
+from tests.pool.rig import HELD, IDLE, REMOVED, wait_for
+
+CONFIG = "EC2E_IDLE_TIMEOUT = 5"
+MISSING = "executable = /opt/absent/solver\ntransfer_executable = false"
+
+
+def test_a_job_runs_on_an_instance_that_then_powers_itself_off(rig):
+    job = rig.submit(script="echo out; echo err >&2; echo made > new.txt; exit 3")
+    ad = job.finished()
+    assert (ad["ExitCode"], ad["EC2RunAttempts"], ad["EC2JobSuccessful"], ad["EC2Route"]) == (
+        3,
+        1,
+        True,
+        "ec2",
+    )
+    assert ad["EC2Cost"] > 0
+    assert [job.read(name) for name in ("out", "err", "new.txt")] == ["out\n", "err\n", "made\n"]
+    wait_for(lambda: job.event_names() == ["SUBMIT", "EXECUTE", "JOB_TERMINATED"], job.event_names)
+    _, executed, terminated = job.events()
+    assert ad["EC2InstanceId"] in executed["ExecuteHost"]
+    assert terminated["ReturnValue"] == 3
+
+    rig.wait_until_clean()
+    (instance,) = rig.cloud.instances()
+    assert instance.id == ad["EC2InstanceId"]
+    calls = [call.operation for call in rig.cloud.calls() if call.who == "broker"]
+    assert "TerminateInstances" not in calls
+    assert calls.count("SendMessage") + calls.count("SendMessageBatch") == 1
+
+
+def test_a_missing_program_is_held_after_one_attempt_and_tried_again_on_release(start_rig):
+    rig = start_rig("EC2E_IDLE_TIMEOUT = 3600")
+    job = rig.submit(MISSING)
+    ad = job.held()
+    assert (ad["HoldReasonCode"], ad["HoldReasonSubCode"]) == (6, 2)
+    assert "/opt/absent/solver" in ad["HoldReason"] and ad["EC2InstanceId"] in ad["HoldReason"]
+    assert (ad["EC2RunAttempts"], ad["EC2JobSuccessful"]) == (1, False)
+    rig.wait_until_clean()
+    assert len(rig.cloud.instances()) == 1
+    assert [event["HoldReason"] for event in job.events() if event.type.name == "JOB_HELD"] == [
+        ad["HoldReason"]
+    ]
+
+    job.run("condor_release")
+    job.wait(EC2RunAttempts=2, JobStatus=HELD)
+
+
+def test_condor_rm_and_condor_hold_stop_a_running_job(rig):
+    script = "trap '' TERM; while :; do sleep 0.1; done"
+    removed, held = (rig.submit(f"arguments = spine-{word}", script=script) for word in ("removed", "held"))
+
+    def is_running(word):
+        return any(rig.cloud.pids(instance.id, f"spine-{word}") for instance in rig.live_instances())
+
+    for job, word in ((removed, "removed"), (held, "held")):
+        job.running()
+        wait_for(lambda word=word: is_running(word))
+    removed.run("condor_rm")
+    held.run("condor_hold")
+    wait_for(lambda: not is_running("removed") and not is_running("held"), "both jobs to stop", timeout=10)
+    assert removed.gone()["JobStatus"] == REMOVED
+    assert removed.event_names() == ["SUBMIT", "EXECUTE", "JOB_EVICTED", "JOB_ABORTED"]
+    assert held.wait(Managed="Schedd")["HoldReasonCode"] == 1
+    assert held.event_names() == ["SUBMIT", "EXECUTE", "JOB_EVICTED", "JOB_HELD"]
+    rig.wait_until_clean()
+
+
+def test_jobs_that_did_not_ask_or_are_not_vanilla_are_left_alone(rig):
+    plain = rig.submit("+WantAWS = False", script="true")
+    other = rig.submit("universe = java\narguments = Main", script="true")
+    rig.submit(script="true").finished()
+    for job in (plain, other):
+        ad = job.ad()
+        assert ad["JobStatus"] == IDLE
+        assert not [name for name in ad if name.startswith(("EC2", "Managed"))]

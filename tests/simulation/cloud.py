@@ -1,0 +1,213 @@
+"""EC2, SQS and S3 in virtual time, each with the bad habits of the real one."""
+
+import itertools
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from ec2e.agent.actions import Hardware
+from ec2e.protocol.failures import Cause, Failure, Fault, fault
+from ec2e.protocol.fleet import Catalog, CloudInstance, InstanceType, Launched, Market
+from ec2e.protocol.messages import VERSION, Boot
+from ec2e.protocol.ports import Collected, NoSuchQueue, Received, Staged
+from tests.fakes.machine import FakeMachine
+
+ZONES = {"a": "subnet-a", "b": "subnet-b"}
+TYPES = {
+    name: InstanceType(
+        name, cpus, gb * 1024, gb * 900, on_demand_price=price, spot_prices=dict.fromkeys(ZONES, price / 3)
+    )
+    for name, cpus, gb, price in (("m.large", 2, 8, 0.1), ("m.xlarge", 4, 16, 0.2), ("m.2xlarge", 8, 32, 0.4))
+}
+VISIBILITY = 30.0
+
+
+class Machine(FakeMachine):
+    def __init__(self, world, instance):
+        self._world, route = world, instance.route
+        times = (route.idle_timeout, route.max_lifetime, route.max_runtime, route.heartbeat_timeout / 4)
+        boot = Boot("sim", "us-east-1", "bucket", *times, route.boot_timeout, VERSION)
+        hardware = Hardware(TYPES[instance.info.pool.type].room(instance.disk_mb))
+        super().__init__(boot, instance.info.id, hardware, self._script_of, world.queues.report, world.now)
+
+    def _script_of(self, attempt):
+        return self._world.files.job_of[attempt].script
+
+    def store_result(self, attempt, exit):
+        self._world.store.objects[self._world.names.result(attempt)] = exit
+
+    def store_checkpoint(self, attempt):
+        self._world.store.objects[self._world.names.checkpoint(attempt)] = b""
+
+
+@dataclass
+class Instance:
+    info: CloudInstance
+    route: object
+    disk_mb: int
+    listed_from: float
+    machine: Machine | None = None  # None until it has booted, and once it hangs or ends
+    ended: float | None = None
+
+    @property
+    def price(self):
+        return TYPES[self.info.pool.type].on_demand_price / (3 if self.info.pool.market is Market.SPOT else 1)
+
+
+class FakeEc2:
+    def __init__(self, world):
+        self._world = world
+        self.all = {}
+        self.alive = {}
+        self.refusal = None  # the Failure in every launch's answer, while set
+        self.no_spot = False
+        self.dead_boots = 0
+        self.boot_seconds = 5.0
+        self.describe_lag = 0.0
+        self.image = "ami-1"
+        self._answers = {}
+
+    def catalog(self, route):
+        return Catalog(self.image, "X86_64", "/dev/xvda", 8, ZONES, tuple(TYPES.values()))
+
+    def launch(self, route, catalog, launch, token):
+        if self.refusal and self.refusal.cause is Cause.THROTTLED:
+            return Launched((), self.refusal)
+        if token not in self._answers:
+            if self.refusal or (self.no_spot and launch.pools[0].market is Market.SPOT):
+                self._answers[token] = Launched((), self.refusal or Failure(Cause.CAPACITY, "no spot"))
+            else:
+                started = (self._start(route, catalog, launch, token) for _ in range(launch.count))
+                self._answers[token] = Launched(tuple(started))
+        return self._answers[token]
+
+    def _start(self, route, catalog, launch, token):
+        world = self._world
+        pool = world.random.choice(launch.pools)
+        info = CloudInstance(
+            f"i-{len(self.all)}", route.region, pool, route.name, token, catalog.image, world.now
+        )
+        instance = Instance(info, route, launch.room.disk_mb, world.now + self.describe_lag)
+        self.all[info.id] = self.alive[info.id] = instance
+        if self.dead_boots:
+            self.dead_boots -= 1
+        else:
+            world.later(self.boot_seconds, self._boot, instance)
+        return info
+
+    def _boot(self, instance):
+        if instance.ended is None:
+            instance.machine = Machine(self._world, instance)
+
+    def end(self, instance, reclaimed=False):
+        if self.alive.pop(instance.info.id, None):
+            instance.info = replace(instance.info, alive=False, reclaimed=reclaimed)
+            instance.machine, instance.ended = None, self._world.now
+
+    def instances(self, region):
+        return [instance.info for instance in self.all.values() if instance.listed_from <= self._world.now]
+
+    def terminate(self, region, ids):
+        for id in ids:
+            self.end(self.all[id])
+
+    def console(self, region, instance):
+        return "Kernel panic"
+
+    def delete_templates(self, region):
+        pass
+
+
+class FakeQueues:
+    def __init__(self, world):
+        self._world = world
+        self.existing = {world.names.status_queue}
+        self.duplicates = 0.0  # the chance of each
+        self.delays = 0.0
+        self.status = {}  # by receipt: when it is next visible, and its body
+        self._receipts = itertools.count()
+
+    def _arrivals(self):
+        random = self._world.random
+        for _ in range(1 + (random.random() < self.duplicates)):
+            yield random.uniform(0, 8) if random.random() < self.delays else 0.0
+
+    def report(self, body):
+        for delay in self._arrivals():
+            self.status[str(next(self._receipts))] = (self._world.now + delay, body)
+            self._world.later(delay, self._world.wake_receiver)
+
+    def has_visible(self):
+        return any(visible <= self._world.now for visible, _ in self.status.values())
+
+    def create(self, name):
+        self.existing.add(name)
+
+    def delete(self, name):
+        self.existing.discard(name)
+
+    def names(self, prefix):
+        return sorted(name for name in self.existing if name.startswith(prefix))
+
+    def send(self, name, bodies):
+        if name not in self.existing:
+            raise NoSuchQueue(name)
+        instance = self._world.ec2.all[name.removeprefix(self._world.names.prefix)]
+        for body in bodies:
+            for delay in self._arrivals():
+                self._world.later(delay, self._deliver, instance, body)
+
+    def _deliver(self, instance, body):
+        if instance.machine:
+            instance.machine.now = self._world.now
+            instance.machine.deliver(body)
+
+    def receive(self, name, wait):
+        now = self._world.now
+        batch = [Received(body, key) for key, (visible, body) in self.status.items() if visible <= now][:10]
+        for body, key in batch:
+            self.status[key] = (now + VISIBILITY, body)
+        return batch
+
+    def acknowledge(self, name, receipts):
+        for receipt in receipts:
+            self.status.pop(receipt, None)
+
+
+class FakeFiles:
+    def __init__(self, world):
+        self._world = world
+        self.job_of = {}  # by attempt
+        self.disk_full = False
+        self._logs = {}
+
+    def stage(self, attempt, work, progress):
+        world = self._world
+        job = self.job_of[attempt] = world.schedd.all[work.job]
+        if job.input_failure:
+            raise Fault(job.input_failure)
+        shared = world.names.shared(work.owner, "big")
+        world.store.objects.update({world.names.input(attempt): b"", shared: b""})
+        return Staged((shared,))
+
+    def collect(self, attempt, owner, files, progress):
+        exit = self._world.store.objects.get(self._world.names.result(attempt))
+        if not exit or progress.cancelled.is_set():
+            return None
+        if self.disk_full:
+            return Collected(exit, fault(Cause.OUTPUT, "no space", 28).failure, retry_delivery=True)
+        self.job_of[attempt].delivered.append(attempt)
+        return Collected(exit)
+
+    def pull_streams(self, attempt, owner, files):
+        pass
+
+    def delete_shared(self, keys):
+        self._world.store.delete(keys)
+
+    def append(self, owner, path, records, unless_present):
+        written = self._logs.setdefault(path, [])
+        for record in records:
+            if not (unless_present and record in written):
+                written.append(record)
+                self._world.schedd.all[path].events.append(int(record[:3]))

@@ -1,0 +1,195 @@
+"""One seeded run: random jobs, faults and users, with the promises checked after every step."""
+
+from collections import defaultdict
+from random import Random
+
+from ec2e.agent.actions import Notices, StartdDied, Terminated, Terms
+from ec2e.broker.records import Life
+from ec2e.protocol.failures import Cause, Failure
+from ec2e.protocol.fleet import Market
+from ec2e.protocol.source import Status
+from ec2e.protocol.work import Resources
+from tests.fakes.machine import Script
+from tests.simulation.schedd import Job
+from tests.simulation.world import World
+
+STORM = 70.0  # seconds in which jobs arrive and things go wrong
+
+
+def check_promises(world):
+    limits, records = world.settings.limits, world.records
+    alive = world.ec2.alive.values()
+    assert len(alive) <= limits.max_instances, "too many instances"
+    assert sum(instance.price for instance in alive) <= limits.max_hourly_cost + 1e-9, "too dear"
+    wanted = defaultdict(list)
+    for instance in alive:
+        record = records.instances.get(instance.info.id)
+        if instance.machine and record and record.life is not Life.TERMINATING:
+            for id in instance.machine.running:
+                attempt = records.attempts.get(id)
+                assert attempt, f"attempt {id} runs with no record"
+                if not attempt.cancelled:
+                    wanted[world.files.job_of[id].id].append(id)
+    assert all(len(ids) == 1 for ids in wanted.values()), f"a job runs twice: {wanted}"
+    assert len(wanted) <= limits.max_jobs, "too many jobs"
+    for job in world.schedd.all.values():
+        assert job.completions <= 1 and job.events.count(5) <= 1, f"job {job.id} completed twice"
+        assert job.delivered or not job.completions, f"job {job.id} completed without its output"
+        assert job.completions or 5 not in job.events, f"job {job.id} has a terminate event too soon"
+
+
+class Scenario:
+    def __init__(self, seed):
+        self.random = random = Random(seed)
+        self.world = world = World(
+            seed,
+            MAX_JOBS=random.choice([2, 5, 200]),
+            MAX_INSTANCES=random.choice([1, 2, 10]),
+            MAX_HOURLY_COST=random.choice([0.25, 0.5, 5]),
+            MARKET=random.choice(["spot", "on-demand", "spot-first"]),
+            MAX_LIFETIME=random.choice([40, 86400]),
+            MAX_WAIT=random.choice([20, 21600]),
+        )
+        world.checks.append(check_promises)
+        world.queues.duplicates, world.queues.delays = random.choice([0, 0.3]), random.choice([0, 0.3])
+        world.lost_replies, world.crashes = random.choice([0, 0, 0.05]), random.choice([0, 0, 0.01])
+        world.ec2.describe_lag, world.ec2.dead_boots = random.choice([0, 15]), random.choice([0, 0, 0, 1, 3])
+        self.last_word = {}  # what its owner last did to each job
+        self.lost_events = set()  # jobs whose events were in a database that was lost
+        for number in range(random.randint(1, 8)):
+            world.later(random.uniform(0, STORM / 2), world.schedd.submit, self._job(number))
+        faults = [getattr(self, name) for name in sorted(dir(self)) if name.startswith("fault_")]
+        for _ in range(random.randint(0, 10)):
+            world.later(random.uniform(0, STORM), random.choice(faults))
+        world.later(STORM, self._calm)
+
+    def _job(self, number):
+        choice = self.random.choice
+        script = Script(
+            seconds=choice([0, 0.5, 5, 25]),
+            codes=(choice([0, 0, 1]),),
+            terms=Terms(checkpoint_on_evict=choice([False, True]), streams=choice([False, False, True])),
+            ignores_signal=choice([False, True]),
+            prepare_seconds=choice([0, 3]),
+            upload_seconds=choice([0, 3]),
+            run_failure=choice([None] * 9 + [Failure(Cause.CANNOT_START, "no such file", 2)]),
+        )
+        need = Resources(choice([1, 1, 2, 4]), choice([500, 3000]), 100)
+        missing = choice([None] * 15 + [Failure(Cause.INPUT, "gone.dat", 2)])
+        return Job(f"{number + 1}.0", choice(["alice", "bob"]), need, script, "ec2", choice([0, 2]), missing)
+
+    def _calm(self):
+        self.world.lost_replies = self.world.crashes = 0
+
+    def _for_a_while(self, target, name, value):
+        calm = None if isinstance(value, Failure) else False
+        setattr(target, name, value)
+        self.world.later(self.random.choice([2, 10, 60]), setattr, target, name, calm)
+
+    def _some_instance(self):
+        booted = [instance for instance in self.world.ec2.alive.values() if instance.machine]
+        instance = self.random.choice(booted) if booted else None
+        if instance:
+            instance.machine.now = self.world.now
+        return instance
+
+    def _user(self, verb, job=None):
+        schedd = self.world.schedd
+        job = job or (schedd.queue and self.random.choice(list(schedd.queue.values())))
+        if job:
+            before = job.status
+            getattr(schedd, verb)(job)
+            if job.status is not before:
+                self.last_word[job.id] = verb
+        return job
+
+    def fault_user_holds(self):
+        self._user("hold")
+
+    def fault_user_holds_and_releases(self):
+        if job := self._user("hold"):
+            self.world.later(self.random.choice([0, 0.1, 5]), self._user, "release", job)
+
+    def fault_user_releases(self):
+        self._user("release")
+
+    def fault_user_removes(self):
+        self._user("remove")
+
+    def fault_outage(self):
+        self._for_a_while(self.world, "outage", True)
+
+    def fault_schedd_down(self):
+        self._for_a_while(self.world.schedd, "down", True)
+
+    def fault_disk_full(self):
+        self._for_a_while(self.world.files, "disk_full", True)
+
+    def fault_no_spot(self):
+        self._for_a_while(self.world.ec2, "no_spot", True)
+
+    def fault_launches_refused(self):
+        cause = self.random.choice([Cause.CAPACITY, Cause.QUOTA, Cause.THROTTLED, Cause.SETTING])
+        self._for_a_while(self.world.ec2, "refusal", Failure(cause, "refused"))
+
+    def fault_broker_killed(self):
+        self.world.kill_broker(down_for=self.random.choice([1, 10, 100]))
+
+    def fault_database_lost(self):
+        world = self.world
+        # No broker could count instances that neither its records nor EC2 show.
+        if not world.records.launches and all(i.listed_from <= world.now for i in world.ec2.alive.values()):
+            self.lost_events.update(
+                world.records.claims, (entry.job for entry in world.records.journal.values())
+            )
+            world.kill_broker(down_for=1)
+            world.disk.clear()
+
+    def fault_spot_notice(self):
+        instance = self._some_instance()
+        if instance and instance.info.pool.market is Market.SPOT:
+            instance.machine.notices = Notices(reclaim="terminate")
+            self.world.later(self.random.choice([0, 20]), self.world.ec2.end, instance, True)
+
+    def fault_instance_vanishes(self):
+        if instance := self._some_instance():
+            self.world.ec2.end(instance)
+
+    def fault_instance_hangs(self):
+        if instance := self._some_instance():
+            instance.machine = None
+
+    def fault_instance_stops(self):
+        if instance := self._some_instance():
+            instance.machine.post(self.random.choice([Terminated(), StartdDied("was killed")]))
+
+    def _settled(self):
+        world = self.world
+        if not world.broker or world.records.claims or world.records.journal or world.records.instances:
+            return False
+        held = all(job.status is Status.HELD and not job.claimed for job in world.schedd.queue.values())
+        pasts = world.records.pasts.values()
+        kept = {world.names.result(past.kept) for past in pasts}
+        kept |= {world.names.checkpoint(attempt) for past in pasts for attempt in past.checkpoints}
+        return held and set(world.leftovers) <= kept
+
+    def run(self):
+        world = self.world
+        world.run_for(STORM + 6)
+        world.run_until(self._settled)
+        for job in world.schedd.all.values():
+            word, logged = self.last_word.get(job.id), job.id not in self.lost_events
+            if word == "remove":
+                assert job.events[-1] == 9 and not job.completions, f"job {job.id} outlived its removal"
+            elif job.status is Status.HELD:
+                assert job.ad["HoldReason"], f"job {job.id} is held with no reason"
+                assert (job.ad["HoldReasonCode"] == 1) == (word == "hold"), (
+                    f"job {job.id}: the wrong hold won"
+                )
+                assert not logged or 12 in job.events, f"job {job.id} has no hold event"
+            else:
+                assert word != "hold" and job.completions == 1, f"job {job.id} is neither complete nor held"
+                assert not logged or job.events[-1] == 5, f"job {job.id} has no terminate event"
+        assert set(world.records.pasts) <= set(world.schedd.queue), "a record outlived its job"
+        assert not world.records.attempts, "an attempt outlived its instance"
+        return world

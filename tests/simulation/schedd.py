@@ -1,0 +1,174 @@
+"""A schedd and its users, as the pool tests show the real one to behave."""
+
+from dataclasses import dataclass, field
+
+from ec2e.protocol.failures import Cause, fault
+from ec2e.protocol.source import (
+    Act,
+    Annotate,
+    Describe,
+    Edit,
+    FinishRemoval,
+    Judge,
+    Log,
+    Remove,
+    Shape,
+    SourceJob,
+    Status,
+    Synced,
+    Totals,
+    Verdict,
+)
+from ec2e.protocol.work import Files, Resources, Work
+from tests.fakes.machine import Script
+
+
+@dataclass
+class Job:
+    id: str
+    owner: str = "alice"
+    need: Resources = field(default_factory=lambda: Resources(1, 1024, 100))
+    script: Script = field(default_factory=Script)
+    route: str = "ec2"
+    max_retries: int = 0
+    input_failure: object = None
+    ad: dict = field(default_factory=lambda: {"JobStatus": 1, "NumHolds": 0})
+    events: list = field(default_factory=list)  # the numbers in its log
+    delivered: list = field(default_factory=list)  # the attempts whose output reached it
+    completions: int = 0
+
+    @property
+    def status(self):
+        return Status(self.ad["JobStatus"])
+
+    @property
+    def claimed(self):
+        return self.ad.get("Managed") == "External"
+
+
+class FakeSchedd:
+    def __init__(self):
+        self.queue = {}
+        self.all = {}
+        self.down = False
+        self._rules = None
+        self._dirty = set()
+        self._complete = True
+
+    def restart_session(self):
+        self._complete = True
+
+    def submit(self, job):
+        self.queue[job.id] = self.all[job.id] = job
+
+    def set(self, job, **changes):
+        job.ad["NumHolds"] += "HoldReasonCode" in changes
+        job.completions += changes.get("JobStatus") == Status.COMPLETED
+        job.ad.update(changes)
+        self._dirty.add(job.id)
+
+    def hold(self, job):
+        if job.status in (Status.IDLE, Status.RUNNING):
+            self.set(job, JobStatus=5, HoldReason="via condor_hold", HoldReasonCode=1, HoldReasonSubCode=0)
+            if not job.claimed:
+                job.events.append(12)
+
+    def release(self, job):
+        if job.status is Status.HELD:
+            self.set(job, JobStatus=1)
+            job.events.append(13)
+
+    def remove(self, job):
+        if job.status not in (Status.REMOVED, Status.COMPLETED):
+            self.set(job, JobStatus=3)
+
+    def _leave(self, job):
+        del self.queue[job.id]
+        self._dirty.add(job.id)
+        if job.status is Status.REMOVED:
+            job.events.append(9)
+
+    def periodic(self):
+        """What the Job Router and the schedd do each second."""
+        for job in [job for job in self.queue.values() if not job.claimed]:
+            if job.status in (Status.REMOVED, Status.COMPLETED):
+                self._leave(job)
+            elif job.status is Status.IDLE and not job.ad.get("EC2Route"):
+                self.set(job, EC2Route=job.route)
+
+    def sync(self, requests, rules):
+        if self.down:
+            self._complete = True
+            raise fault(Cause.OUTAGE, "the schedd is down")
+        if rules:
+            self._rules = rules
+        answers = tuple(map(self._answer, requests))
+        complete, self._complete = self._complete, False
+        dirty, self._dirty = (
+            sorted(self._dirty | set(self.queue) if complete or rules else self._dirty),
+            set(),
+        )
+        changed = tuple(self._view(self.queue[id]) for id in dirty if id in self.queue)
+        return Synced(answers, changed, tuple(id for id in dirty if id not in self.queue), complete)
+
+    def _answer(self, request):
+        job = self.queue.get(request.job)
+        if not job:
+            return request.changes.get("JobStatus") == 4 if isinstance(request, Edit) else None
+        match request:
+            case Edit():
+                return self._edit(job, request)
+            case Annotate():
+                self.set(job, **request.figures)
+            case Describe():
+                terms = job.script.terms
+                files = Files("/home", stream_stdout=terms.streams)
+                return Work(
+                    job.id, job.owner, job.need, files, "job", checkpoint_on_evict=terms.checkpoint_on_evict
+                )
+            case Judge(figures=figures):
+                again = figures["ExitCode"] and figures["NumJobCompletions"] <= job.max_retries
+                return Verdict(Act.REQUEUE, "it failed") if again else Verdict(Act.COMPLETE)
+            case Remove():
+                self.remove(job)
+            case FinishRemoval() if job.status is Status.REMOVED:
+                self._leave(job)
+        return None
+
+    def _edit(self, job, edit):
+        self._dirty.add(job.id)
+        if job.ad.get("EC2Edit") == edit.stamp:
+            return True
+        self.set(job, **edit.figures)
+        if not (self._claimable(job) if edit.claims else job.claimed and job.status in edit.expected):
+            return False
+        self.set(job, EC2Edit=edit.stamp, **({"Managed": "External"} if edit.claims else {}), **edit.changes)
+        return True
+
+    @staticmethod
+    def _claimable(job):
+        return job.status is Status.IDLE and not job.claimed
+
+    def _view(self, job):
+        ad, route = job.ad, job.ad.get("EC2Route") or ""
+        hold = [ad.get(name) for name in ("HoldReason", "HoldReasonCode", "HoldReasonSubCode")]
+        return SourceJob(
+            id=job.id,
+            owner=job.owner,
+            route=route,
+            status=job.status,
+            claimed=job.claimed,
+            claimable=self._claimable(job),
+            shape=Shape(job.need) if route in self._rules.catalogs else None,
+            holds=ad["NumHolds"],
+            hold=Verdict(Act.HOLD, *hold) if job.status is Status.HELD else None,
+            wait_reason=ad.get("EC2WaitReason") or "",
+            unavailable_since=ad.get("GridResourceUnavailableTime") or 0,
+            totals=Totals(
+                run_attempts=ad.get("EC2RunAttempts", 0),
+                starts=ad.get("NumJobStarts", 0),
+                completions=ad.get("NumJobCompletions", 0),
+                cost=ad.get("EC2Cost", 0.0),
+            ),
+            logs=(Log(job.id),),
+        )

@@ -1,0 +1,191 @@
+"""The real broker and agent cores in one virtual world, with no thread, socket or sleep."""
+
+import heapq
+import itertools
+import math
+import random
+
+from ec2e import settings
+from ec2e.broker import actions as act
+from ec2e.broker.core import Broker
+from ec2e.broker.perform import Performer
+from ec2e.broker.records import Records
+from ec2e.loop import Done
+from ec2e.protocol.failures import Cause, Failure, Fault
+from ec2e.protocol.names import Names
+from tests.fakes.store import MemoryStore
+from tests.simulation.cloud import FakeEc2, FakeFiles, FakeQueues
+from tests.simulation.schedd import FakeSchedd
+
+START = 1_768_000_000.0  # the middle of a month
+OUTAGE = Failure(Cause.OUTAGE, "timed out")
+CONFIG = {
+    "EC2E_BROKER_ID": "sim",
+    "EC2E_REGION": "us-east-1",
+    "EC2E_BUCKET": "bucket",
+    "EC2E_INSTANCE_PROFILE": "worker",
+    "EC2E_IDLE_TIMEOUT": "10",
+    "EC2E_BOOT_TIMEOUT": "60",
+    "EC2E_HEARTBEAT_TIMEOUT": "40",
+    "JOB_ROUTER_ROUTE_NAMES": "ec2",
+    "JOB_ROUTER_ROUTE_EC2": 'SET EC2Route "ec2"',
+}
+
+
+def configured(**knobs):
+    return settings.load(CONFIG | {f"EC2E_{name}": str(value) for name, value in knobs.items()})
+
+
+class World:
+    def __init__(self, seed=0, **knobs):
+        self.random = random.Random(seed)
+        self.now = START
+        self.settings = configured(**knobs)
+        self.names = Names("sim")
+        self.schedd, self.store = FakeSchedd(), MemoryStore()
+        self.ec2, self.queues, self.files = FakeEc2(self), FakeQueues(self), FakeFiles(self)
+        self.outage = False  # the broker and the instances cannot reach AWS
+        self.lost_replies = 0.0  # the chance that a call to AWS works and seems to fail
+        self.crashes = 0.0  # the chance that a step is the broker's last
+        self.checks = []  # called after every step
+        self.calls = []
+        self.disk = {}
+        self.broker = self.records = self._receiving = None
+        self._perform = Performer(
+            self.names, self.schedd, self.queues, self.store, self.ec2, self.files, dict
+        )
+        self._agenda, self._order, self._ids = [], itertools.count(), itertools.count()
+        self._events = []
+        self.later(0, self._each_second)
+        self.start_broker()
+
+    def later(self, delay, call, *arguments):
+        heapq.heappush(self._agenda, (self.now + delay, next(self._order), call, arguments))
+
+    def start_broker(self):
+        if not self.broker:
+            self.records = Records()
+            for (table, key), stored in self.disk.items():
+                self.records.tables[table].load(key, stored)
+            self.schedd.restart_session()
+            self.broker = Broker(self.settings, self.records, lambda: f"id{next(self._ids)}", self.now)
+
+    def kill_broker(self, down_for=None):
+        self.broker = self._receiving = None
+        self._events = []
+        if down_for is not None:
+            self.later(down_for, self.start_broker)
+
+    def post(self, event):
+        if self.broker:
+            self._events.append(event)
+
+    def reconfigure(self, new):
+        self.settings = new
+        self.post(act.Reconfigured(new))
+
+    def ask(self, question, user="root", admin=True):
+        replies = []
+        self.post(act.Command(question, user, admin, replies.append))
+        self.run_until(lambda: replies)
+        return replies[0]
+
+    def run_until(self, condition, limit=3600):
+        deadline = self.now + limit
+        while not condition():
+            assert self.now < deadline, f"still waiting after {limit} s"
+            self._advance()
+
+    def run_for(self, seconds):
+        end = self.now + seconds
+        self.run_until(lambda: self.now >= end, math.inf)
+
+    def _advance(self):
+        booted = [instance for instance in self.ec2.alive.values() if instance.machine]
+        wakes = [instance.machine.next_wake() for instance in booted]
+        broker_wake = (
+            math.inf if not self.broker else self.now if self._events else self.broker.next_wake(self.now)
+        )
+        self.now = max(self.now, min(self._agenda[0][0], broker_wake, *wakes))
+        for instance, wake in zip(booted, wakes, strict=True):
+            if wake <= self.now:
+                self._advance_machine(instance)
+        while self._agenda[0][0] <= self.now:
+            _, _, call, arguments = heapq.heappop(self._agenda)
+            call(*arguments)
+        if self.broker and (self._events or self.broker.next_wake(self.now) <= self.now):
+            self._step_broker()
+        for check in self.checks:
+            check(self)
+
+    def _advance_machine(self, instance):
+        machine = instance.machine
+        machine.has_inbox = self.names.inbox(instance.info.id) in self.queues.existing
+        machine.outage = OUTAGE if self.outage else None
+        machine.advance(self.now)
+        if machine.powered_off:
+            self.ec2.end(instance)
+
+    def _each_second(self):
+        self.schedd.periodic()
+        self.later(1, self._each_second)
+
+    def _step_broker(self):
+        events, self._events = self._events, []
+        actions = self.broker.step(events, self.now)
+        crashes = self.crashes and self.random.random() < self.crashes
+        if not crashes or self.random.random() < 0.7:
+            for table, key, stored in self.records.take_changes():
+                if stored is None:
+                    self.disk.pop((table, key), None)
+                else:
+                    self.disk[table, key] = stored
+            for action in actions:
+                if not crashes or self.random.random() < 0.5:
+                    self._start(action)
+        if crashes:
+            self.kill_broker(down_for=self.random.uniform(1, 20))
+
+    def _start(self, action):
+        self.calls.append(type(action).__name__)
+        if isinstance(action, act.Receive) and not self.queues.has_visible():
+            self._receiving = action
+            self.later(action.wait + 0.01, self._end_poll, action)
+        else:
+            slow = isinstance(action, act.Stage | act.Collect | act.CreateFleet)
+            self.later(self.random.uniform(0.001, 0.9 if slow else 0.05), self._act, self.broker, action)
+
+    def wake_receiver(self):
+        self._end_poll(self._receiving)
+
+    def _end_poll(self, action):
+        if action is not None and action is self._receiving:
+            self._receiving = None
+            self._act(self.broker, action)
+
+    def _act(self, broker, action):
+        on_aws = not isinstance(action, act.Sync | act.WriteEvents)
+        try:
+            done = (
+                Done(action, failure=OUTAGE)
+                if on_aws and self.outage
+                else Done(action, self._perform(action))
+            )
+        except Fault as fault:
+            done = Done(action, failure=fault.failure)
+        if (
+            self.lost_replies
+            and not isinstance(action, act.WriteEvents)
+            and self.random.random() < self.lost_replies
+        ):
+            done = Done(action, failure=OUTAGE)
+            if not on_aws:
+                self.schedd.restart_session()
+        if broker is self.broker:
+            self.post(done)
+
+    @property
+    def leftovers(self):
+        """What is in the cloud, apart from the status queue, the ledger and failed instances' logs."""
+        objects = [key for key in self.store.objects if key.startswith(self.names.jobs)]
+        return [*self.ec2.alive, *self.queues.names(self.names.inbox_prefix), *objects]
