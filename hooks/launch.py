@@ -22,6 +22,16 @@ def ask(verb: str, body: bytes) -> bytes:
     return b"".join(iter(lambda: agent.recv(65536), b""))
 
 
+def interpreter(program: bytes) -> bytes:
+    """A script whose interpreter is missing fails as if the script were."""
+    try:
+        with open(program, "rb") as file:
+            first = file.readline(256)
+    except OSError:
+        return b""
+    return first[2:].strip(b" \n") if first.startswith(b"#!") else b""
+
+
 # Python adds LC_CTYPE to its own environment. This is the one that the starter gave.
 with open("/proc/self/environ", "rb") as environ:
     answer = ask("launch", environ.read())
@@ -40,5 +50,6 @@ try:
     _signal.signal(_signal.SIGXFSZ, _signal.SIG_DFL)
     posix.execve(argv[0], argv, environment)
 except OSError as error:
-    ask("failed", f"{step} {error.errno}".encode())
+    blamed = interpreter(argv[0]) if step == "exec" and isinstance(error, FileNotFoundError) else b""
+    ask("failed", f"{step} {error.errno} ".encode() + blamed)
     sys.exit(1)

@@ -31,9 +31,9 @@ def test_the_example_finishes_under_repeated_reclaims(rig):
         wait_for(lambda: streamed(job, name="checkpoint.out").count(reclaimed[-1]) >= 2, "a checkpoint")
         rig.cloud.spot_notice(reclaimed[-1])
     ad = job.finished()
-    assert (ad["ExitCode"], ad["EC2RunAttempts"], job.read("checkpoint.txt")) == (0, 3, "650\n")
+    assert (ad["ExitCode"], ad["EC2RunAttempts"], job.read("checkpoint.txt")) == (0, 3, "1240\n")
     steps = [line.split() for line in job.read("checkpoint.out").splitlines()]
-    assert [int(words[1]) for words in steps] == list(range(1, 13))
+    assert [int(words[1]) for words in steps] == list(range(1, 16))
     assert list(dict.fromkeys(words[3] for words in steps)) == [*reclaimed, ad["EC2InstanceId"]]
     wait_for(lambda: not checkpoints(rig), "the checkpoints to be deleted")
 

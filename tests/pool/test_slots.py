@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import signal
 import socket
 import tempfile
@@ -59,6 +60,7 @@ def worker():
         (directory / "condor_config").write_text(
             f"{installation.locate()}{installation.lay_out(directory)}EC2E_HOOKS = {shipped.HOOKS}\n"
             f"include : $(EC2E_HOOKS)/50-ec2e-worker.conf\nNUM_CPUS = {SLOTS}\n"
+            "STARTD_DEBUG = D_DAEMONCORE:2\nMAX_STARTD_LOG = 0\n"
         )
         patch.setenv("CONDOR_CONFIG", str(directory / "condor_config"))
         startd = Startd(condor_config.read(), directory)
@@ -114,6 +116,14 @@ def test_a_job_that_cannot_start_fails_with_the_errno(worker, command, stdin, ca
     assert words in failure.reason
 
 
+def test_a_script_with_no_interpreter_names_it(worker):
+    script = worker.directory / "script"
+    script.write_text("#!/no/shell\n")
+    script.chmod(0o755)
+    with pytest.raises(Fault, match=r"invalid interpreter \(/no/shell\) .*errno=2"):
+        worker.run(str(script))
+
+
 def test_every_slot_runs_at_once_and_a_signal_reaches_only_its_job(worker, threads):
     runs = [worker.job("/bin/sh", "-c", "echo > up; exec /bin/sleep 100") for _ in range(SLOTS)]
     exits = [threads.submit(worker.slots.run, slot, run) for slot, (run, _) in enumerate(runs, 1)]
@@ -142,6 +152,13 @@ def test_a_job_whose_starter_is_ended_is_never_taken_as_finished(worker, threads
     until((scratch / "up").exists)
     run.main.parent().send_signal(number)
     assert exit.exception(60).failure.cause is cause
+
+
+def test_a_claim_outlasts_the_startds_twenty_minute_lease(worker):
+    worker.run("/bin/true")
+    log = (worker.directory / "log/StartLog").read_text()
+    expiries = re.findall(r"when = (\d+), .*<Claim::leaseExpired>", log)
+    assert int(expiries[-1]) > time.time() + 300 * 86400
 
 
 def test_only_the_startds_hook_is_given_a_job(worker):

@@ -1,4 +1,4 @@
-"""`python -m ec2e.agent`. However it ends, the instance powers off."""
+"""`python -m ec2e.agent`. Once it knows that it is on a worker, however it ends, the instance powers off."""
 
 import contextlib
 import logging
@@ -20,9 +20,14 @@ from ec2e.settings import AgentSettings, load_agent
 log = logging.getLogger("ec2e.agent")
 
 
-def run(settings: AgentSettings, config: Mapping[str, str]) -> None:
+def worker_config() -> dict[str, str]:
+    config = condor_config.read()
     if not config.get("WORKER_HOOK_FETCH_WORK") or not config.get("EC2E_HOOKS"):
         raise fault(Cause.BOOT, "HTCondor's configuration lacks 50-ec2e-worker.conf or EC2E_HOOKS")
+    return config
+
+
+def run(settings: AgentSettings, config: Mapping[str, str]) -> None:
     os.umask(0o022)
     log_to(os.path.join(config["LOG"], AGENT_LOG))
     log.info("EC2E agent %s", __version__)
@@ -44,8 +49,12 @@ def main() -> int:
     console.setLevel(logging.WARNING)
     console.setFormatter(logging.Formatter("ec2e agent: %(message)s"))
     log.addHandler(console)
-    # A configuration that cannot be read names no way to power off. That is left to the image's backstop.
-    config = condor_config.read()
+    try:
+        config = worker_config()
+    except Fault as error:
+        # This may be no instance at all, so powering off is left to the image's systemd unit.
+        log.error("%s", error.failure.detail)
+        return 1
     settings = load_agent(config)
     try:
         run(settings, config)

@@ -33,11 +33,10 @@ class Account(NamedTuple):
     def run(
         self, command: Sequence[str], environment: Mapping[str, str] = {}, timeout: float | None = None
     ) -> subprocess.CompletedProcess[str]:
+        # Given a user, subprocess would copy the whole agent with fork.
+        become = ["setpriv", f"--reuid={self.uid}", f"--regid={self.gid}", "--clear-groups", "--"]
         return subprocess.run(
-            command,
-            user=self.uid,
-            group=self.gid if self.dedicated else None,
-            extra_groups=[] if self.dedicated else None,
+            [*become, *command] if self.dedicated else command,
             cwd="/",
             env={"PATH": SYSTEM_PATH, **environment},
             stdin=subprocess.DEVNULL,

@@ -159,6 +159,13 @@ class Attempt:
         if exit is None:
             return self._wind_up()
         self.status = replace(self.status, usage=exit.usage)
+        peak_mb = exit.usage.rss_kb // 1024
+        if exit.by_signal and exit.value == SIGKILL and peak_mb > self.need.memory_mb and not self.stopped:
+            # It grew too fast for the agent, and the kernel got there first.
+            self._killed = True
+            self._fail(
+                Failure(Cause.MEMORY, f"it was killed at {peak_mb} MB, and has {self.need.memory_mb} MB")
+            )
         checkpointed = not exit.by_signal and exit.value == self.terms.checkpoint_exit_code
         if checkpointed:
             rest = self._wind_up() if self.stopped else [act.Run(self.id)]

@@ -38,9 +38,11 @@ def _probe(user: Account, settings: AgentSettings, hooks: str) -> None:
     target = [str(url.hostname), str(url.port or 80)] if settings.check_metadata_firewall else []
     try:
         done = user.run([os.path.join(hooks, "probe.py"), *target], timeout=TIMEOUT)
-        done.check_returncode()
-    except (OSError, subprocess.SubprocessError) as error:
-        raise fault(Cause.BOOT, f"the job account {user.name} cannot run the hooks: {error}") from error
+        problem = done.returncode and (done.stderr.strip() or f"exit status {done.returncode}")
+    except (OSError, subprocess.TimeoutExpired) as error:
+        problem = str(error)
+    if problem:
+        raise fault(Cause.BOOT, f"the job account {user.name} cannot run the hooks: {problem}")
     if done.stdout:
         raise fault(
             Cause.BOOT,

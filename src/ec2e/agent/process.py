@@ -76,7 +76,7 @@ class Process(Struct, frozen=True):
         environment = {os.fsencode(name): os.fsencode(value) for name, value in self.environment.items()}
         return marshal.dumps((os.fsencode(self.seat.scratch), streams, argv, environment), 4)
 
-    def failure(self, step: str, errno: int) -> Failure:
+    def failure(self, step: str, errno: int, interpreter: str) -> Failure:
         """In the words of a local pool's hold."""
         why = os.strerror(errno)
         streams = {"input": self.layout.stdin, "output": self.layout.stdout, "error": self.layout.stderr}
@@ -86,7 +86,8 @@ class Process(Struct, frozen=True):
         else:
             cause = Cause.CANNOT_START
             arguments = f" with arguments {' '.join(self.argv[1:])[:500]}" if self.argv[1:] else ""
-            text = f"Failed to execute '{self.argv[0]}'{arguments}: (errno={errno}: '{why}')"
+            blame = interpreter and f"invalid interpreter ({interpreter}) specified on first line of script "
+            text = f"Failed to execute '{self.argv[0]}'{arguments}: {blame}(errno={errno}: '{why}')"
         return Failure(cause, one_line(f"Error from {self.seat.name}: {text}"), errno)
 
 

@@ -21,7 +21,7 @@ from ec2e.protocol.messages import Exit, Usage
 
 START_TIMEOUT = 120.0
 # The startd evicts a fetched job when its lease is over, which by default is after 20 minutes.
-LEASE = 10 * 365 * 86400
+LEASE = 365 * 86400
 
 
 class Run:
@@ -60,16 +60,15 @@ class Run:
             if self.main or self.outcome.done():
                 raise ValueError("the job has been started or withdrawn")
             pairs = (os.fsdecode(entry).partition("=") for entry in environ.split(b"\0") if entry)
-            try:
-                self._process = self._describe({name: value for name, _, value in pairs})
+            self._process = self._describe({name: value for name, _, value in pairs})
+            answer = self._process.encode()
+            with contextlib.suppress(psutil.NoSuchProcess):
                 self.main = psutil.Process(pid)
-            except psutil.NoSuchProcess:
-                return b""
-            return self._process.encode()
+            return answer
 
-    def launch_failed(self, step: str, errno: int) -> None:
+    def launch_failed(self, step: str, errno: int, interpreter: str) -> None:
         if self._process:
-            self.end(Fault(self._process.failure(step, errno)))
+            self.end(Fault(self._process.failure(step, errno, interpreter)))
 
 
 class Slots:
@@ -105,7 +104,8 @@ class Slots:
             return self._fetch(call)
         if call.verb in ("exit", "evict"):
             ad = _attributes(call.body)
-            self._run_of(call, ad.get("ec2eticket", "")).end(_outcome(call.verb, ad))
+            run = self._run_of(call, ad.get("ec2eticket", ""))
+            run.end(_outcome(call.verb, ad, launched=run.main is not None))
             return b""
         ticket, _, body = call.body.partition(b"\n")
         run = self._run_of(call, ticket.decode())
@@ -113,8 +113,8 @@ class Slots:
             return run.launch(call.pid, body)
         if call.verb != "failed":
             raise ValueError("unknown verb")
-        step, errno = body.decode().split()
-        run.launch_failed(step, int(errno) % 256)
+        step, errno, interpreter = body.decode(errors="replace").split(" ", 2)
+        run.launch_failed(step, int(errno) % 256, interpreter)
         return b""
 
     def _run_of(self, call: Call, ticket: str) -> Run:
@@ -159,9 +159,9 @@ def _attributes(ad: bytes) -> dict[str, str]:
     return {name.lower(): value for name, value in pairs}
 
 
-def _outcome(verb: str, ad: dict[str, str]) -> Exit | Fault:
-    if "jobpid" not in ad:
-        return fault(Cause.LOST, "the starter could not run the launch hook")
+def _outcome(verb: str, ad: dict[str, str], launched: bool) -> Exit | Fault:
+    if not launched:
+        return fault(Cause.LOST, "the launch hook failed before it reached the job")
     if verb == "evict":
         return fault(Cause.SHUT_DOWN, "HTCondor on the instance evicted the job")
 

@@ -5,17 +5,20 @@ import pytest
 from msgspec.structs import replace
 
 from ec2e.agent import actions as act
+from ec2e.loop import Done
 from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.messages import (
     MAX_MESSAGE_BYTES,
     VERSION,
     AttemptStatus,
     Boot,
+    Exit,
     Orders,
     Placement,
     Report,
     Stage,
     TailRequest,
+    Usage,
     decode_status,
     encode,
 )
@@ -280,6 +283,13 @@ def test_a_job_over_its_memory_is_killed_within_a_second(instance):
     )
     assert (instance.status("a").failure.code, instance.signals) == (34, [SIGKILL])
     assert list(instance.running) == ["b"]
+
+
+@pytest.mark.parametrize(("peak_mb", "code"), [(101, 34), (100, None)])
+def test_a_job_that_the_kernel_killed_past_its_memory_is_held_too(instance, peak_mb, code):
+    instance.place("a").post(Done(act.Run("a"), Exit(True, SIGKILL, Usage(rss_kb=peak_mb * 1024))))
+    status = instance.wait(1).status("a")
+    assert (status.failure and status.failure.code, status.has_result) == (code, code is None)
 
 
 def test_jobs_with_no_request_are_left_alone_until_the_machine_runs_out(instance):

@@ -7,12 +7,15 @@ from pathlib import Path
 import pytest
 
 from ec2e.agent.accounts import Account
+from ec2e.agent.process import Host, Process, Seat
 from ec2e.agent.slots import Run, Slots
 from ec2e.agent.switchboard import Call
 from ec2e.protocol.failures import Cause
 from ec2e.protocol.messages import Exit, Usage
+from ec2e.sandbox.instance import Layout
 
 JOB, NEIGHBOUR = 5001, 5002
+PROCESS = Process(Seat(Host("i-1", "", ()), 1, "/", ()), Layout("a", "in", "out", "err", None), ("a",), {})
 FETCH = Call(os.getpid(), 0, "fetch", b'SlotID = 1\nActivity = "Idle"\n')
 
 
@@ -21,21 +24,22 @@ def given():
     """Slots whose first has fetched a run, the run, and its outcome."""
     slots = Slots(2, Path("/launch.py"))
     slots.startd_pid = os.getppid()
-    run = Run(Account("job1", JOB, JOB), lambda starter: None)
+    run = Run(Account("job1", JOB, JOB), lambda starter: PROCESS)
     with ThreadPoolExecutor(1) as executor:
         outcome = executor.submit(slots.run, 1, run)
         assert b'Owner = "job1"\nOsUser = "job1"\nUser = "job1@localhost"' in slots.answer(FETCH)
+        slots.answer(Call(os.getpid(), JOB, "launch", f"{run.ticket}\n".encode()))
         yield slots, run, outcome
         run.end(None)
 
 
 def exit_call(uid, ticket, figures="ExitCode = 3"):
-    return Call(1, uid, "exit", f'EC2ETicket = "{ticket}"\nJobPid = 9\n{figures}\n'.encode())
+    return Call(1, uid, "exit", f'EC2ETicket = "{ticket}"\n{figures}\n'.encode())
 
 
 def test_a_neighbour_that_has_seen_the_ticket_can_do_nothing_with_it(given):
     slots, run, outcome = given
-    forged = [Call(1, NEIGHBOUR, verb, f"{run.ticket}\nexec 2".encode()) for verb in ("launch", "failed")]
+    forged = [Call(1, NEIGHBOUR, verb, f"{run.ticket}\nexec 2 ".encode()) for verb in ("launch", "failed")]
     for call in (*forged, exit_call(NEIGHBOUR, run.ticket)):
         with pytest.raises(ValueError, match="no such job"):
             slots.answer(call)
@@ -65,6 +69,13 @@ def test_a_busy_or_unknown_slot_gets_nothing_and_loses_no_job(given, body):
     with pytest.raises(ValueError):
         slots.answer(FETCH._replace(body=body))
     assert not run.outcome.done()
+
+
+def test_a_launch_hook_that_fails_is_not_taken_for_the_job(given):
+    slots, run, outcome = given
+    run.main = None
+    slots.answer(exit_call(JOB, run.ticket))
+    assert outcome.exception(10).failure.cause is Cause.LOST
 
 
 def test_the_death_of_the_startd_loses_its_jobs(given):
