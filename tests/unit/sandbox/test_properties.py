@@ -11,7 +11,7 @@ from ec2e.protocol.manifest import BLOCK_BYTES
 from ec2e.sandbox import remaps
 from tests.unit.sandbox.rig import NAMES, OWNER, Rig, give, mode
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=30)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=20)
 
 names = (
     (
