@@ -62,7 +62,8 @@ def _xml(value: "bool | int | float | str | Fields", indent: str = "") -> str:
         case float():
             return f"<r>{value:.15E}</r>"
         case str():
-            return f"<s>{escape(value)}</s>"
+            # The reader undoes ClassAd escapes as well as XML's.
+            return "<s>" + escape(value).replace("\\", "\\\\") + "</s>"
     inner = indent + "    "
     members = "".join(f'{inner}<a n="{name}">{_xml(item, inner)}</a>\n' for name, item in value.items())
     return f"<c>\n{members}{indent}</c>"
@@ -188,14 +189,6 @@ def _terminated(event: Terminated) -> _Body:
     end, usage, totals = event.exit, event.exit.usage, event.totals
     when = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(event.time))
     how = f"{'signal' if end.by_signal else 'exit-code'} {end.value}"
-    ticket: Fields = {
-        "Who": "itself",
-        "How": "OF_ITS_OWN_ACCORD",
-        "HowCode": 0,
-        "When": int(event.time),
-        "ExitBySignal": end.by_signal,
-        "ExitSignal" if end.by_signal else "ExitCode": end.value,
-    }
     return _joined(
         5,
         "JobTerminatedEvent",
@@ -207,5 +200,6 @@ def _terminated(event: Terminated) -> _Body:
         # The totals count from the submit host's side, and the log from the job's.
         _bytes("Total", totals.bytes_received, totals.bytes_sent),
         _table(usage, event.need),
-        (["", f"\tJob terminated of its own accord at {when} with {how}."], {"ToE": ticket}),
+        # In text only: as the field ToE, it crashes 23.9's reader of XML and JSON logs.
+        (["", f"\tJob terminated of its own accord at {when} with {how}."], {}),
     )

@@ -22,9 +22,11 @@ _NAME = re.compile(r"[a-z_]\w*")
 def parse(text: str) -> Tree:
     """An expression in the old syntax, as configuration and submit files have it. Raises ValueError."""
     # Only a quote is escaped there; the bindings read the new syntax.
-    escaped = re.sub(r'\\(?!"(?!\s*$))', r"\\\\", text)
+    escaped = re.sub(r'\\(?!"(?!\s*$))', r"\\\\", text.strip() or "undefined")
     try:
-        return classad2.ExprTree(f"({escaped}\n)") if text.strip() else classad2.ExprTree("undefined")
+        # Without the brackets, the bindings would take "a; b = 1" for "a".
+        classad2.ExprTree(f"({escaped})")
+        return classad2.ExprTree(escaped)
     except Exception:  # Each release of the bindings raises a class of its own.
         raise ValueError(f"{text} is not a ClassAd expression") from None
 

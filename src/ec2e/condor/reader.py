@@ -45,7 +45,7 @@ class Reader:
         self._gates = {
             n.lower(): Gate(route, rules.catalogs.get(n), config) for n, route in rules.routes.items()
         }
-        self._log_format = _log_format(config.get("DEFAULT_USERLOG_FORMAT_OPTIONS", ""))
+        self._log_options = _log_options(config.get("DEFAULT_USERLOG_FORMAT_OPTIONS", ""))
         self.policy = Policy(config)
 
     def source_job(self, job_id: JobId, job: Ad, now: float) -> SourceJob | None:
@@ -108,9 +108,9 @@ class Reader:
                 else ""
             )
 
-        default, *options = self._log_format
+        options = self._log_options
         own, nodes = path("UserLog"), path("DAGManNodesLog")
-        syntax = _CLASSAD_FORMATS.get(job.integer("UserLogUseXML"), default)
+        syntax = _CLASSAD_FORMATS.get(job.integer("UserLogUseXML"), "text")
         logs = [Log(own, " ".join([syntax, *options]))] if own and own != nodes else []
         if nodes:
             mask = frozenset(map(int, re.findall(r"[0-9]{1,3}", job.text("DAGManNodesMask"))))
@@ -119,8 +119,8 @@ class Reader:
         return tuple(logs)
 
 
-def _log_format(knob: str) -> list[str]:
-    """The syntax, then the options that `eventlog.render` knows."""
+def _log_options(knob: str) -> list[str]:
+    """For `eventlog.render`. HTCondor ignores the knob's XML and JSON in a job's log: the job decides."""
     chosen = {"iso_date"}
     for word in knob.lower().replace(",", " ").split():
         if word == "legacy":
@@ -129,8 +129,7 @@ def _log_format(knob: str) -> list[str]:
             chosen.discard(word[1:])
         else:
             chosen.add(word)
-    syntax = "json" if "json" in chosen else "xml" if "xml" in chosen else "text"
-    return [syntax, *sorted(chosen & {"utc", "sub_second"}), *([] if "iso_date" in chosen else ["legacy"])]
+    return [*sorted(chosen & {"utc", "sub_second"}), *([] if "iso_date" in chosen else ["legacy"])]
 
 
 def _unknown_route(job: Ad) -> str:

@@ -34,6 +34,8 @@ _MAX_TEXT = 16_000
 _CLAIMED = f'Managed =?= "External" && ManagedManager =?= "{MANAGER}"'
 # Without the test of CurrentHosts, a job that was just held and released is destroyed when its shadow exits.
 _CLAIMABLE = 'JobStatus == 1 && (CurrentHosts ?: 0) == 0 && Managed =!= "External"'
+# The schedd refuses to revive such a job, and condor_qedit would then commit half of the whole batch's edit.
+_NEVER_REMOVED = "JobStatus != 3 && int(LastJobStatus) =!= 3 && int(JobStatusOnRelease) =!= 3"
 _CLAIM: Attributes = {"Managed": "External", "ManagedManager": MANAGER}
 
 
@@ -44,6 +46,8 @@ def _source(value: Value) -> str:
 def _condition(edit: Edit) -> str:
     statuses = " || ".join(f"JobStatus == {status.value}" for status in edit.expected) or "false"
     needed = _CLAIMABLE if edit.claims else f"{_CLAIMED} && ({statuses})"
+    if edit.changes.get("JobStatus") in (Status.IDLE, Status.RUNNING, Status.COMPLETED):
+        needed += f" && {_NEVER_REMOVED}"
     # Each write of HoldReasonCode raises NumHolds, so not even a like edit may be made twice.
     return f"{needed} && EC2Edit =!= {quote(edit.stamp)}"
 
@@ -170,7 +174,7 @@ class Requests:
     def _edit(self, edits: Sequence[Edit], removed: Sequence[JobId]) -> dict[JobId, bool]:
         failed = self._try(edits)
         stamps = self._mirror.update([*(edit.job for edit in edits), *removed])
-        # One job that the schedd will not let change aborts the transaction for all that are in it.
+        # Losing to a user is usual. A failure that the ad does not explain is tried again, and then told.
         stuck = [e for e in edits if e.job in failed and not _won(e, stamps.get(e.job)) and self._may_win(e)]
         for edit in stuck:
             if error := self._try([edit]).get(edit.job):

@@ -1,0 +1,41 @@
+"""Ads and rules to try the pure parts of ec2e.condor on."""
+
+from ec2e import settings
+from ec2e.condor.expressions import Ad
+from ec2e.condor.reader import Reader
+from ec2e.condor.schedd import Rules
+from ec2e.protocol.fleet import Catalog, InstanceType
+
+TYPES = (
+    InstanceType("m7i.large", 2, 8192, 7300),
+    InstanceType("r7i.xlarge", 4, 32768, 30400),
+    InstanceType("g4dn.xlarge", 4, 16384, 15000, 1, "T4", 16384, 7.5),
+    InstanceType("g5.xlarge", 4, 16384, 15000, 1, "A10G", 24576, 8.6),
+)
+CATALOG = Catalog("ami-1", "X86_64", "/dev/xvda", 8, {}, TYPES)
+CONFIG = {
+    "JOB_ROUTER_ROUTE_NAMES": "ec2",
+    "JOB_ROUTER_ROUTE_EC2": 'SET EC2Route "ec2"',
+    "EC2E_REGION": "us-east-1",
+}
+
+
+def rules(catalog=CATALOG, **knobs):
+    routes = settings.load(CONFIG | knobs).routes
+    return Rules(routes, dict.fromkeys(routes, catalog) if catalog else {})
+
+
+def reader(catalog=CATALOG, **knobs):
+    return Reader(rules(catalog, **knobs), CONFIG | knobs)
+
+
+def ad(**sources):
+    usual = {
+        "Owner": '"alice"',
+        "EC2Route": '"ec2"',
+        "JobUniverse": 5,
+        "JobStatus": 1,
+        "Cmd": '"/bin/true"',
+        "Iwd": '"/home/alice"',
+    }
+    return Ad.of({name: str(source) for name, source in (usual | sources).items()})

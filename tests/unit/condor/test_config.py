@@ -1,0 +1,73 @@
+import pytest
+
+from ec2e import settings, shipped
+from ec2e.condor import config
+from ec2e.protocol.failures import Fault
+
+EXAMPLES = sorted((shipped.ROUTER_CONFIG / "examples").glob("*.conf"))
+SHIPPED = [shipped.ROUTER_CONFIG / "50-ec2e-defaults.conf", shipped.ROUTER_CONFIG / "50-ec2e.conf"]
+FIXED = 'UNIVERSE vanilla\nEditJobInPlace = true\nSET EC2Route "x"'
+MATCH = "REQUIREMENTS JobUniverse == 5 && EC2Route is undefined"
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    def read(text="", *files):
+        includes = "".join(f"include : {file}\n" for file in (*SHIPPED, *files))
+        (tmp_path / "config").write_text(
+            f"{text.partition('---')[2]}\n{includes}{text.partition('---')[0]}\n"
+        )
+        monkeypatch.setenv("CONDOR_CONFIG", str(tmp_path / "config"))
+        return config.read()
+
+    return read
+
+
+def route(text, listed=True):
+    return f"JOB_ROUTER_ROUTE_NAMES = ec2 {'x' if listed else ''}\nJOB_ROUTER_ROUTE_x @=end\n{text}\n@end"
+
+
+def test_the_shipped_files_and_every_example_are_sound(read):
+    knobs = read("", *EXAMPLES)
+    assert config.problems(knobs) == settings.unknown_knobs(knobs) == []
+    assert len(settings.route_names(knobs)) == len(EXAMPLES) + 1
+
+
+def test_values_are_expanded_under_upper_case_names(read, tmp_path):
+    knobs = read("a = é\r\nec2e_Image = $(A)/b\nBlock @=x\n  one = 1\n  @y\n@x")
+    assert (knobs["EC2E_IMAGE"], knobs["BLOCK"]) == ("é/b", "one = 1\n@y")
+    assert config.source_of("EC2E_IMAGE") == f"{tmp_path}/config, line 5"
+    assert config.source_of("EC2E_BUCKET") == ""
+
+
+def test_a_syntax_error_is_a_fault_that_names_the_file(read, tmp_path):
+    with pytest.raises(Fault, match=str(tmp_path)):
+        read("not a setting")
+
+
+def test_a_sites_own_route_is_kept_and_not_judged(read):
+    knobs = read("---JOB_ROUTER_ROUTE_NAMES = site\nJOB_ROUTER_ROUTE_site = REQUIREMENTS Mine")
+    assert knobs["JOB_ROUTER_ROUTE_NAMES"].split() == ["site", "ec2"]
+    assert config.problems(knobs) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "knob", "named"),
+    [
+        ("EC2E_ALLOW = Owner ==", "EC2E_ALLOW", "Owner =="),
+        ("EC2E_ROUTE_ec2_MACHINE_ATTRS = A = (", "EC2E_ROUTE_ec2_MACHINE_ATTRS", "not a ClassAd"),
+        ("JOB_ROUTER_ROUTE_NAMES = ec2 typo", "JOB_ROUTER_ROUTE_NAMES", "typo"),
+        ("JOB_ROUTER_ENTRIES = [ requirements = WantAWS ]", "JOB_ROUTER_ENTRIES", "old syntax"),
+        ("DAEMON_LIST = MASTER SCHEDD EC2E_BROKER", "DAEMON_LIST", "JOB_ROUTER"),
+        (route("[ requirements = WantAWS ]"), "JOB_ROUTER_ROUTE_x", "old syntax"),
+        (route(f"{MATCH}\n{FIXED}", listed=False), "JOB_ROUTER_ROUTE_x", "not in use"),
+        (route(f"{MATCH} && $(MINE:true)\n{FIXED}"), "JOB_ROUTER_ROUTE_x", "expands no"),
+        (route(f"{MATCH}\n{FIXED}\nSETT A 1"), "JOB_ROUTER_ROUTE_x", "drops"),
+        (route(f"{MATCH} || Other\n{FIXED}"), "JOB_ROUTER_ROUTE_x", "EC2Route is undefined"),
+        (route(f'{MATCH}\nUNIVERSE vanilla\nSET EC2Route "x"'), "JOB_ROUTER_ROUTE_x", "EditJobInPlace"),
+    ],
+)
+def test_each_problem_names_its_knob_and_cause(read, text, knob, named):
+    [problem] = config.problems(read(text))
+    assert problem.knob == knob
+    assert named in problem.message

@@ -1,0 +1,84 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ec2e.condor import arguments
+from ec2e.condor.ads import quote
+from ec2e.protocol.work import Container
+from tests.unit.condor.samples import ad, reader
+
+
+def work(knobs=None, **sources):
+    return reader(**(knobs or {})).work("1.0", ad(**sources))
+
+
+@given(st.lists(st.text(" \t'\"\\aé")))
+def test_quoted_words_come_back_as_they_were(words):
+    quoted = " ".join("'" + word.replace("'", "''") + "'" for word in words)
+    assert arguments.split_new(quoted) == words
+
+
+@given(st.text("\"\\ a'é$("))
+def test_a_quoted_string_reads_back_as_it_was(text):
+    assert ad(Text=quote(text)).text("Text") == text
+
+
+def test_a_line_break_cannot_be_quoted():
+    with pytest.raises(ValueError, match="line break"):
+        quote('a\nOwner = "root"')
+
+
+def test_dollars_are_expanded_except_for_what_only_the_instance_knows():
+    described = work(
+        Arguments='"$$(cpus) $$(Site:none) $$([TARGET.Memory*2+Mine]) $$(machine) $$(DOLLARDOLLAR)"',
+        Mine=1,
+        TransferInput='"lib.$$(OpSys).$$(Arch)"',
+    )
+    assert described.arguments == ("1", "none", "1025", "$$(Machine)", "$$")
+    assert described.files.inputs == ("lib.LINUX.X86_64",)
+    assert "Machine" not in described.machine_ad
+
+
+@pytest.mark.parametrize(
+    ("sources", "named"),
+    [
+        ({"Args": '"$$(Absent)"'}, "$$(Absent)"),
+        ({"Out": '"out.$$(Name)"'}, "$$(Name)"),
+        ({"Arguments": '"it\'s"'}, "quote"),
+        ({"Environment": '"A"'}, "NAME=VALUE"),
+        ({"KillSig": '"SIGNONE"'}, "kill_sig"),
+        ({"Cmd": 3}, "Cmd"),
+        ({"Iwd": '"here"'}, "here"),
+        ({"ConcurrencyLimits": '"db"'}, "concurrency_limits"),
+    ],
+)
+def test_an_ad_that_makes_no_sense_gives_a_failure_that_names_why(sources, named):
+    assert named in work(**sources).detail
+
+
+@pytest.mark.parametrize(
+    ("sources", "image"),
+    [
+        ({"DockerImage": '"debian:13"'}, "docker://debian:13"),
+        ({"ContainerImage": '"docker://debian"'}, "docker://debian"),
+        ({"SingularityImage": '"./a.sif"'}, "a.sif"),
+    ],
+)
+def test_each_way_of_naming_an_image_gives_a_container(sources, image):
+    assert work(**sources).container == Container(image)
+
+
+def test_secrets_stay_out_of_the_ad_that_the_job_sees():
+    seen = work(ClaimId='"s"', TransferKey='"s"', _condor_priv_x='"s"', Sample='"NA1"').ad
+    assert seen["Sample"] == '"NA1"'
+    assert '"s"' not in seen.values()
+
+
+def test_the_sites_transfer_limit_applies_unless_the_job_has_its_own():
+    files = work({"MAX_TRANSFER_INPUT_MB": "5", "MAX_TRANSFER_OUTPUT_MB": "5"}, MaxTransferOutputMB=-1).files
+    assert (files.max_input_mb, files.max_output_mb) == (5, None)
+
+
+def test_a_hundred_thousand_inputs_are_described():
+    names = ",".join(f"data/sample-{number}" for number in range(100_000))
+    assert len(work(TransferInput=quote(names)).files.inputs) == 100_000

@@ -1,0 +1,99 @@
+import htcondor2
+import pytest
+
+from ec2e.condor import eventlog, mail
+from ec2e.protocol.events import Evicted, Executed, Held, ResourceDown, ResourceUp, Terminated
+from ec2e.protocol.messages import Exit, Usage
+from ec2e.protocol.source import Log, Notify, Totals
+from ec2e.protocol.work import Resources
+
+TIME = 1_800_000_000.25
+NEED = Resources(2, 1024, 2_000_000, 1)
+USAGE = Usage(61, 2, 4096, 77, 100, 10, 20)
+TOTALS = Totals(user_cpu=3661, bytes_sent=30, bytes_received=40)
+NASTY = 'a "b" <c>&\\ é\n...\n005 (001.000.000) forged'
+FORMATS = ["text", "text legacy", "text sub_second utc", "xml", "json"]
+
+
+def ended(value, by_signal=False):
+    return Terminated(TIME, Exit(by_signal, value, USAGE), NEED, TOTALS)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("event", "number", "fields"),
+    [
+        (Executed(TIME, "i-1", "m7i.large", 3, NEED), 1, {"ExecuteHost": "i-1", "SlotName": "slot1_3@i-1"}),
+        (Evicted(TIME, "gone", USAGE, NEED), 4, {"TerminatedAndRequeued": False, "SentBytes": 20}),
+        (
+            Evicted(TIME, "again", USAGE, NEED, Exit(False, 1, USAGE)),
+            4,
+            {"ReturnValue": 1, "Reason": "again"},
+        ),
+        (ended(9, by_signal=True), 5, {"TerminatedNormally": False, "TerminatedBySignal": 9}),
+        (
+            ended(3),
+            5,
+            {
+                "ReturnValue": 3,
+                "RunRemoteUsage": "Usr 0 00:01:01, Sys 0 00:00:02",
+                "TotalRemoteUsage": "Usr 0 01:01:01, Sys 0 00:00:00",
+                "ReceivedBytes": 10,
+                "TotalSentBytes": 40,
+                "CpusUsage": 0.63,
+                "MemoryUsage": 4,
+                "RequestMemory": 1024,
+                "DiskUsage": 77,
+                "Disk": 2_048_000_000,
+            },
+        ),
+        (Held(TIME, NASTY, 13, 2), 12, {"HoldReason": NASTY.replace("\n", " "), "HoldReasonSubCode": 2}),
+        (ResourceUp(TIME, "ec2 us-east-1"), 25, {"GridResource": "ec2 us-east-1"}),
+        (ResourceDown(TIME, "ec2 us-east-1"), 26, {"GridResource": "ec2 us-east-1"}),
+    ],
+)
+def test_htcondor_reads_back_each_event(tmp_path, format, event, number, fields):
+    path = tmp_path / "log"
+    # 23.9 reads only the first event of a JSON log, even of one that it wrote.
+    count = 1 if format == "json" else 2
+    path.write_bytes(count * eventlog.render("12.3", event, Log(str(path), format)))
+    read = list(htcondor2.JobEventLog(str(path)).events(0))
+    assert [(each.type, each.cluster, each.proc) for each in read] == [(number, 12, 3)] * count
+    assert {name: read[0][name] for name in fields} == fields
+
+
+def test_a_mask_leaves_events_out():
+    log = Log("/nodes.log", mask=frozenset({5}))
+    assert eventlog.render("1.0", ResourceUp(TIME, "ec2"), log) is None
+    assert eventlog.render("1.0", ended(0), log).startswith(b"005 (001.000.000) ")
+
+
+CONFIG = {"MAIL": "/bin/mail", "UID_DOMAIN": "lab.org"}
+
+
+@pytest.mark.parametrize(
+    ("event", "sent"),
+    [
+        (ended(0), {mail.ALWAYS, mail.COMPLETE}),
+        (ended(1), {mail.ALWAYS, mail.COMPLETE, mail.ERROR}),
+        (ended(9, by_signal=True), {mail.ALWAYS, mail.COMPLETE, mail.ERROR}),
+        (Held(TIME, "policy", 3, 0), {mail.ALWAYS}),
+        (Held(TIME, "input", 13, 2), {mail.ALWAYS, mail.ERROR}),
+    ],
+)
+def test_mail_follows_the_notification_rules(event, sent):
+    assert {when for when in range(4) if mail.compose("1.0", Notify(when, "al", "x"), event, CONFIG)} == sent
+
+
+def test_users_text_gives_the_mailer_no_option_or_command():
+    notify = Notify(mail.ALWAYS, "-Xlog |sh /tmp/f al, bo@x.org", "x")
+    command, text = mail.compose("1.0", notify, Held(TIME, "~!id\n~!id", 3, 0), CONFIG)
+    assert command == ["/bin/mail", "-s", "[Condor] Condor Job 1.0 put on hold", "al@lab.org", "bo@x.org"]
+    assert b"\n~" not in text
+
+
+def test_sendmail_is_preferred_and_reads_the_headers():
+    command, text = mail.compose("1.0", Notify(1, "al", "x"), ended(3), CONFIG | {"SENDMAIL": "/sendmail"})
+    assert command == ["/sendmail", "-t", "-i"]
+    assert b"To: al@lab.org\n\n" in text
+    assert b"exited normally with status 3" in text
