@@ -151,7 +151,7 @@ AGENT_KNOBS = {
     "APPTAINER": Knob(_command, "apptainer"),
 }
 # Macros that the shipped configuration defines for its own use.
-SHIPPED_MACROS = ("BROKER", "BROKER_ARGS", "BROKER_ENVIRONMENT", "PYTHON", "ROUTABLE", "IN_PLACE", "HOOKS")
+SHIPPED_MACROS = ("BROKER", "BROKER_ARGS", "BROKER_ENVIRONMENT", "PYTHON", "HOOKS")
 
 
 class Problem(Struct, frozen=True):

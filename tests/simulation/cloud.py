@@ -1,6 +1,7 @@
 """EC2, SQS and S3 in virtual time, each with the bad habits of the real one."""
 
 import itertools
+import math
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -65,6 +66,8 @@ class FakeEc2:
         self.boot_seconds = 5.0
         self.describe_lag = 0.0
         self.image = "ami-1"
+        self.quota_cpus = math.inf  # for one launch
+        self.asked = []
         self._answers = {}
 
     def catalog(self, route):
@@ -73,6 +76,9 @@ class FakeEc2:
     def launch(self, route, catalog, launch, token):
         if self.refusal and self.refusal.cause is Cause.THROTTLED:
             return Launched((), self.refusal)
+        self.asked.append(launch)
+        if launch.room.cpus * launch.count > self.quota_cpus:
+            return Launched((), Failure(Cause.QUOTA, "too many vCPUs"))
         if token not in self._answers:
             if self.refusal or (self.no_spot and launch.pools[0].market is Market.SPOT):
                 self._answers[token] = Launched((), self.refusal or Failure(Cause.CAPACITY, "no spot"))

@@ -58,7 +58,7 @@ class Agent:
             self._memory_asked = now
             actions.append(act.MeasureMemory())
         if self._reporter.fires(now):
-            actions.append(act.Send(self._report()))
+            actions.append(act.Send(self._report(now)))
         return actions
 
     def next_wake(self, now: float) -> float:
@@ -222,7 +222,7 @@ class Agent:
         self._logs_pending += 1
         self._errands.append(act.SendLogs())
 
-    def _report(self) -> Report:
+    def _report(self, now: float) -> Report:
         return Report(
             version=VERSION,
             instance=self._instance,
@@ -233,4 +233,5 @@ class Agent:
             leaving=self._leave_by != NEVER and not self._logs_pending,
             failure=self.failure,
             logs_sent=self._logs_sent,
+            time=now,
         )

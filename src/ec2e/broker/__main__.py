@@ -23,6 +23,7 @@ from ec2e.broker.server import CommandServer
 from ec2e.condor import config
 from ec2e.condor.schedd import Schedd
 from ec2e.loop import Loop, log_to
+from ec2e.protocol.failures import Fault
 from ec2e.protocol.names import Names
 from ec2e.sandbox.helper import Helper
 from ec2e.sandbox.submit import SubmitSide
@@ -71,8 +72,12 @@ class Daemon:
         return self._core.wants_restart
 
     def _reconfigure(self, *_: object) -> None:
-        self._config = config.read()
-        self._loop.post(Reconfigured(self._settings()))
+        try:
+            self._config = config.read()
+            new = self._settings()
+        except Fault as fault:
+            new = replace(self._core.settings, problems=(settings.Problem("", fault.failure.detail),))
+        self._loop.post(Reconfigured(new))
 
     def _after_step(self) -> None:
         self._database.save()

@@ -188,7 +188,8 @@ class Claims:
         past = replace(c.records.past(claim.job), kept="")
         collected: Collected | None = done.result
         if done.failure:
-            self.fail(claim, done.failure, past)
+            # A kept result stays while its job is held for some other reason.
+            self.fail(claim, done.failure, past if done.failure.response is Response.RETRY else None)
             return
         if not collected:
             self._without_result(claim, attempt)
@@ -224,7 +225,7 @@ class Claims:
             and not self._interference(claim, job)
         ):
             past = replace(c.records.past(job_id), kept="", failed_starts=0, faults=0)
-            self.close(claim, Ending(answer, exit=collected.exit), past)
+            self.close(claim, Ending(answer, exit=collected.exit, spooled=collected.spooled), past)
         else:
             c.touch_later(timings.SCHEDD_POLL, job_id)
 

@@ -96,8 +96,8 @@ class Dispatcher:
             c.touch_later(past.barred_until - c.now, job.id)
             return None
         failure = job.refusal or self._routes.broken(job.route)
-        if past.kept or (failure and not c.settings.routes[job.route].overflow):
-            self._claims.take(job, None if past.kept else failure)
+        if (failure and not c.settings.routes[job.route].overflow) or (past.kept and job.shape):
+            self._claims.take(job, None if past.kept and job.shape else failure)
             return None
         return None if failure else Readiness.UNCLAIMED
 

@@ -16,6 +16,7 @@ class Ending(Struct, frozen=True):
     verdict: Verdict
     failure: Failure | None = None
     exit: Exit | None = None  # set if the job's process ended by itself, and its output has arrived
+    spooled: tuple[str, ...] = ()  # what arrived in a spooled job's directory
 
 
 def held_for(failure: Failure, reason: str = "") -> Ending:
@@ -83,6 +84,7 @@ def closing(
         changes["EC2JobSuccessful"] = exit is not None
     if ending.failure:
         changes["EC2LastFailureReason"] = ending.failure.reason
+        changes["EC2RunAttempts"] = totals.run_attempts
     if verdict.act is Act.HOLD:
         events.append(Held(now, verdict.reason, verdict.code, verdict.subcode))
         if job.status is not Status.HELD:
@@ -92,7 +94,10 @@ def closing(
     if completes and exit:
         changes |= {"Managed": "ScheddDone", "CompletionDate": int(now)}
         events.append(Terminated(now, exit, claim.shape.need if claim.shape else Resources(), totals))
-    edit = Edit(claim.job, stamp, (job.status,), changes, attempt_figures(claim, attempt, exit, now))
+    final = attempt_figures(claim, attempt, exit, now)
+    if ending.spooled:
+        final["SpooledOutputFiles"] = ",".join(ending.spooled)
+    edit = Edit(claim.job, stamp, (job.status,), changes, final)
     return Change(edit, None if completes else Phase.YIELDING, tuple(events))
 
 

@@ -111,9 +111,14 @@ class Reasons:
         fault = self._routes.blocked(job.route)
         if fault and (not wait or wait.kind is WaitKind.NO_CAPACITY):
             return Reason(Why("blocked", fault.reason, f"Wait: EC2E keeps trying. {LOCAL}"), fault)
+        boots = self._c.records.boots.get(job.route)
+        if boots and (not wait or wait.kind is WaitKind.NO_CAPACITY):
+            return Reason(
+                Why(WaitKind.BOOTING.value, f"Trying one instance at a time. {boots.last.reason}", WAIT)
+            )
         if wait:
             return Reason(Why(wait.kind.value, wait.text, NEXT_STEPS.get(wait.kind, WAIT)))
-        return Reason(Why("routed", f"Waiting its turn on route {job.route}", WAIT))
+        return Reason(Why("routed", f"Asking AWS what route {job.route} can launch", WAIT))
 
     def tick(self) -> None:
         """Once a tick, not once a step, so that a reason which passes at once is never written."""

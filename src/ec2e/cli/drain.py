@@ -67,5 +67,5 @@ def drain_command(route: str, undo: bool, wait: bool, now: bool, as_json: bool) 
     elif undo:
         click.echo(f"Jobs can start again on {what}.")
     else:
-        click.echo(f"Nothing more starts on {what}. Instances left: {_left(overview, route)}.")
+        click.echo(f"Drained {what}: nothing more starts. Instances left: {_left(overview, route)}.")
         click.echo(f"To undo: ec2e drain --undo {route}".rstrip())

@@ -95,6 +95,8 @@ class Launches:
 
     def _refusal(self, lane: Lane, option: Option) -> Wait | None:
         route = lane.group.route
+        if refusal := self._allowance.too_dear(route, option.price):
+            return self._menus[route].no_capacity() if self._menus[route].is_short else refusal
         if refusal := self._allowance.refusal(route, option.price):
             return refusal
         offer = self._menus[route].offer

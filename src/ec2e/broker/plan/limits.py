@@ -97,12 +97,14 @@ class Allowance:
         for scope in self.scopes[route]:
             if scope.instances < 1:
                 return scope.full("MAX_INSTANCES")
+        return next(
+            (scope.full("MAX_HOURLY_COST") for scope in self.scopes[route] if price > scope.dollars), None
+        )
+
+    def too_dear(self, route: str, price: float) -> Wait | None:
+        """Why not even an empty fleet could have one instance at this price."""
         for scope in self.scopes[route]:
             if price > _or_infinite(scope.limits.max_hourly_cost) + _ROUNDING:
-                setting = scope.setting("MAX_HOURLY_COST")
-                return Wait(
-                    WaitKind.FLEET_FULL, f"Every instance that fits the job costs more than {setting}"
-                )
-            if price > scope.dollars:
-                return scope.full("MAX_HOURLY_COST")
+                text = f"Every instance that fits the job costs more than {scope.setting('MAX_HOURLY_COST')}"
+                return Wait(WaitKind.FLEET_FULL, text)
         return None

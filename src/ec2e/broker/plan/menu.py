@@ -1,5 +1,6 @@
 """Which instance types a route could launch for a job, in which market, and at what price."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +10,9 @@ from ec2e.broker.plan.prices import price_of
 from ec2e.protocol.fleet import InstanceType, Market, Pool
 from ec2e.protocol.source import Shape
 from ec2e.protocol.work import Resources
+
+# When the types that suit a job have run out, it waits rather than pay more than this many times as much.
+MAX_MARKUP = 3
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -80,8 +84,24 @@ class Menu:
     def cheapest(self, shape: Shape) -> Option | Wait:
         """For one job alone. So spot gives way once all that is left of it is dearer than on-demand."""
         if shape not in self._cheapest:
-            self._cheapest[shape] = next(self._fitting(shape), None) or self._why_none(shape)
+            option = next(self._fitting(shape), None)
+            affordable = option and option.price <= MAX_MARKUP * self._usual_price(shape)
+            self._cheapest[shape] = option if option and affordable else self._why_none(shape)
         return self._cheapest[shape]
+
+    @property
+    def is_short(self) -> bool:
+        """Some of what the route allows has run out for now."""
+        return bool(self.offer.avoid) or self.offer.markets != self.offer.route.market
+
+    def _usual_price(self, shape: Shape) -> float:
+        """On demand, when nothing has run out."""
+        kinds = self._kinds(shape) if self.is_short else []
+        return min((t.on_demand_price for t in kinds if t.on_demand_price), default=math.inf)
+
+    def _kinds(self, shape: Shape) -> list[InstanceType]:
+        types = self.offer.catalog.types
+        return [t for t in types if _fits(shape, t) and not (t.gpus and self.shuns_gpus(shape))]
 
     def choice(self, shape: Shape) -> Choice:
         """For a shape that has a cheapest option, and in that option's market."""
@@ -112,7 +132,7 @@ class Menu:
         if shape.on_demand and Market.ON_DEMAND not in route.market:
             text = f"The job insists on an on-demand instance, but {route.knob('MARKET')} = spot"
             return Wait(WaitKind.NO_CAPACITY, text)
-        kinds = [t for t in catalog.types if _fits(shape, t) and not (t.gpus and self.shuns_gpus(shape))]
+        kinds = self._kinds(shape)
         spot = Market.SPOT in route.market and not shape.on_demand
         priced = any(t.on_demand_price is not None or (spot and t.spot_prices) for t in kinds)
         if self._money_limit and kinds and not priced:
