@@ -38,13 +38,12 @@ class Daemon:
 
     def _settings(self) -> settings.Settings:
         loaded = settings.load(self._config)
-        for problem in (
-            *loaded.problems,
-            *settings.unknown_knobs(self._config),
-            *config.problems(self._config),
-        ):
+        found = config.problems(self._config)
+        for problem in (*loaded.problems, *found, *settings.unknown_knobs(self._config)):
             log.warning("%s", problem.message)
-        return replace(loaded, problems=(*loaded.problems, *config.problems(self._config)))
+        # What is wrong with the router's knobs is the router's to act on, and must not block a change here.
+        own = (problem for problem in found if problem.knob.startswith("EC2E_"))
+        return replace(loaded, problems=(*loaded.problems, *own))
 
     def run(self) -> bool:
         """Says whether to start again, with settings that cannot change in place."""
