@@ -182,6 +182,7 @@ Resources:
               - !Sub arn:${AWS::Partition}:s3:::${BucketName}/${BrokerId}/jobs/in/*
               - !Sub arn:${AWS::Partition}:s3:::${BucketName}/${BrokerId}/jobs/shared/*
               - !Sub arn:${AWS::Partition}:s3:::${BucketName}/${BrokerId}/ledger/*
+              - !Sub arn:${AWS::Partition}:s3:::${BucketName}/${BrokerId}/logs/*
           - Sid: ReadFiles
             Effect: Allow
             Action: s3:GetObject
@@ -217,6 +218,7 @@ Resources:
               - ec2:DescribeSpotPriceHistory
               - ec2:DescribeSubnets
               - ec2:DescribeVpcEndpoints
+              - iam:GetInstanceProfile
               - pricing:GetProducts
             Resource: "*"
           - Sid: ResolveImageAliases

@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import secrets
+import stat
 from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
@@ -22,7 +23,7 @@ from ec2e.protocol.failures import Cause, Fault, Response
 from ec2e.protocol.fleet import Catalog
 from ec2e.protocol.names import Names
 from ec2e.protocol.ports import NoSuchQueue
-from ec2e.settings import Problem, Route, Settings
+from ec2e.settings import Route, Settings
 
 _FROM_SETUP = "Use the value that ec2e setup prints."
 # By the end of the knob's name.
@@ -86,9 +87,10 @@ def check(config: Mapping[str, str]) -> Report:
     settings = knobs.load(config)
     for problem in (*condor_config.problems(config), *settings.problems, *knobs.unknown_knobs(config)):
         report.add(problem.message, problem.knob)
-    if problem_with_credentials := _sign_as_broker(config, report):
-        report.add(problem_with_credentials.message, problem_with_credentials.knob, _FIX_CREDENTIALS)
-    elif settings.region:
+    # The rest is still tried, with defaults for the values that could not be read.
+    unread = {problem.knob.upper() for problem in settings.problems}
+    settings = knobs.load({knob: value for knob, value in config.items() if knob not in unread})
+    if _sign_as_broker(config, report) and settings.region:
         with report.catching():
             _check_account(settings, report)
     if not report.identity:
@@ -96,21 +98,24 @@ def check(config: Mapping[str, str]) -> Report:
     return report
 
 
-def _sign_as_broker(config: Mapping[str, str], report: Report) -> Problem | None:
+def _sign_as_broker(config: Mapping[str, str], report: Report) -> bool:
+    knob = credentials.KNOB
     try:
         stated = credentials.adopt_brokers(config)
     except ValueError as error:
-        return Problem(credentials.KNOB, f"{credentials.KNOB} cannot be read: {error}")
-    path = os.environ.get("AWS_SHARED_CREDENTIALS_FILE")
+        report.add(f"{knob} cannot be read: {error}", knob, _FIX_CREDENTIALS)
+        return False
     if not stated:
-        report.notes.append(f"This used your own AWS credentials, since {credentials.KNOB} names none.")
-    elif path and not os.access(path, os.R_OK):
-        return Problem(credentials.KNOB, f"{credentials.KNOB} names {path}, which is missing or not readable")
-    elif path and os.stat(path).st_mode & 0o004:
-        report.add(
-            f"Every user can read the broker's credentials in {path}", credentials.KNOB, f"chmod 600 {path}"
-        )
-    return None
+        report.notes.append(f"This used your own AWS credentials, since {knob} names none.")
+    elif "AWS_SECRET_ACCESS_KEY" in os.environ:
+        report.add(f"{knob} holds a secret key, and every user can read knobs", knob, _FIX_CREDENTIALS)
+    elif path := os.environ.get("AWS_SHARED_CREDENTIALS_FILE"):
+        if not os.access(path, os.R_OK):
+            report.add(f"{knob} names {path}, which is missing or not readable", knob, _FIX_CREDENTIALS)
+            return False
+        if os.stat(path).st_mode & stat.S_IROTH:
+            report.add(f"Every user can read the broker's credentials in {path}", knob, f"chmod 600 {path}")
+    return True
 
 
 def _check_account(settings: Settings, report: Report) -> None:

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping
 
 KNOB = "EC2E_BROKER_ENVIRONMENT"
-FILE = "/etc/condor/ec2e-credentials"
+FILE = "/etc/condor/ec2e.keys"
 _CHOOSE_CREDENTIALS = (
     "AWS_ACCESS_KEY_ID",
     "AWS_CONFIG_FILE",

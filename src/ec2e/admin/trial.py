@@ -11,8 +11,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ec2e.protocol.source import Status
+
 _POLL_SECONDS = 1
-_REMOVED, _COMPLETED, _HELD = 3, 4, 5
 _ATTRIBUTES = "JobStatus,HoldReason,EC2Route,EC2WaitReason,EC2InstanceId"
 _SUBMIT = """\
 executable = /bin/cat
@@ -51,8 +52,9 @@ def run_trial(user: str | None, timeout: float, tell: Callable[[str], None]) -> 
             raise
         if shell.run("cat", "returned", check=False) != token:
             raise TrialFailed(f"job {job} ended, but its output did not come back")
-        instance = shell.ad("condor_history", job, "-limit", "1").get("EC2InstanceId", "an instance")
-    return f"Job {job} ran on {instance}, and its output came back."
+        # A completed job stays in the queue for a moment before it is in the history.
+        ad = shell.ad("condor_q", job) or shell.ad("condor_history", job, "-limit", "1")
+    return f"Job {job} ran on {ad.get('EC2InstanceId', 'an instance')}, and its output came back."
 
 
 def _owner(user: str | None) -> pwd.struct_passwd:
@@ -87,8 +89,8 @@ class _Shell:
 
 def _follow(shell: _Shell, job: str, timeout: float, tell: Callable[[str], None]) -> None:
     deadline, told = time.monotonic() + timeout, ""
-    while (ad := shell.ad("condor_q", job)) and ad["JobStatus"] not in (_REMOVED, _COMPLETED):
-        if ad["JobStatus"] == _HELD:
+    while (ad := shell.ad("condor_q", job)) and ad["JobStatus"] not in (Status.REMOVED, Status.COMPLETED):
+        if ad["JobStatus"] == Status.HELD:
             raise TrialFailed(f"job {job} was held: {ad.get('HoldReason')}")
         if (state := _state(ad)) != told:
             tell(f"Job {job}: {state}")
@@ -99,7 +101,7 @@ def _follow(shell: _Shell, job: str, timeout: float, tell: Callable[[str], None]
 
 
 def _state(ad: dict[str, Any]) -> str:
-    if ad["JobStatus"] != 1:
+    if ad["JobStatus"] != Status.IDLE:
         return f"running on {ad.get('EC2InstanceId')}"
     if not ad.get("EC2Route"):
         return "waiting for the Job Router to route it"

@@ -20,8 +20,6 @@ from ec2e.settings import Route, Settings
 
 _MAX_IDS = 1000
 _NO_SUCH_INSTANCE = {"InvalidInstanceID.NotFound", "InvalidInstanceID.Malformed"}
-# AWS turned the call away before it looked at the token.
-_UNHEARD = (Cause.OUTAGE, Cause.THROTTLED, Cause.CREDENTIALS)
 
 
 class Ec2:
@@ -35,14 +33,16 @@ class Ec2:
         self._prices = OnDemandPrices(account)
         self._services: dict[object, Service] = {}
         self._templates: set[tuple[str, str]] = set()  # region and name of those known to exist
-        self._in_doubt: set[str] = set()  # tokens of launches whose outcome is unknown
 
     def catalog(self, route: Route) -> Catalog:
         knobs = stated_by(route)
         return catalogs.resolve(self._service("ec2", knobs), self._service("ssm", knobs), self._prices, route)
 
     def launch(self, route: Route, catalog: Catalog, launch: Launch, token: str) -> Launched:
-        """Raises Fault only when the outcome is unknown. Then call it again, with the same arguments."""
+        """Raises Fault only when the outcome is unknown. Then call it again, with the same arguments.
+
+        A refusal speaks only of this call, and not of an earlier one with the same token.
+        """
         # An SDK retry could hide a try that launched behind one that was refused.
         ec2 = self._service("ec2", stated_by(route), tries=1)
         sent = False
@@ -55,8 +55,7 @@ class Ec2:
             launched = fleet.outcome(ec2, reply, catalog, launch, token)
             codes = {error["ErrorCode"] for error in reply.get("Errors", ())}
         except AwsFault as error:
-            if (sent and error.maybe_done) or (token in self._in_doubt and error.failure.cause in _UNHEARD):
-                self._in_doubt.add(token)
+            if sent and error.maybe_done:
                 raise
             codes = {error.code}
             launched = Launched(
@@ -66,7 +65,6 @@ class Ec2:
             self._templates.clear()
         if "IdempotentParameterMismatch" in codes:
             launched = self._launched_earlier(route.region, token)
-        self._in_doubt.discard(token)
         return launched
 
     def instances(self, region: str) -> list[CloudInstance]:

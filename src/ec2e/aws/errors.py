@@ -93,6 +93,7 @@ KNOBS = {
     "InvalidSubnetID": "SUBNETS",
     "InvalidSubnetId": "SUBNETS",
     "NoSuchBucket": "BUCKET",
+    "NoSuchEntity": "INSTANCE_PROFILE",
     "ParameterNotFound": "IMAGE",
     "PermanentRedirect": "REGION",
 }

@@ -24,7 +24,7 @@ _BODY_TRIES = 3
 
 # A transfer may always hold one part in memory. It borrows more from here, but never waits to,
 # so a stalled transfer stops no other.
-_SPARE_PARTS = 6
+_SPARE_PARTS = 4
 _spare = threading.Semaphore(_SPARE_PARTS)
 
 T = TypeVar("T")

@@ -94,7 +94,7 @@ class Account:
         self.region = region
         self._metadata = Metadata(metadata_url) if metadata_url else None
         self._login = _Login(self._metadata)
-        self.answered: set[str] = set()  # the regions that have accepted its credentials
+        self.answered: dict[str, set[str]] = {}  # the services that have accepted it, by region
 
     def service(self, name: str, knobs: Mapping[str, Stated] | None = None, tries: int = _TRIES) -> "Service":
         """`knobs` are the settings that an error may be blamed on. REGION among them decides the region."""
@@ -148,7 +148,7 @@ class Service:
             raise self.fault(operation, Refusal("NoCredentials", str(error))) from None
         except errors.SDK_ERRORS as error:
             raise self.fault(operation, errors.refusal_of(error)) from None
-        self._account.answered.add(self.region)
+        self._account.answered.setdefault(self.region, set()).add(self._name)
         # EC2 can deny a fleet's launches inside a reply that succeeds.
         if not reply.get("Errors") or reply.get("Instances"):
             self._worked.add(operation)
@@ -156,12 +156,12 @@ class Service:
 
     def fault(self, operation: str, refusal: Refusal) -> AwsFault:
         """Also for the errors that come inside a successful reply."""
-        answered = self.region in self._account.answered
+        answered = self._account.answered.get(self.region, ())
         circumstances = Circumstances(
             action=f"{self._name}:{operation.title().replace('_', '')}",
             knobs=self.knobs,
-            region_exists=self.region in _known_regions() or bool(self._worked),
-            credentials_worked=answered,
+            region_exists=self.region in _known_regions() or self._name in answered,
+            credentials_worked=bool(answered),
             action_worked=operation in self._worked,
         )
         return errors.classify(refusal, circumstances)

@@ -26,6 +26,7 @@ class Survey:
         self._route = route
         self._ec2 = account.service("ec2", stated_by(route))
         self._ssm = account.service("ssm", stated_by(route))
+        self._iam = account.service("iam", stated_by(route))
         self.faults: list[Fault] = []
 
     def run(self) -> Catalog | None:
@@ -41,7 +42,8 @@ class Survey:
         self._try(self._fleets.instances, route.region)
         if subnets:
             self._try(self._check_ways_out, subnets)
-        if catalog and route.instance_profile:
+        profile = self._try(self._find_profile) if route.instance_profile else None
+        if catalog and profile:
             self._try(self._rehearse_launch, catalog)
         return catalog
 
@@ -51,6 +53,10 @@ class Survey:
         except Fault as error:
             self.faults.append(error)
             return None
+
+    def _find_profile(self) -> Reply:
+        name = self._route.instance_profile.rpartition("/")[2]
+        return self._iam.call("get_instance_profile", InstanceProfileName=name)
 
     def _check_ways_out(self, subnets: list[Reply]) -> None:
         in_vpc = [{"Name": "vpc-id", "Values": [subnets[0]["VpcId"]]}]

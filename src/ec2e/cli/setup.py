@@ -140,10 +140,12 @@ def _show_next_steps(plan: setup.Plan, configuration: dict[str, str]) -> None:
             f"\ninstall -m 600 /dev/null {credentials.FILE}\n"
             f"aws iam create-access-key --user-name {setup.broker_user(plan.parameters)} \\\n"
             f"  --query 'AccessKey.[AccessKeyId,SecretAccessKey]' --output text |\n"
-            f"  xargs printf '[default]\\naws_access_key_id=%s\\naws_secret_access_key=%s\\n' \\\n"
-            f"  > {credentials.FILE}\n"
+            """  awk '{ print "[default]"; print "aws_access_key_id =", $1\n"""
+            f"""         print "aws_secret_access_key =", $2 }}' > {credentials.FILE}\n"""
         )
-    say("As root, run: ec2e check && condor_reconfig && condor_restart -daemon EC2E_BROKER", "3. ")
+    click.echo("3. As root, check it all, and start the broker afresh with its credentials:\n")
+    click.echo("ec2e check && condor_reconfig")
+    click.echo("condor_off -daemon EC2E_BROKER && condor_on -daemon EC2E_BROKER")
 
 
 @click.command("teardown")

@@ -9,8 +9,9 @@ from tests.unit.aws.cloud import refusal
 
 
 @pytest.fixture(autouse=True)
-def network(cloud, image):
+def furnished(cloud, image):
     """moto's default VPC lacks the internet gateway that AWS's has."""
+    cloud.client("iam").create_instance_profile(InstanceProfileName="site-profile")
     ec2 = cloud.client("ec2")
     (table,) = ec2.describe_route_tables()["RouteTables"]
     gateway = ec2.create_internet_gateway()["InternetGateway"]["InternetGatewayId"]
@@ -42,16 +43,29 @@ def test_every_fault_comes_at_once_with_its_file_and_fix():
         "SUBNETS": "subnet-0bad",
         "SECURITY_GROUPS": "sg-0bad",
         "INSTANCE_TYPES": "m7i.lrage",
+        "INSTANCE_PROFILE": "typo",
         "MAX_JOBS": "many",
         "MAX_INSTANCE": "3",
     }
     found = faults(**wrong)
     assert set(found) == {f"EC2E_{knob}" for knob in wrong}
     assert {fault["file"] for fault in found.values()} == {"site.conf, line 3"}
-    assert all(found[f"EC2E_{knob}"]["fix"] for knob in list(wrong)[:5])
+    assert all(found[f"EC2E_{knob}"]["fix"] for knob in list(wrong)[:6])
     result = ec2e("check", **wrong)
     assert result.exit_code == 1
     assert max(map(len, result.output.splitlines())) <= 80
+
+
+def test_values_that_cannot_be_read_do_not_stop_the_rest():
+    unreadable = dict.fromkeys(["PRICES", "SUBNETS", "SECURITY_GROUPS", "MARKET", "BUCKET"], "!?")
+    assert set(faults(IMAGE="ami-0bad", **unreadable)) == {f"EC2E_{knob}" for knob in ["IMAGE", *unreadable]}
+    assert set(faults(PRICES="!?")) == {"EC2E_PRICES"}
+
+
+def test_a_secret_key_in_the_configuration_is_a_fault_and_is_not_shown():
+    result = ec2e("check", BROKER_ENVIRONMENT='"AWS_ACCESS_KEY_ID=a AWS_SECRET_ACCESS_KEY=hunter2"')
+    assert "holds a secret key" in result.output
+    assert "hunter2" not in result.output
 
 
 def test_a_private_subnet_needs_both_endpoints(cloud):

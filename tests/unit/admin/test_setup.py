@@ -21,6 +21,7 @@ def test_setup_prints_a_working_configuration_and_can_run_twice(cloud, account):
     knobs = printed_knobs(first)
     assert (first.exit_code, second.exit_code) == (0, 0)
     assert "is up to date" in prose(second)
+    assert max(map(len, first.output.splitlines())) <= 80
     assert printed_knobs(second) == knobs
     assert not settings.load(CONFIG | knobs).problems
     assert not settings.unknown_knobs(CONFIG | knobs)

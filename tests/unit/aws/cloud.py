@@ -1,6 +1,7 @@
 """moto in this process, behind the real boto3, with a record of the calls and a way to answer them."""
 
 import copy
+import functools
 from types import SimpleNamespace
 
 import boto3
@@ -36,13 +37,21 @@ def refusal(code, message="", status=400):
     return {"Error": {"Code": code, "Message": message}, "ResponseMetadata": {"HTTPStatusCode": status}}
 
 
+@functools.cache
+def _session():
+    return boto3.Session("test", "test")
+
+
 class Cloud:
     def __init__(self):
         self.calls = []
         self._answers = {}
 
-    def client(self, service, region=REGION):
-        return boto3.client(service, region)
+    @staticmethod
+    @functools.cache
+    def client(service, region=REGION):
+        """For the test's own calls, which are neither recorded nor answered."""
+        return _session().client(service, region)
 
     def answer(self, operation, *replies):
         """The next calls of `operation` get these in moto's place. An exception is raised; None passes."""
@@ -92,7 +101,6 @@ def image(cloud):
     image = cloud.client("ec2").register_image(Name="worker")["ImageId"]
     ec2_backends[DEFAULT_ACCOUNT_ID][REGION].amis[image].architecture = "x86_64"  # moto drops the parameter
     cloud.client("ssm").put_parameter(Name=IMAGE, Value=image, Type="String")
-    cloud.calls.clear()
     return image
 
 

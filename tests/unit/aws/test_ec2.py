@@ -91,12 +91,11 @@ def test_a_restarted_broker_repeats_a_launch_exactly(broker, account, cloud):
 @pytest.mark.parametrize(
     "reply", [refusal("RequestLimitExceeded", status=503), EndpointConnectionError(endpoint_url="x")]
 )
-def test_being_turned_away_is_definite_unless_an_earlier_try_may_have_launched(broker, cloud, reply):
-    cloud.answer("CreateFleet", reply, refusal("InternalError", status=500), reply)
+def test_being_turned_away_is_definite_but_a_server_error_is_not(broker, cloud, reply):
+    cloud.answer("CreateFleet", reply, refusal("InternalError", status=500))
     assert broker.launch("t1").failure.cause in (Cause.THROTTLED, Cause.OUTAGE)
-    for _ in range(2):
-        with pytest.raises(Fault):
-            broker.launch("t2")
+    with pytest.raises(Fault):
+        broker.launch("t2")
 
 
 def test_a_token_used_with_other_settings_gives_what_it_launched(broker, cloud):
