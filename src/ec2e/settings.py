@@ -1,5 +1,6 @@
 """The table of knobs, and how their text is read."""
 
+import contextlib
 import difflib
 import hashlib
 import math
@@ -236,7 +237,9 @@ def _read(
         try:
             values[field] = knob.parse(text or knob.default)
         except ValueError as error:
-            values[field] = knob.parse(knob.default) if knob.default else ""
+            values[field] = ""  # for a knob that must be set
+            with contextlib.suppress(ValueError):
+                values[field] = knob.parse(knob.default)
             hint = " (a comment needs a line of its own)" if "#" in text else ""
             stated = f"{name} = {text}: {error}{hint}" if text else f"{name} is not set: run ec2e setup"
             problems[field] = Problem(name, stated)

@@ -14,6 +14,7 @@ from tests.simulation.schedd import Job
 from tests.simulation.world import World
 
 STORM = 70.0  # seconds in which jobs arrive and things go wrong
+RESOURCE_UP, RESOURCE_DOWN = 25, 26
 
 
 def check_promises(world):
@@ -52,7 +53,7 @@ class Scenario:
         )
         world.checks.append(check_promises)
         world.queues.duplicates, world.queues.delays = random.choice([0, 0.3]), random.choice([0, 0.3])
-        world.lost_replies, world.crashes = random.choice([0, 0, 0.05]), random.choice([0, 0, 0.01])
+        world.lost_replies, world.crashes = random.choice([0, 0.05, 0.25]), random.choice([0, 0.02, 0.1])
         world.ec2.describe_lag, world.ec2.dead_boots = random.choice([0, 15]), random.choice([0, 0, 0, 1, 3])
         self.last_word = {}  # what its owner last did to each job
         self.lost_events = set()  # jobs whose events were in a database that was lost
@@ -179,8 +180,10 @@ class Scenario:
         world.run_until(self._settled)
         for job in world.schedd.all.values():
             word, logged = self.last_word.get(job.id), job.id not in self.lost_events
+            # A job that waits unclaimed can be removed just as it is told that AWS is down.
+            events = [number for number in job.events if number not in (RESOURCE_UP, RESOURCE_DOWN)]
             if word == "remove":
-                assert job.events[-1] == 9 and not job.completions, f"job {job.id} outlived its removal"
+                assert events[-1] == 9 and not job.completions, f"job {job.id} outlived its removal"
             elif job.status is Status.HELD:
                 assert job.ad["HoldReason"], f"job {job.id} is held with no reason"
                 assert (job.ad["HoldReasonCode"] == 1) == (word == "hold"), (
@@ -189,7 +192,7 @@ class Scenario:
                 assert not logged or 12 in job.events, f"job {job.id} has no hold event"
             else:
                 assert word != "hold" and job.completions == 1, f"job {job.id} is neither complete nor held"
-                assert not logged or job.events[-1] == 5, f"job {job.id} has no terminate event"
+                assert not logged or events[-1] == 5, f"job {job.id} has no terminate event"
         assert set(world.records.pasts) <= set(world.schedd.queue), "a record outlived its job"
         assert not world.records.attempts, "an attempt outlived its instance"
         return world

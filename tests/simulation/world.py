@@ -46,7 +46,7 @@ class World:
         self.ec2, self.queues, self.files = FakeEc2(self), FakeQueues(self), FakeFiles(self)
         self.outage = False  # the broker and the instances cannot reach AWS
         self.lost_replies = 0.0  # the chance that a call to AWS works and seems to fail
-        self.crashes = 0.0  # the chance that a step is the broker's last
+        self.crashes = 0.0  # the chance that a step which does something is the broker's last
         self.checks = []  # called after every step
         self.calls = []
         self.disk = {}
@@ -133,7 +133,11 @@ class World:
     def _step_broker(self):
         events, self._events = self._events, []
         actions = self.broker.step(events, self.now)
-        crashes = self.crashes and self.random.random() < self.crashes
+        eventful = any(not isinstance(action, act.Sync) or action.requests for action in actions)
+        eventful |= any(
+            isinstance(event, Done) and isinstance(event.action, act.WriteEvents) for event in events
+        )
+        crashes = eventful and self.random.random() < self.crashes
         if not crashes or self.random.random() < 0.7:
             for table, key, stored in self.records.take_changes():
                 if stored is None:
@@ -144,7 +148,7 @@ class World:
                 if not crashes or self.random.random() < 0.5:
                     self._start(action)
         if crashes:
-            self.kill_broker(down_for=self.random.uniform(1, 20))
+            self.kill_broker(down_for=self.random.uniform(1, 5))
 
     def _start(self, action):
         self.calls.append(type(action).__name__)

@@ -134,6 +134,9 @@ class Dispatcher:
         unsettled |= {
             i.route for i in c.records.instances.values() if i.failure and i.failure.cause is Cause.BOOT
         }
+        # An orphan's price may be unknown, so until it is gone nothing says what the limits leave.
+        if any(i.life is Life.TERMINATING and i.price is None for i in c.records.instances.values()):
+            unsettled = set(c.settings.routes)
         offers = {}
         for name, route in c.settings.routes.items():
             offer = self._routes.offer(name, booting[name])

@@ -73,7 +73,7 @@ class CommandServer(socketserver.ThreadingUnixStreamServer):
             envelope = msgspec.json.decode(line, type=Envelope[msgspec.Raw])
             if envelope.version > VERSION:
                 return Refused(
-                    "this command is newer than the broker: run condor_restart -daemon EC2E_BROKER"
+                    "this command is newer than the broker: restart it with condor_restart"
                 )
             question = msgspec.json.decode(envelope.body, type=Question)
         except (msgspec.DecodeError, RecursionError, UnicodeError) as error:

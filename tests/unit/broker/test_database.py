@@ -1,0 +1,53 @@
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from ec2e.broker.database import VERSION, CannotOpen, Database
+from ec2e.broker.records import Flag
+
+
+def test_what_was_saved_is_there_after_a_restart_and_only_for_the_broker(tmp_path):
+    with closing(Database(tmp_path / "db")) as database:
+        database.records.drained.put("kept", Flag(1))
+        database.records.drained.put("dropped", Flag(2))
+        database.save()
+        database.records.drained.drop("dropped")
+        database.save()
+        database.records.drained.put("unsaved", Flag(3))
+    with closing(Database(tmp_path / "db")) as database:
+        assert dict(database.records.drained) == {"kept": Flag(1)}
+    assert (tmp_path / "db").stat().st_mode & 0o077 == 0
+
+
+def test_format_1_opens_whole(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "db")) as db:
+        db.executescript((Path(__file__).parent / "format-1.sql").read_text())
+        stored = db.execute("SELECT kind, key FROM records").fetchall()
+    with closing(Database(tmp_path / "db")) as database:
+        tables = database.records.tables
+        assert {(kind, key) for kind, table in tables.items() for key in table} == set(stored)
+        assert all(tables.values())
+
+
+def test_a_newer_format_is_refused_by_name_and_left_alone(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "db")) as db:
+        db.execute(f"PRAGMA user_version = {VERSION + 1}")
+    before = (tmp_path / "db").read_bytes()
+    with pytest.raises(CannotOpen, match=f"{tmp_path}/db has format {VERSION + 1}, from a newer EC2E"):
+        Database(tmp_path / "db")
+    assert (tmp_path / "db").read_bytes() == before
+
+
+def test_a_second_broker_is_refused(tmp_path):
+    with closing(Database(tmp_path / "db")), pytest.raises(CannotOpen, match="another broker"):
+        Database(tmp_path / "db")
+
+
+def test_a_damaged_file_is_set_aside(tmp_path):
+    (tmp_path / "db").write_bytes(b"not a database" * 100)
+    with closing(Database(tmp_path / "db")) as database:
+        assert not database.records.claims
+    (aside,) = tmp_path.glob("db.damaged-*")
+    assert aside.read_bytes() == b"not a database" * 100

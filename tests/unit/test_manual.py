@@ -1,0 +1,43 @@
+"""The manual's tables say what the code's do."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from ec2e import settings
+from ec2e.cli.main import COMMANDS
+from ec2e.protocol.failures import TABLE
+
+PROJECT = Path(__file__).parents[2]
+PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
+
+
+def rows(page):
+    lines = (PROJECT / "docs" / page).read_text().splitlines()
+    return [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines if line.startswith("| `")]
+
+
+def test_the_table_of_holds_is_the_table_of_failures():
+    expected = [
+        [cause.value, str(row.code), "errno" if row.subcode is None else str(row.subcode), row.response.value]
+        for cause, row in TABLE.items()
+    ]
+    assert [row[:4] for row in rows("holds.md")] == expected
+
+
+def test_every_knob_is_listed_with_its_default():
+    knobs = settings.BROKER_KNOBS | settings.LIMIT_KNOBS | settings.ROUTE_KNOBS | settings.AGENT_KNOBS
+    assert {row[0]: row[1] for row in rows("configuration.md")} == {
+        f"EC2E_{k}": v.default for k, v in knobs.items()
+    }
+
+
+def test_every_command_is_listed():
+    assert set(COMMANDS) <= set(re.findall(r"\w+", " ".join(row[0] for row in rows("commands.md"))))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
