@@ -9,12 +9,13 @@ import math
 import random
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 from msgspec.structs import replace
 
+from benchmarks.figure import Figure
 from ec2e import settings
 from ec2e.broker.plan.model import Group, Host, HostState, Offer, Readiness, Situation
 from ec2e.broker.plan.pace import Pace
@@ -27,7 +28,10 @@ from ec2e.protocol.work import Resources
 BOOT_SECONDS = 60
 STAGE_SECONDS = 1
 VCPU_LIMIT = 256
-SEEDS = (1, 2, 3)
+SEEDS = 3
+# EC2's limits on launches, as token buckets that refill each second.
+CALL_BUCKET, CALL_REFILL = 5, 2
+INSTANCE_BUCKET, INSTANCE_REFILL = 1000, 2
 
 ROUTE = settings.load(
     {
@@ -299,7 +303,7 @@ def pass_seconds(jobs: int, instances: int) -> dict[str, float]:
     }
 
 
-def ramp(jobs: int, instances: int) -> dict[str, float]:
+def ramp(jobs: int, instances: int) -> Iterator[Figure]:
     """From no fleet, with twenty jobs to an instance: what is asked of EC2, and how fast."""
     simulation = Simulation(
         [Job("ann", Resources(1, 12_000, 1024), 7200)] * jobs,
@@ -308,37 +312,43 @@ def ramp(jobs: int, instances: int) -> dict[str, float]:
         BOOT_SECONDS,
     )
     simulation.run()
-    calls = Counter(when for when, _ in simulation.launches)
-    return {
-        "instances": sum(count for _, count in simulation.launches),
-        "launch calls": calls.total(),
-        "most calls in a second": max(calls.values()),
-        "seconds to the last launch": max(calls),
-        "slowest pass": max(simulation.passes),
-    }
+    calls = [(when, 1) for when, _ in simulation.launches]
+    yield Figure("from no fleet: instances launched", sum(count for _, count in simulation.launches))
+    yield Figure("  launch calls", len(calls))
+    yield Figure("  last launch after", calls[-1][0], "s")
+    yield Figure("  most of EC2's bucket of calls used", _deepest(calls, CALL_REFILL), at_most=CALL_BUCKET)
+    deepest = _deepest(simulation.launches, INSTANCE_REFILL)
+    yield Figure("  most of its bucket of instances used", deepest, at_most=INSTANCE_BUCKET)
+    yield Figure("  slowest pass", 1000 * max(simulation.passes), "ms", at_most=1000)
 
 
-def scale() -> dict[str, tuple[float, float]]:
-    """Each figure for 10,000 jobs on 500 instances, then for ten times as much."""
-    small, large = (pass_seconds(*size) | ramp(*size) for size in ((10_000, 500), (100_000, 5000)))
-    return {name: (small[name], large[name]) for name in small}
+def _deepest(draws: list[tuple[int, int]], refill: int) -> int:
+    """How large a token bucket must be to allow these draws, each a time and an amount."""
+    deepest = used = before = 0
+    for when, amount in draws:
+        used, before = max(0, used - (when - before) * refill) + amount, when
+        deepest = max(deepest, used)
+    return deepest
 
 
-def main() -> None:
-    print(f"Dollars and seconds under {VCPU_LIMIT} vCPUs; 'each' is one instance per job")
-    columns = ("bill", "each", "bound", "/bound", "finish", "each", "/each")
-    print(f"{'workload, seed':22}" + "".join(f"{column:>8}" for column in columns))
-    for name, seed in itertools.product(WORKLOADS, SEEDS):
-        ours, each, bound = workload(name, seed).values()
-        print(
-            f"{f'{name}, {seed}':22}{ours.dollars:8.2f}{each.dollars:8.2f}{bound.dollars:8.2f}"
-            f"{ours.dollars / bound.dollars:8.3f}{ours.seconds:8.0f}{each.seconds:8.0f}"
-            f"{ours.seconds / each.seconds:8.2f}"
+def at_scale(scale: float) -> Iterator[Figure]:
+    sizes = [(round(jobs * scale), round(jobs * scale / 20)) for jobs in (10_000, 100_000)]
+    small, large = (pass_seconds(*size) for size in sizes)
+    for name in large:
+        yield Figure(f"{name}, {sizes[0][0]:,} jobs", 1000 * small[name], "ms")
+        yield Figure(
+            f"  {sizes[1][0]:,} jobs on {sizes[1][1]:,} instances", 1000 * large[name], "ms", at_most=1000
         )
-    print(f"\n{'jobs; passes in CPU seconds':28}{'10,000':>10}{'100,000':>10}{'ratio':>8}")
-    for name, (small, large) in scale().items():
-        print(f"{name:28}{small:10.4g}{large:10.4g}{large / small:8.1f}")
+        yield Figure("  ratio", large[name] / small[name], "times", at_most=12)
+    yield from ramp(*sizes[1])
 
 
-if __name__ == "__main__":
-    main()
+def bills(scale: float) -> Iterator[Figure]:
+    for name, seed in itertools.product(WORKLOADS, range(1, math.ceil(SEEDS * scale) + 1)):
+        ours, each, bound = workload(name, seed).values()
+        most = None if WORKLOADS[name] is few_long else 1.15
+        yield Figure(f"{name}, seed {seed}: bill", ours.dollars, "dollars")
+        yield Figure("  against one instance per job", ours.dollars / each.dollars, "times")
+        yield Figure("  against perfect packing", ours.dollars / bound.dollars, "times", at_most=most)
+        yield Figure("  last job ends after", ours.seconds, "s")
+        yield Figure("  against one instance per job", ours.seconds / each.seconds, "times", at_most=1.1)

@@ -1,0 +1,71 @@
+"""Trivial jobs, as fast as they go: on a local pool, on a warm instance, and with instant workers."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks import usage
+from benchmarks.figure import Figure
+from benchmarks.jobs import SLOTS, Batch, local_pool, warm_instance
+from ec2e.emulator.host import Host
+from ec2e.emulator.pool import Pool
+
+JOBS, INSTANT_JOBS = 500, 2000
+_INSTANT = f"""
+EC2E_BROKER_ARGS = -P {Path(__file__).with_name("instant_broker.py")}
+EC2E_REGION = us-east-1
+EC2E_BUCKET = unused
+EC2E_INSTANCE_PROFILE = unused
+"""
+
+
+def _rate(pool: Pool, jobs: int) -> float:
+    """From the first start to the last terminate event."""
+    batch = Batch(pool, jobs)
+    batch.run()
+    return jobs / (batch.ended - batch.starts()[0])
+
+
+@functools.cache
+def _local_rate(scale: float) -> float:
+    with local_pool() as pool:
+        return _rate(pool, round(JOBS * scale))
+
+
+def _cpu(used: Counter[str], jobs: int) -> Iterator[Figure]:
+    for part, seconds in used.most_common():
+        yield Figure(f"CPU a job: {part}", 1000 * seconds / jobs, "ms")
+
+
+def warm_slots(scale: float) -> Iterator[Figure]:
+    jobs, local = round(JOBS * scale), _local_rate(scale)
+    yield Figure(f"local pool, {jobs} jobs on {SLOTS} slots", local, "jobs/s")
+    with warm_instance() as emulator:
+        pool, cloud = emulator.pool, emulator.cloud
+        calls, before = len(cloud.calls()), usage.cpu_seconds(pool, emulator)
+        rate = _rate(pool, jobs)
+        requests, used = len(cloud.calls(calls)), usage.cpu_seconds(pool, emulator) - before
+        yield Figure("EC2E", rate, "jobs/s")
+        yield Figure("  against the local pool", rate / local, "times", at_least=2)
+        yield Figure("AWS requests a job", requests / jobs, at_most=10)
+        yield from _cpu(used, jobs)
+        yield Figure("emulated AWS's share of that CPU", 100 * used["emulated AWS"] / used.total(), "%")
+        cloud.add_fault("latency=0.02")
+        delayed = _rate(pool, jobs)
+        yield Figure("EC2E, with 20 ms added to every AWS call", delayed, "jobs/s")
+        yield Figure("  against the local pool", delayed / local, "times", at_least=2)
+
+
+def instant_workers(scale: float) -> Iterator[Figure]:
+    jobs, local = round(INSTANT_JOBS * scale), _local_rate(scale)
+    yield Figure(f"local pool, {round(JOBS * scale)} jobs on {SLOTS} slots", local, "jobs/s")
+    with Host() as host:
+        pool = Pool(host, ec2e=True, config=_INSTANT)
+        pool.start()
+        Batch(pool).run()
+        before = usage.cpu_seconds(pool)
+        rate = jobs / Batch(pool, jobs).run()
+        yield Figure(f"broker and schedd, {jobs} jobs, from submit", rate, "jobs/s")
+        yield Figure("  against the local pool", rate / local, "times", at_least=10)
+        yield from _cpu(usage.cpu_seconds(pool) - before, jobs)
