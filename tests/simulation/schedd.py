@@ -32,6 +32,7 @@ class Job:
     route: str = "ec2"
     max_retries: int = 0
     input_failure: object = None
+    stage_seconds: float = 0.0
     ad: dict = field(default_factory=lambda: {"JobStatus": 1, "NumHolds": 0})
     events: list = field(default_factory=list)  # the numbers in its log
     delivered: list = field(default_factory=list)  # the attempts whose output reached it

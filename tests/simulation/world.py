@@ -157,7 +157,10 @@ class World:
             self.later(action.wait + 0.01, self._end_poll, action)
         else:
             slow = isinstance(action, act.Stage | act.Collect | act.CreateFleet)
-            self.later(self.random.uniform(0.001, 0.9 if slow else 0.05), self._act, self.broker, action)
+            seconds = self.random.uniform(0.001, 0.9 if slow else 0.05)
+            if isinstance(action, act.Stage):
+                seconds += self.schedd.all[action.work.job].stage_seconds
+            self.later(seconds, self._act, self.broker, action)
 
     def wake_receiver(self):
         self._end_poll(self._receiving)

@@ -15,7 +15,7 @@ from ec2e.protocol.work import Files, Work
 from ec2e.settings import Route, Settings
 
 # Workers for each lane.
-LANES = {"schedd": 1, "status": 1, "queues": 6, "ec2": 4, "store": 2, "stage": 8, "collect": 12, "logs": 4}
+LANES = {"schedd": 1, "status": 1, "queues": 6, "ec2": 4, "store": 2, "stage": 32, "collect": 32, "logs": 4}
 
 
 class Sync(Struct, frozen=True):

@@ -296,7 +296,19 @@ class Claims:
 
     def _send(self, job: JobId, change: Change) -> None:
         self._asking.add(job)
-        self._link.ask(change.edit, partial(self._edited, job, change))
+        self._link.ask(change.edit, partial(self._edit_answered, job, change))
+
+    def _edit_answered(self, job_id: JobId, change: Change, won: Answer) -> None:
+        job, edit = self._c.jobs.get(job_id), change.edit
+        if (
+            not won
+            and job
+            and (job.claimable if edit.claims else job.claimed and job.status in edit.expected)
+        ):
+            # Nothing in the ad explains the loss, so the schedd would refuse the next edit too.
+            self._c.later(timings.RETRY, partial(self._edited, job_id, change, won))
+        else:
+            self._edited(job_id, change, won)
 
     def _edited(self, job_id: JobId, change: Change, won: Answer) -> None:
         c = self._c

@@ -72,9 +72,7 @@ class CommandServer(socketserver.ThreadingUnixStreamServer):
         try:
             envelope = msgspec.json.decode(line, type=Envelope[msgspec.Raw])
             if envelope.version > VERSION:
-                return Refused(
-                    "this command is newer than the broker: restart it with condor_restart"
-                )
+                return Refused("this command is newer than the broker: restart it with condor_restart")
             question = msgspec.json.decode(envelope.body, type=Question)
         except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
             return Refused(f"the broker cannot read the request: {error}")

@@ -71,6 +71,8 @@ class Surveyor:
             self._regions.setdefault(name, _Region()).has_templates = True
         for name, interval in intervals.items():
             region = self._regions.setdefault(name, _Region())
+            if region.has_templates and not region.failing and not c.records.claims:
+                interval = min(interval, timings.SURVEY_BUSY)
             if not region.busy and (not region.began or c.now >= region.began + interval):
                 region.began, region.busy = c.now, True
                 c.do(Survey(name), self._surveyed)

@@ -10,6 +10,7 @@ from ec2e.broker.context import Context
 from ec2e.broker.link import ScheddLink
 from ec2e.broker.records import Attempt, Claim, Phase
 from ec2e.broker.routes import Routes
+from ec2e.broker.turnstile import Turnstile
 from ec2e.loop import Done
 from ec2e.protocol.failures import Cause, Failure, Response
 from ec2e.protocol.ports import Progress, Staged
@@ -34,6 +35,7 @@ class Transfers:
         self._routes = routes
         self._attempts = attempts
         self.active: dict[str, Transfer] = {}  # by attempt
+        self._inputs, self._outputs = Turnstile(context), Turnstile(context)
         self._pulling: set[str] = set()
         self._pulled: dict[str, tuple[int, bool]] = {}  # the count and whether it had ended, at the last pull
         self._grace: dict[str, float] = {}
@@ -63,7 +65,8 @@ class Transfers:
         elif transfer.direction == "output":
             self._start_collecting(attempt, transfer, c.records.claims.update(transfer.job, files=work.files))
         else:
-            c.do(Stage(attempt, work, transfer.progress), partial(self._staged, transfer))
+            action = Stage(attempt, work, transfer.progress)
+            self._inputs.do(transfer.owner, transfer.job, action, partial(self._staged, transfer))
 
     def _finish(self, transfer: Transfer, done: Done) -> None:
         transfer.done = done
@@ -118,7 +121,8 @@ class Transfers:
                 self._finish(transfer, done)
 
         if self._is_wanted(attempt, transfer) and claim.files:
-            self._c.do(Collect(attempt, claim.owner, claim.files, transfer.progress), collected)
+            action = Collect(attempt, claim.owner, claim.files, transfer.progress)
+            self._outputs.do(claim.owner, claim.job, action, collected)
 
     def pull_streams(self, attempt: Attempt) -> bool:
         """Says whether the streamed files are up to date. A result brings the whole of them by itself."""
@@ -132,7 +136,9 @@ class Transfers:
             self._pulled[attempt.id] = state
             return True
         self._pulling.add(attempt.id)
-        self._c.do(
+        self._outputs.do(
+            attempt.owner,
+            attempt.job,
             PullStreams(attempt.id, attempt.owner, attempt.streams),
             partial(self._streams_pulled, attempt, state),
         )

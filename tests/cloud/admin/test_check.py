@@ -4,8 +4,8 @@ import pytest
 
 from ec2e.admin.credentials import KNOB, broker_environment
 from ec2e.aws.sqs import Sqs
-from tests.unit.admin.commands import ec2e, prose
-from tests.unit.aws.cloud import refusal
+from tests.cloud.admin.commands import ec2e, prose
+from tests.cloud.aws.cloud import refusal
 
 
 @pytest.fixture(autouse=True)

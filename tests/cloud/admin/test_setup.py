@@ -3,8 +3,8 @@ import re
 
 from ec2e import settings
 from ec2e.aws.sqs import Sqs
-from tests.unit.admin.commands import ec2e, launch, prose
-from tests.unit.aws.cloud import CONFIG, refusal
+from tests.cloud.admin.commands import ec2e, launch, prose
+from tests.cloud.aws.cloud import CONFIG, refusal
 
 
 def printed_knobs(result):

@@ -6,7 +6,7 @@ from unittest import mock
 from click.testing import CliRunner
 
 from ec2e.cli.main import main
-from tests.unit.aws.cloud import CONFIG
+from tests.cloud.aws.cloud import CONFIG
 
 
 def ec2e(*arguments, stdin=None, **knobs):

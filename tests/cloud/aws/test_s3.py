@@ -8,7 +8,7 @@ from botocore.response import StreamingBody
 
 from ec2e.aws import s3
 from ec2e.protocol.failures import Cause, Fault
-from tests.unit.aws.cloud import refusal
+from tests.cloud.aws.cloud import refusal
 
 PART = 1024
 

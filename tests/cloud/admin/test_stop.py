@@ -2,8 +2,8 @@ import pytest
 
 from ec2e.admin.stop import terminate_everything
 from ec2e.protocol.failures import Fault
-from tests.unit.admin.commands import launch
-from tests.unit.aws.cloud import configured, refusal
+from tests.cloud.admin.commands import launch
+from tests.cloud.aws.cloud import configured, refusal
 
 SETTINGS = configured(ROUTE_MAIN_REGION="eu-west-1")
 

@@ -5,7 +5,7 @@ from botocore.parsers import ResponseParserError
 from ec2e.aws.errors import Stated
 from ec2e.aws.session import Account
 from ec2e.protocol.failures import Cause, Fault
-from tests.unit.aws.cloud import REGION, refusal
+from tests.cloud.aws.cloud import REGION, refusal
 
 
 def failure_of(cloud, sqs, reply, times=1):

@@ -3,7 +3,7 @@
 import pytest
 
 from ec2e.agent.actions import Notices, Terms
-from ec2e.broker.actions import Reconfigured
+from ec2e.broker.actions import LANES, Reconfigured
 from ec2e.protocol.commands import AskCost, AskDrain, AskLogs, AskStatus, AskTail, AskWhy, Chunk, Refused
 from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.fleet import Market
@@ -215,6 +215,24 @@ def test_a_missing_input_launches_nothing():
     world.run_for(60)
     assert (job.ad["HoldReasonCode"], job.ad["HoldReasonSubCode"], job.events) == (13, 2, [12])
     assert not world.ec2.all
+
+
+def test_one_clusters_slow_inputs_delay_no_other_job():
+    world = World()
+    for proc in range(100):
+        world.schedd.submit(Job(f"1.{proc}", stage_seconds=600))
+    world.run_for(10)
+    assert world.calls.count("Stage") < LANES["stage"] / 2
+    other = submit(world)
+    world.run_until(lambda: other.completions, limit=60)
+
+
+def test_an_edit_that_the_schedd_keeps_refusing_is_not_sent_in_a_tight_loop(monkeypatch):
+    world, edits = World(), []
+    monkeypatch.setattr(world.schedd, "_edit", lambda job, edit: bool(edits.append(edit)))
+    submit(world)
+    world.run_for(30)
+    assert 1 < len(edits) <= 11
 
 
 def test_with_no_jobs_the_broker_makes_few_requests():

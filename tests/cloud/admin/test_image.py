@@ -10,7 +10,7 @@ from ec2e.admin import boot
 from ec2e.aws.sqs import ATTRIBUTES
 from ec2e.aws.template import user_data
 from ec2e.protocol.names import Names
-from tests.unit.aws.cloud import configured
+from tests.cloud.aws.cloud import configured
 
 
 def test_an_instance_that_no_broker_launched_is_left_alone():

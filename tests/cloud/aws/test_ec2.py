@@ -9,7 +9,7 @@ from ec2e.protocol.failures import Cause, Fault
 from ec2e.protocol.fleet import Launch, Market, Pool
 from ec2e.protocol.messages import decode_boot
 from ec2e.protocol.work import Resources
-from tests.unit.aws.cloud import REGION, configured, refusal
+from tests.cloud.aws.cloud import REGION, configured, refusal
 
 A, B = (Pool("m7i.large", f"{REGION}{zone}", Market.SPOT) for zone in "ab")
 

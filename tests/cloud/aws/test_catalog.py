@@ -4,7 +4,7 @@ import pytest
 
 from ec2e.aws.ec2 import Ec2
 from ec2e.protocol.failures import Cause, Fault
-from tests.unit.aws.cloud import configured, refusal
+from tests.cloud.aws.cloud import configured, refusal
 
 pytestmark = pytest.mark.usefixtures("image")
 

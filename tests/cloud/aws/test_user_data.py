@@ -11,7 +11,7 @@ import pytest
 
 from ec2e.aws.bundle import agent_bundle
 from ec2e.aws.template import user_data
-from tests.unit.aws.cloud import configured
+from tests.cloud.aws.cloud import configured
 
 
 @pytest.fixture

@@ -1,0 +1,1 @@
+from tests.cloud.aws.cloud import account, cloud, image  # noqa: F401

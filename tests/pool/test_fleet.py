@@ -1,0 +1,133 @@
+"""Sizes, limits, fairness and money, beside a local pool."""
+
+import csv
+import json
+
+import pytest
+
+from tests.pool.rig import COMPLETED, HELD, IDLE, routes, wait_for
+
+CONFIG = routes("sizes", "shared", "full", "poor", "market", "grow")
+CONFIG += """
+EC2E_IDLE_TIMEOUT = 10
+EC2E_ROUTE_full_INSTANCE_TYPES = m7i.large
+EC2E_ROUTE_full_MAX_JOBS = 1
+EC2E_ROUTE_poor_PRICES = m7i.large=3.6
+EC2E_ROUTE_poor_INSTANCE_TYPES = m7i.large
+EC2E_ROUTE_poor_OWNER_MONTHLY_BUDGET = 0.0001
+EC2E_ROUTE_poor_IDLE_TIMEOUT = 0
+"""
+
+
+def instance_of(rig, ad):
+    return next(instance for instance in rig.cloud.instances() if instance.id == ad["EC2InstanceId"])
+
+
+def test_jobs_of_three_two_and_one_gigabytes_in_turn_share_one_instance(rig):
+    ads = [
+        rig.submit(f'+Route = "sizes"\nrequest_memory = {gb}GB', script="true").finished() for gb in (3, 2, 1)
+    ]
+    assert len({ad["EC2InstanceId"] for ad in ads}) == 1
+    together = rig.submit_many('+Route = "sizes"\nrequest_memory = $(gb)GB\nqueue gb in 1 2 3', script="true")
+    assert [job.finished()["NumJobStarts"] for job in together] == [1, 1, 1]
+
+
+def test_a_job_that_no_type_fits_is_held_at_once_with_both_figures(rig):
+    ad = rig.submit('+Route = "full"\nrequest_memory = 8192', script="true").held()
+    assert ad["HoldReasonCode"] == 37
+    assert "8192" in ad["HoldReason"] and "7300" in ad["HoldReason"]
+
+
+def test_a_job_over_its_memory_is_held_and_runs_again_when_its_request_grows(rig):
+    job = rig.submit(
+        '+Route = "grow"\nrequest_memory = ifThenElse(NumHolds is undefined, 100, 1000)\n'
+        "periodic_release = HoldReasonCode == 34\n"
+        "executable = /usr/bin/python3\ntransfer_executable = false\n"
+        """arguments = "-c 'import time; data = b""x"" * 300_000_000; time.sleep(4)'" """
+    )
+    ad = job.wait(JobStatus=COMPLETED)
+    assert (ad["ExitCode"], ad["LastHoldReasonCode"], ad["EC2RunAttempts"]) == (0, 34, 2)
+
+
+def test_spot_first_falls_back_and_a_job_can_insist_on_on_demand(rig):
+    insists = rig.submit('+Route = "market"\n+EC2Market = "on-demand"', script="true")
+    assert instance_of(rig, insists.finished()).market == "on-demand"
+    with rig.fault("no-capacity=spot"):
+        ad = rig.submit('+Route = "market"\nrequest_cpus = 4', script="true").finished()
+    assert instance_of(rig, ad).market == "on-demand"
+
+
+def test_another_owners_job_and_then_the_highest_priority_take_the_next_free_slot(rig):
+    alice, bob = rig.users
+    blocker = rig.submit('+Route = "full"', script="sleep 600")
+    blocker.running()
+    crowd = rig.submit_many('+Route = "full"', script="sleep 600", count=200, user=alice)
+    urgent = crowd[150]
+    urgent.run("condor_qedit", "JobPrio", "5")
+    newcomer = rig.submit('+Route = "full"', script="sleep 600", user=bob)
+    newcomer.wait(lambda ad: "MAX_JOBS" in (ad.get("EC2WaitReason") or ""))
+    assert newcomer.ad().get("Managed") != "External"
+    blocker.run("condor_rm")
+    newcomer.running()
+    newcomer.run("condor_rm")
+    urgent.running()
+    assert len(rig.pool.queue("-constraint", "JobStatus == 2")) == 1
+    rig.run(["condor_rm", str(urgent.cluster)], alice)
+
+
+def test_a_spent_budget_stops_that_owner_alone_and_the_ledger_adds_up(rig):
+    alice, bob = rig.users
+    first = rig.submit('+Route = "poor"\naccounting_group = physics', script="sleep 1").finished()
+    second = rig.submit('+Route = "poor"', script="true", user=alice)
+    ad = second.wait(lambda ad: "OWNER_MONTHLY_BUDGET" in (ad.get("EC2WaitReason") or ""))
+    assert ad["JobStatus"] == IDLE
+    rig.submit('+Route = "poor"', script="true", user=bob).finished()
+    second.run("condor_rm")
+    wait_for(
+        lambda: (
+            not any(
+                i["route"] == "poor" for i in json.loads(rig.run("ec2e status --json").stdout)["instances"]
+            )
+        )
+    )
+
+    table = rig.run("ec2e cost --by route --by owner --by group --csv", alice).stdout.splitlines()
+    rows = {
+        (r["owner"], r["group"]): float(r["dollars"]) for r in csv.DictReader(table) if r["route"] == "poor"
+    }
+    assert rows[alice.name, "physics"] == pytest.approx(first["EC2Cost"], abs=1e-5)
+    assert rows["(boot)", "(boot)"] > 0
+    assert [row["owner"] for row in json.loads(rig.run("ec2e cost --json", bob).stdout)["rows"]] == [bob.name]
+
+
+def test_a_large_input_is_uploaded_once_downloaded_once_and_then_deleted(rig):
+    start = len(rig.cloud.calls())
+    files = {"big.dat": bytes(range(256)) * 20_000}
+    description = '+Route = "shared"\ntransfer_input_files = big.dat\ntransfer_output_files = ""'
+    jobs = rig.submit_many(
+        description, script="wc -c < big.dat; echo edited >> big.dat", files=files, count=6
+    )
+    instances = {job.finished()["EC2InstanceId"] for job in jobs}
+    assert {job.read(f"out.{job.proc}") for job in jobs} == {"5120000\n"}
+    calls = [call.operation for call in rig.cloud.calls(start) if "/shared/" in call.resource]
+    assert calls.count("PutObject") + calls.count("CompleteMultipartUpload") == 1
+    assert calls.count("GetObject") == len(instances)
+    wait_for(lambda: not any("/shared/" in left for left in rig.cloud.leftovers()))
+
+
+def test_beside_local_slots_a_job_runs_in_one_place_and_overflow_is_never_held(start_rig):
+    rig = start_rig(
+        routes("none", "overflow") + "EC2E_ROUTE_none_MAX_JOBS = 0\nEC2E_ROUTE_overflow_OVERFLOW = true",
+        slots=2,
+    )
+    racing = rig.submit_many("should_transfer_files = YES", script="sleep 1", count=10)
+    waiting = rig.submit('+Route = "none"', script="true")
+    nowhere = 'should_transfer_files = YES\n+Route = "overflow"\nrequirements = TARGET.HasCVMFS is true'
+    refused = rig.submit(nowhere, script="true")
+    for job in racing:
+        assert job.finished()["NumJobStarts"] == 1
+        wait_for(lambda job=job: job.event_names().count("JOB_TERMINATED") == 1)
+        assert job.event_names().count("EXECUTE") == 1
+    assert "EC2InstanceId" not in waiting.finished()
+    ad = refused.wait(lambda ad: "HasCVMFS" in (ad.get("EC2WaitReason") or ""))
+    assert ad["JobStatus"] != HELD

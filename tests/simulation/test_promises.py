@@ -1,0 +1,65 @@
+"""The real broker and agent cores together, in virtual time."""
+
+import socket
+import threading
+import time
+
+import pytest
+
+from ec2e.broker.journal import Journal
+from ec2e.broker.launches import Launches
+from tests.simulation.scenario import Scenario
+from tests.simulation.schedd import Job
+from tests.simulation.world import World
+
+SEEDS = range(100)
+
+
+def test_a_job_goes_through_both_loops_with_no_thread_socket_or_sleep(monkeypatch):
+    for owner, name in ((threading.Thread, "start"), (socket, "socket"), (time, "sleep")):
+        monkeypatch.setattr(owner, name, None)
+    world, job = World(), Job("1.0")
+    world.schedd.submit(job)
+    world.run_until(lambda: 5 in job.events and not world.leftovers)
+    assert job.events == [1, 5]
+    assert (job.ad["ExitCode"], job.ad["EC2RunAttempts"], job.ad["EC2JobSuccessful"]) == (0, 1, True)
+    assert "Terminate" not in world.calls
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_promises_hold_under_seeded_faults(seed):
+    assert Scenario(seed).run().schedd.all
+
+
+def test_a_seed_replays_exactly():
+    assert Scenario(1).run().calls == Scenario(1).run().calls
+
+
+def forget_doubt(monkeypatch):
+    """Takes a launch that timed out to have failed."""
+    answered = Launches._answered
+
+    def planted(self, done):
+        answered(self, done)
+        self._settle(done.action.launching.token)
+
+    monkeypatch.setattr(Launches, "_answered", planted)
+
+
+def rewrite_events(monkeypatch):
+    """Does not look whether an event was written just before a crash."""
+    start = Journal.__init__
+    monkeypatch.setattr(
+        Journal, "__init__", lambda self, *parts: start(self, *parts) or self._retry_at.clear()
+    )
+
+
+@pytest.mark.parametrize(
+    ("plant", "complaint"),
+    [(forget_doubt, "too many instances|too dear"), (rewrite_events, "completed twice")],
+)
+def test_the_simulation_catches_a_planted_bug(monkeypatch, plant, complaint):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=complaint):
+        for seed in range(200):
+            Scenario(seed).run()

@@ -1,1 +1,0 @@
-from tests.unit.aws.cloud import account, cloud, image  # noqa: F401
