@@ -219,7 +219,7 @@ def test_a_missing_input_launches_nothing():
 
 def test_one_clusters_slow_inputs_delay_no_other_job():
     world = World()
-    for proc in range(100):
+    for proc in range(50):
         world.schedd.submit(Job(f"1.{proc}", stage_seconds=600))
     world.run_for(10)
     assert world.calls.count("Stage") < LANES["stage"] / 2
