@@ -19,7 +19,7 @@ class Context:
         self.records = records
         self.new_id = new_id
         self.now = now
-        self.stamp = new_id()  # of this step's edits
+        self.stamp = new_id()  # of the edits that will go to the schedd together
         self.jobs: dict[JobId, SourceJob] = {}
         self.touched: dict[JobId, None] = {}  # jobs to look at again in this step, in order
         self.replan = False

@@ -70,7 +70,7 @@ class Broker:
 
     def step(self, events: Sequence[Done | Command | Reconfigured | Stop], now: float) -> list[Action]:
         c = self._c
-        c.now, c.stamp = now, c.new_id()
+        c.now = now
         self._status.note_time()
         for event in events:
             match event:

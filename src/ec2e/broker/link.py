@@ -8,11 +8,13 @@ from ec2e.broker.actions import Sync
 from ec2e.broker.context import Context
 from ec2e.loop import Done
 from ec2e.protocol.fleet import Catalog
-from ec2e.protocol.source import Answer, Request, Synced
+from ec2e.protocol.source import Answer, Describe, Judge, Request, Synced
 
 log = logging.getLogger(__name__)
 
 MAX_BATCH = 500  # so that holding 10,000 jobs does not keep a finished one waiting
+
+Asked = tuple[Request, Callable[[Answer], None] | None]
 
 
 class ScheddLink:
@@ -22,28 +24,45 @@ class ScheddLink:
         self.problem = ""
         self.catalogs: dict[str, Catalog] = {}
         self._rules_changed = True
-        self._pending: list[tuple[Request, Callable[[Answer], None] | None]] = []
+        self._reads: list[Asked] = []
+        self._writes: list[Asked] = []
+        self._sent: list[Asked] = []
+        self._write_at = 0.0
         self._busy = False
         self._polled = 0.0
 
     def ask(self, request: Request, then: Callable[[Answer], None] | None = None) -> None:
         """The request is repeated until the schedd answers. `then` sees the jobs as they are afterwards."""
-        self._pending.append((request, then))
+        (self._reads if isinstance(request, Describe | Judge) else self._writes).append((request, then))
 
     def rules_changed(self) -> None:
         self._rules_changed = True
 
     def flush(self) -> None:
         c = self._c
-        if self._busy or not (
-            self._pending or self._rules_changed or c.now >= self._polled + timings.SCHEDD_POLL
-        ):
+        if self._busy:
+            return
+        self._sent = self._sent or self._next_batch()
+        if not (self._sent or self._rules_changed or c.now >= self._polled + timings.SCHEDD_POLL):
             return
         self._busy = True
-        requests = tuple(request for request, _ in self._pending[:MAX_BATCH])
+        requests = tuple(request for request, _ in self._sent)
         routes = c.settings.routes if self._rules_changed else None
         self._rules_changed = False
         c.do(Sync(requests, routes, dict(self.catalogs)), self._answered)
+
+    def _next_batch(self) -> list[Asked]:
+        """Like edits cost little more than one does, so while many come they wait for each other."""
+        c = self._c
+        batch, self._reads = self._reads[:MAX_BATCH], self._reads[MAX_BATCH:]
+        if self._writes and (c.now >= self._write_at or len(self._writes) >= MAX_BATCH):
+            batch, self._writes = self._writes[:MAX_BATCH] + batch, self._writes[MAX_BATCH:]
+            c.stamp = c.new_id()
+            # In step with the clock's seconds, since edits that carry different dates are not alike.
+            earliest = int(c.now) - timings.WRITE_BURST
+            self._write_at = min(max(self._write_at, earliest), c.now) + timings.WRITE_PACE
+            c.later(max(0.0, self._write_at - c.now), lambda: None)
+        return batch
 
     def _answered(self, done: Done) -> None:
         c = self._c
@@ -58,8 +77,7 @@ class ScheddLink:
         c.later(timings.SCHEDD_POLL, lambda: None)
         synced: Synced = done.result
         self._take_news(synced)
-        count = len(done.action.requests)
-        asked, self._pending = self._pending[:count], self._pending[count:]
+        asked, self._sent = self._sent, []
         for (_, then), answer in zip(asked, synced.answers, strict=True):
             if then:
                 then(answer)

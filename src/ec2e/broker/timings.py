@@ -3,6 +3,8 @@
 TICK = 1.0  # timeouts, resends and wait reasons are looked at this often
 STALL = 3 * TICK  # a longer gap between steps means that the broker was not running, so it heard nothing
 SCHEDD_POLL = 0.2  # cheap, since a poll that finds no change does not reach the schedd
+WRITE_PACE = 0.5  # between batches of edits: each kind of edit in one starts a condor_qedit
+WRITE_BURST = 2.0  # unused time saved up, so that a lone job's few edits never wait
 RETRY = 3.0  # after a failed call that has no back-off of its own
 
 RESEND = 15.0  # an agent acknowledges orders within two seconds

@@ -96,11 +96,12 @@ class Connection:
     def ads(self, constraint: str) -> dict[JobId, Ad]:
         return {id_of(classad): Ad(classad) for classad in self._query(constraint, [])}
 
-    def assign(self, jobs: Sequence[JobId], attribute: str, source: str) -> None:
-        """One transaction, which fails if any of the jobs is gone."""
+    def assign(self, jobs: Sequence[JobId], attribute: str, source: str, durable: bool = True) -> None:
+        """One transaction, which fails if any of the jobs is gone. A durable one syncs all before it too."""
         self._on_call()
+        flags = htcondor2.TransactionFlag.Default if durable else htcondor2.TransactionFlag.NonDurable
         with refusals():
-            self._schedd.edit(list(jobs), attribute, source)
+            self._schedd.edit(list(jobs), attribute, source, flags)
 
     def assign_where(self, constraint: str, sources: Mapping[str, str]) -> None:
         """One transaction, which the bindings cannot make of several attributes. No match is a failure."""

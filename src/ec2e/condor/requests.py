@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from ec2e.condor import policy
 from ec2e.condor.ads import quote, unparse
 from ec2e.condor.connection import Connection, Refused, among, batches
 from ec2e.condor.mirror import Mirror
@@ -41,6 +42,14 @@ _CLAIM: Attributes = {"Managed": "External", "ManagedManager": MANAGER}
 
 def _source(value: Value) -> str:
     return unparse(one_line(value, _MAX_TEXT) if isinstance(value, str) else value)
+
+
+def _sources(attributes: Attributes) -> frozenset[tuple[str, str]]:
+    return frozenset((name, _source(value)) for name, value in attributes.items())
+
+
+def _shared_figures(edits: Sequence[Edit]) -> dict[str, str]:
+    return dict(frozenset.intersection(*(_sources(edit.figures) for edit in edits)))
 
 
 def _condition(edit: Edit) -> str:
@@ -98,7 +107,7 @@ class Requests:
         answers = self._read([r for r in requests if isinstance(r, Describe | Judge)])
         edits = [r for r in requests if isinstance(r, Edit)]
         removals = [r for r in requests if isinstance(r, Remove | FinishRemoval)]
-        self._write_figures([r for r in requests if isinstance(r, Edit | Annotate)])
+        self._write_figures([r for r in requests if isinstance(r, Annotate)], durable=True)
         self._remove(removals)
         if edits or removals:
             answers |= self._edit(edits, [removal.job for removal in removals])
@@ -122,13 +131,12 @@ class Requests:
                 answers[job] = self._reader.work(job, ad)
         return answers
 
-    def _write_figures(self, requests: Sequence[Edit | Annotate]) -> None:
+    def _write_figures(self, requests: Sequence[Edit | Annotate], durable: bool) -> None:
         """A call sets one attribute to one value, on any number of jobs."""
         calls = collections.defaultdict(list)
         for request in requests:
             ad = self._mirror.claimed.get(request.job)
-            repeated = ad and isinstance(request, Edit) and ad.text("EC2Edit") == request.stamp
-            if repeated or (isinstance(request, Edit) and request.job not in self._mirror.jobs):
+            if ad and isinstance(request, Edit) and ad.text("EC2Edit") == request.stamp:
                 continue
             for name, value in request.figures.items():
                 source = _source(value)
@@ -138,7 +146,7 @@ class Requests:
         for (name, source), jobs in calls.items():
             for batch in batches(set(jobs) - gone):
                 try:
-                    self._schedd.assign(batch, name, source)
+                    self._schedd.assign(batch, name, source, durable)
                 except Refused:
                     gone.update(set(batch).difference(self._schedd.ids(among(batch))))
                     self._assign_singly([job for job in batch if job not in gone], name, source)
@@ -166,18 +174,21 @@ class Requests:
                     if reason is None:
                         self._schedd.finish_removal(removed)
                     else:
+                        doomed = self._schedd.ids(live)
                         self._schedd.remove(live, reason)
+                        # The schedd adds "(by user root)", as though policy had not been the cause.
+                        self._assign_singly(doomed, "RemoveReason", quote(reason))
                 except Refused as error:  # As it is when no job matches.
                     if self._schedd.ids(removed if reason is None else live):
                         log.warning("The schedd refused to remove jobs %s: %s", " ".join(batch), error)
 
     def _edit(self, edits: Sequence[Edit], removed: Sequence[JobId]) -> dict[JobId, bool]:
-        failed = self._try(edits)
+        failed = self._try(edits, with_figures=True)
         stamps = self._mirror.update([*(edit.job for edit in edits), *removed])
         # Losing to a user is usual. A failure that the ad does not explain is tried again, and then told.
         stuck = [e for e in edits if e.job in failed and not _won(e, stamps.get(e.job)) and self._may_win(e)]
         for edit in stuck:
-            if error := self._try([edit]).get(edit.job):
+            if error := self._try([edit], with_figures=False).get(edit.job):
                 log.warning("The schedd refused an edit of job %s: %s", edit.job, error)
         if stuck:
             for edit in stuck:
@@ -189,17 +200,26 @@ class Requests:
         job = self._mirror.jobs.get(edit.job)
         return bool(job and (job.claimable if edit.claims else job.claimed and job.status in edit.expected))
 
-    def _try(self, edits: Sequence[Edit]) -> dict[JobId, Refused]:
-        """Makes one transaction of like edits. Returns the error of each that was in one that failed."""
+    def _try(self, edits: Sequence[Edit], with_figures: bool) -> dict[JobId, Refused]:
+        """Makes one transaction of like edits. Returns the error of each that was in one that failed.
+
+        `with_figures`, those that the edits share go in it too, and save a call each.
+        """
         like = collections.defaultdict(list)
         for edit in filter(self._may_win, edits):
             changes = (_CLAIM if edit.claims else {}) | edit.changes | {"EC2Edit": edit.stamp}
-            like[_condition(edit), frozenset((k, _source(v)) for k, v in changes.items())].append(edit.job)
+            if changes.get("JobStatus") == Status.COMPLETED:
+                changes |= policy.disarmed(self._mirror.claimed[edit.job], edit.figures | changes)
+            like[_condition(edit), _sources(changes)].append(edit)
         failed: dict[JobId, Refused] = {}
-        for (condition, sources), jobs in like.items():
-            for batch in batches(jobs):
+        for (condition, sources), group in like.items():
+            shared = _shared_figures(group) if with_figures else {}
+            own = [replace(e, figures={k: v for k, v in e.figures.items() if k not in shared}) for e in group]
+            self._write_figures(own, durable=False)
+            for batch in batches(edit.job for edit in group):
                 try:
-                    self._schedd.assign_where(f"{among(batch)} && {condition}", dict(sources))
+                    # Figures first: if the schedd refuses one, condor_qedit commits what came before it.
+                    self._schedd.assign_where(f"{among(batch)} && {condition}", shared | dict(sources))
                 except Refused as error:
                     failed |= dict.fromkeys(batch, error)
         return failed

@@ -122,10 +122,10 @@ class Edit(Struct, frozen=True):
     """
 
     job: JobId
-    stamp: str  # kept in the ad as EC2Edit; one step's edits share it, so that like edits batch
+    stamp: str  # kept in the ad as EC2Edit; one batch's edits share it, so that like edits batch
     expected: tuple[Status, ...] = ()
     changes: Attributes = {}  # set at once, if the condition holds
-    figures: Attributes = {}  # may be set before the rest, and whatever the outcome
+    figures: Attributes = {}  # set if it wins, perhaps before the rest; they may be set if it loses
     claims: bool = False
 
 
