@@ -27,8 +27,6 @@ debian_apptainer() {
 }
 
 debian_packages() {
-    # An upgrade that restarted the agent would power the instance off under its jobs.
-    systemctl mask apt-daily.timer apt-daily-upgrade.timer
     apt_get update
     apt_get install --no-install-recommends ca-certificates condor curl nftables \
         python3-boto3 python3-msgspec python3-psutil python3-zstandard
@@ -58,12 +56,7 @@ install_agent() {
     chmod 755 "$installed"/data/hooks/*.py
     "$PREFIX/bin/python3" -m compileall -q "$installed"
     "$PREFIX/bin/python3" -P -c 'import ec2e.admin.boot'
-
-    echo "EC2E_HOOKS = $installed/data/hooks" >/etc/condor/config.d/49-ec2e-paths.conf
-    install -m 644 "$installed/data/hooks/50-ec2e-worker.conf" /etc/condor/config.d/
-    install -m 644 "$installed"/data/ami/*.service /etc/systemd/system/
-    # A job must not be able to start anything that outlives it.
-    echo root | tee /etc/cron.allow >/etc/at.allow
+    sh "$installed/data/ami/configure.sh"
 }
 
 case ${1:-} in
@@ -84,11 +77,10 @@ case $(. /etc/os-release && echo "$ID-${VERSION_ID:-} ${PLATFORM_ID:-}") in
     *) die "this system is neither Debian 13 nor EL9" ;;
 esac
 
-# The agent runs the startd itself. Masked first, or installing the package would start a master.
+# First, or installing the package would start a master.
 systemctl mask condor.service
 $packages
 install_agent
-systemctl enable ec2e-boot.service
 if [ "${1:-}" = --start ]; then
     systemctl start ec2e-boot.service
 fi

@@ -15,13 +15,13 @@ from ec2e.protocol.source import Status
 
 _POLL_SECONDS = 1
 _ATTRIBUTES = "JobStatus,HoldReason,EC2Route,EC2WaitReason,EC2InstanceId"
+# No log: the broker writes the last event after the job has left the queue, and its directory has gone.
 _SUBMIT = """\
 executable = /bin/cat
 transfer_executable = false
 should_transfer_files = YES
 input = sent
 output = returned
-log = log
 request_memory = 64
 request_disk = 1MB
 requirements = TARGET.IsEC2 is true

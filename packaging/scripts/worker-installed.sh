@@ -1,0 +1,1 @@
+sh @package/data/ami/configure.sh

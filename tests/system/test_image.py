@@ -1,0 +1,128 @@
+"""Workers under real systemd, nftables and cloud-init, in place of the emulator's own instances."""
+
+import base64
+import contextlib
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from ec2e.emulator import records
+from ec2e.emulator.cloud.http import Server
+from ec2e.emulator.cloud.metadata import Metadata
+from ec2e.emulator.pool import log_tails
+from tests.pool.rig import Rig, wait_for
+from tests.system.machine import APT, CONDOR, Machine, no_network
+
+CHECKOUT = Path(__file__).parents[2]
+# It exists only on the loopback device of this test's network namespace.
+METADATA = "169.254.169.254"
+JOB = f"""
+id -un
+curl --silent --max-time 5 http://{METADATA}/latest/user-data; echo "curl $?"
+cat sent >returned
+"""
+COULD_NOT_CONNECT = "curl 7"
+
+
+class MetadataServer(Server):
+    def server_bind(self):
+        subprocess.run(["ip", "address", "add", METADATA, "dev", "lo"], check=True)
+        self.socket.bind((METADATA, 80))
+
+
+@pytest.fixture
+def rig(layers):
+    # The emulator runs nothing on the instances that it launches.
+    with no_network(), Rig("EC2E_IDLE_TIMEOUT = 10\nEC2E_MAX_INSTANCES = 1", faults=["dead-boot"]) as rig:
+        yield rig
+
+
+@pytest.fixture
+def start_machine(rig):
+    def start(*layers):
+        machine = stack.enter_context(contextlib.closing(Machine(*layers)))
+        machine.write("/usr/sbin/policy-rc.d", "#!/bin/sh\nexit 101\n", 0o755)
+        machine.use_environment({"AWS_ENDPOINT_URL": rig.endpoint})
+        return machine
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+@contextlib.contextmanager
+def booted_as_an_instance(rig, machine):
+    (instance,) = wait_for(rig.live_instances, "a launch")
+    found = rig.client("ec2").describe_instance_attribute(InstanceId=instance.id, Attribute="userData")
+    user_data = base64.b64decode(found["UserData"]["Value"]).decode()
+    machine.path("/usr/sbin/policy-rc.d").unlink()
+    machine.write("/var/lib/cloud/seed/nocloud/meta-data", f"instance-id: {instance.id}\n")
+    machine.write("/var/lib/cloud/seed/nocloud/user-data", user_data)
+    with contextlib.closing(MetadataServer()) as server:
+        server.serve(Metadata(instance, records.REGION, user_data, has_role=True))
+        machine.boot()
+        try:
+            yield
+        finally:
+            print(*(line for line in machine.console().splitlines() if "ec2e" in line), sep="\n")
+            print(log_tails(machine.path("/var/log/condor"), 25))
+
+
+def runs_a_job_and_powers_off(rig, machine):
+    job = rig.submit("transfer_input_files = sent", script=JOB, files={"sent": "there and back"})
+    with booted_as_an_instance(rig, machine):
+        wait_for(lambda: not machine.is_up(), "it to power off", 900)
+        assert job.finished(10)["ExitCode"] == 0
+    account, curl = job.read("out").splitlines()
+    assert (account.rstrip("0123456789"), curl) == ("ec2e-job", COULD_NOT_CONNECT)
+    assert job.read("returned") == "there and back"
+    assert "Powering off" in machine.console()
+    assert "ec2e-backstop.timer" in machine.console()
+
+
+def provision(machine):
+    shutil.copytree(CHECKOUT / "src/ec2e", machine.path("/root/ec2e"))
+    machine.run("sh ec2e/data/ami/provision.sh; rm -r ec2e")
+
+
+def test_a_provisioned_image_runs_a_job_and_powers_off(rig, start_machine):
+    machine = start_machine()
+    provision(machine)
+    runs_a_job_and_powers_off(rig, machine)
+
+
+def test_a_stock_image_provisions_itself_from_the_bucket(rig, start_machine):
+    runs_a_job_and_powers_off(rig, start_machine())
+
+
+def install_worker(machine, debs):
+    shutil.copytree(debs, machine.path("/debs"))
+    machine.run(f"{APT} install /debs/condor-ec2e-worker_* /debs/condor-ec2e-common_*")
+
+
+def test_an_image_with_the_worker_package_does_the_same(rig, start_machine, build):
+    machine = start_machine(CONDOR)
+    install_worker(machine, build("deb"))
+    runs_a_job_and_powers_off(rig, machine)
+
+
+def test_removing_the_worker_package_leaves_htcondor_as_it_was(start_machine, build):
+    machine = start_machine(CONDOR)
+    state = "find /etc/condor /etc/systemd/system | sort; systemctl is-enabled condor || true"
+    before = machine.run(state).stdout
+    install_worker(machine, build("deb"))
+    assert machine.run(state).stdout != before
+    machine.run(f"{APT} purge condor-ec2e-worker")
+    assert machine.run(state).stdout == before
+
+
+def test_an_instance_whose_agent_is_killed_powers_off(rig, start_machine):
+    machine = start_machine(CONDOR)
+    provision(machine)
+    job = rig.submit(script="sleep 900")
+    with booted_as_an_instance(rig, machine):
+        job.running(300)
+        machine.run("systemctl kill --signal=KILL --kill-whom=main ec2e-agent.service", check=False)
+        wait_for(lambda: not machine.is_up(), "it to power off", 120)
+    assert "Powering off" in machine.console()
