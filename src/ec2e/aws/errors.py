@@ -39,7 +39,8 @@ THROTTLED = {
     "ThrottlingException",
     "TooManyRequestsException",
 }
-CAPACITY = {
+NOT_IN_ZONE = {"InvalidFleetConfiguration", "Unsupported"}  # the zone does not offer the type
+CAPACITY = NOT_IN_ZONE | {
     "InsufficientAddressCapacity",
     "InsufficientCapacity",
     "InsufficientFreeAddressesInSubnet",
@@ -48,9 +49,6 @@ CAPACITY = {
     "ReservationCapacityExceeded",
     "SpotMaxPriceTooLow",
     "UnfulfillableCapacity",
-    # These two mean that the zone does not offer the type.
-    "InvalidFleetConfiguration",
-    "Unsupported",
 }
 QUOTAS = {
     "InstanceLimitExceeded": "running on-demand instances",

@@ -2,7 +2,7 @@
 
 import time
 
-from ec2e.aws.errors import Refusal
+from ec2e.aws.errors import NOT_IN_ZONE, Refusal
 from ec2e.aws.session import Reply, Service
 from ec2e.aws.template import tag_specification
 from ec2e.protocol.failures import Cause, Failure
@@ -57,7 +57,8 @@ def outcome(ec2: Service, reply: Reply, catalog: Catalog, launch: Launch, token:
     )
     failures: list[Failure] = []
     exhausted: list[Pool] = []
-    for error in reply.get("Errors", ()):
+    # That some zone lacks the type is seldom why nothing was launched, so it is told last.
+    for error in sorted(reply.get("Errors", ()), key=lambda error: error["ErrorCode"] in NOT_IN_ZONE):
         failure = ec2.fault(
             "create_fleet", Refusal(error["ErrorCode"], error.get("ErrorMessage", ""))
         ).failure

@@ -1,0 +1,120 @@
+"""The day-to-day commands, as users and admins type them."""
+
+import json
+import os
+import signal
+
+from tests.pool.rig import has_ended, routes, wait_for
+
+CONFIG = (
+    routes("full") + "EC2E_ROUTE_full_MAX_JOBS = 0\nMASTER_BACKOFF_CONSTANT = 1\nEC2E_WATCHDOG_TIMEOUT = 8"
+)
+
+
+def ec2e(rig, *arguments, user=None):
+    done = rig.run(["env", "COLUMNS=80", "ec2e", *arguments], user or rig.user, check=False)
+    return done.returncode, done.stdout + done.stderr
+
+
+def why(rig, job):
+    return json.loads(ec2e(rig, "why", job.id, "--json")[1])[0]
+
+
+def test_why_has_an_answer_for_every_job(rig):
+    jobs = {
+        "no route": rig.submit("+WantAWS = False", script="true"),
+        "fleet full": rig.submit('+Route = "full"', script="true"),
+        "held": rig.submit("concurrency_limits = licence", script="true"),
+        "done": rig.submit(script="exit 4"),
+        "running": rig.submit(script="sleep 600"),
+    }
+    words = {
+        "no route": "WantAWS",
+        "fleet full": "MAX_JOBS = 0",
+        "held": "concurrency_limits",
+        "done": "exit code 4",
+    }
+    for state, job in jobs.items():
+        wait_for(lambda job=job, state=state: why(rig, job)["state"] == state, lambda job=job: why(rig, job))
+        status, text = ec2e(rig, "why", job.id)
+        assert words.get(state, "ec2e tail") in " ".join(text.split())
+        assert status == (state in ("no route", "held"))
+        assert max(map(len, text.splitlines())) <= 80
+    assert ec2e(rig, "why", "999")[0] == ec2e(rig, "why", "1 || true")[0] == 2
+    rig.run(["condor_rm", "-all"], rig.user)
+
+
+def test_why_explains_a_dags_stuck_node(rig):
+    node = "executable = /bin/true\n+WantAWS = True\nrequirements = TARGET.HasCVMFS\nqueue\n"
+    directory = rig.directory({"node.sub": node, "one.dag": "JOB fit node.sub\n"})
+    cluster = (
+        rig.run(["condor_submit_dag", "one.dag"], rig.user, directory)
+        .stdout.split("cluster ")[1]
+        .split(".")[0]
+    )
+    wait_for(lambda: "HasCVMFS" in ec2e(rig, "why", cluster)[1])
+    assert "(node fit)" in ec2e(rig, "why", cluster)[1]
+    rig.run(["condor_rm", cluster], rig.user)
+
+
+def test_status_logs_and_drain(rig):
+    admin, other = rig.users
+    job = rig.submit(script="sleep 600; exit 0", user=other)
+    instance = job.running()["EC2InstanceId"]
+    status, text = ec2e(rig, "status", user=other)
+    assert status == 0 and instance in text and max(map(len, text.splitlines())) <= 80
+    assert json.loads(ec2e(rig, "status", "--json")[1])["dollars_per_hour"] > 0
+    assert "taken, for slot" in ec2e(rig, "logs", instance, user=admin)[1]
+    for command in (["logs", instance], ["drain"]):
+        assert ec2e(rig, *command, user=other) == (
+            1,
+            f"Error: only root and EC2E_ADMINS may do that, and you are {other.name}\n",
+        )
+    assert "there are: full, ec2" in ec2e(rig, "drain", "nowhere")[1]
+
+    assert ec2e(rig, "drain", "ec2")[0] == 0
+    waiting = rig.submit(script="true")
+    wait_for(lambda: why(rig, waiting)["state"] == "drained")
+    rig.cloud.kill(instance, "sleep")
+    assert ec2e(rig, "drain", "ec2", "--wait")[0] == 0
+    assert job.finished()["EC2RunAttempts"] == 1 and not rig.live_instances()
+    ec2e(rig, "drain", "--undo")
+    waiting.finished()
+
+
+def test_reconfig_applies_a_good_setting_and_reports_a_bad_one(rig):
+    job = rig.submit('+Route = "full"', script="true")
+    rig.pool.reconfigure("EC2E_ROUTE_full_MAX_JOBS = 1\nEC2E_MAX_INSTANCES = many")
+    wait_for(lambda: ec2e(rig, "status")[0] == 1)
+    assert "Kept the old settings: EC2E_MAX_INSTANCES = many" in ec2e(rig, "status")[1]
+    wait_for(lambda: why(rig, job)["state"] == "fleet full")
+    rig.pool.reconfigure("EC2E_MAX_INSTANCES = 5")
+    job.finished()
+    assert ec2e(rig, "status")[0] == 0
+
+
+def test_a_hung_broker_ends_itself_and_is_restarted(rig):
+    # Reading the configuration from a pipe that nobody writes to stops its loop, as a dead file server would.
+    pid, pipe = rig.broker_pid(), rig.directory() / "pipe"
+    os.mkfifo(pipe)
+    clean = rig.pool.config_file.read_text()
+    rig.pool.config_file.write_text(f"{clean}include : {pipe}\n")
+    try:
+        os.kill(pid, signal.SIGHUP)
+        wait_for(lambda: has_ended(pid), timeout=30)
+    finally:
+        rig.pool.config_file.write_text(clean)
+    for reader in rig.pool.daemons.find("condor_config_val"):
+        reader.kill()
+    rig.submit(script="true").finished()
+
+
+def test_drain_now_terminates_everything_with_the_broker_and_the_schedd_dead(rig):
+    instance = rig.submit(script="sleep 600").running()["EC2InstanceId"]
+    for daemon in ("EC2E_BROKER", "SCHEDD"):
+        rig.run(["condor_off", "-fast", "-daemon", daemon])
+    wait_for(lambda: not rig.broker() and not rig.pool.daemons.find("condor_schedd"))
+    assert ec2e(rig, "status")[0] == 3
+    status, text = ec2e(rig, "drain", "--now")
+    assert status == 0 and instance in text
+    assert not rig.live_instances()
