@@ -21,6 +21,7 @@ TYPES = {
     for name, cpus, gb, price in (("m.large", 2, 8, 0.1), ("m.xlarge", 4, 16, 0.2), ("m.2xlarge", 8, 32, 0.4))
 }
 VISIBILITY = 30.0
+LISTED_AFTER_END = 3600.0
 
 
 class Machine(FakeMachine):
@@ -65,6 +66,7 @@ class FakeEc2:
         self.dead_boots = 0
         self.boot_seconds = 5.0
         self.describe_lag = 0.0
+        self.describe_seconds = {}  # by region
         self.image = "ami-1"
         self.quota_cpus = math.inf  # for one launch
         self.asked = []
@@ -111,7 +113,9 @@ class FakeEc2:
             instance.machine, instance.ended = None, self._world.now
 
     def instances(self, region):
-        return [instance.info for instance in self.all.values() if instance.listed_from <= self._world.now]
+        now = self._world.now
+        listed = (i for i in self.all.values() if i.listed_from <= now < (i.ended or now) + LISTED_AFTER_END)
+        return [instance.info for instance in listed if instance.info.region == region]
 
     def terminate(self, region, ids):
         for id in ids:
@@ -130,6 +134,7 @@ class FakeQueues:
         self.existing = {world.names.status_queue}
         self.duplicates = 0.0  # the chance of each
         self.delays = 0.0
+        self.receive_seconds = 0.0
         self.status = {}  # by receipt: when it is next visible, and its body
         self._receipts = itertools.count()
 

@@ -4,16 +4,19 @@ from collections import defaultdict
 from random import Random
 
 from ec2e.agent.actions import Notices, StartdDied, Terminated, Terms
+from ec2e.broker import actions as act
 from ec2e.broker.records import Life
+from ec2e.protocol.commands import AskDrain, AskStatus, AskWhy
 from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.fleet import Market
-from ec2e.protocol.source import Status
+from ec2e.protocol.source import Act, Status, Verdict
 from ec2e.protocol.work import Resources
 from tests.fakes.machine import Script
 from tests.simulation.schedd import Job
-from tests.simulation.world import World
+from tests.simulation.world import OUTAGE, World, configured
 
 STORM = 70.0  # seconds in which jobs arrive and things go wrong
+ROUTES = ("ec2", "far")
 RESOURCE_UP, RESOURCE_DOWN = 25, 26
 
 
@@ -22,6 +25,7 @@ def check_promises(world):
     alive = world.ec2.alive.values()
     assert len(alive) <= limits.max_instances, "too many instances"
     assert sum(instance.price for instance in alive) <= limits.max_hourly_cost + 1e-9, "too dear"
+    assert sum(instance.info.route == "far" for instance in alive) <= 1, "too many instances of one route"
     wanted = defaultdict(list)
     for instance in alive:
         record = records.instances.get(instance.info.id)
@@ -34,6 +38,7 @@ def check_promises(world):
     assert all(len(ids) == 1 for ids in wanted.values()), f"a job runs twice: {wanted}"
     assert len(wanted) <= limits.max_jobs, "too many jobs"
     for job in world.schedd.all.values():
+        assert job.stolen or not (job.is_local and job.id in wanted), f"job {job.id} runs in both places"
         assert job.completions <= 1 and job.events.count(5) <= 1, f"job {job.id} completed twice"
         assert job.delivered or not job.completions, f"job {job.id} completed without its output"
         assert job.completions or 5 not in job.events, f"job {job.id} has a terminate event too soon"
@@ -42,25 +47,30 @@ def check_promises(world):
 class Scenario:
     def __init__(self, seed):
         self.random = random = Random(seed)
-        self.world = world = World(
-            seed,
-            MAX_JOBS=random.choice([2, 5, 200]),
-            MAX_INSTANCES=random.choice([1, 2, 10]),
-            MAX_HOURLY_COST=random.choice([0.25, 0.5, 5]),
-            MARKET=random.choice(["spot", "on-demand", "spot-first"]),
-            MAX_LIFETIME=random.choice([40, 86400]),
-            MAX_WAIT=random.choice([20, 21600]),
-        )
+        self.knobs = {
+            "MAX_JOBS": random.choice([2, 5, 200]),
+            "MAX_INSTANCES": random.choice([1, 2, 10]),
+            "MAX_HOURLY_COST": random.choice([0.25, 0.5, 5]),
+            "MARKET": random.choice(["spot", "on-demand", "spot-first"]),
+            "MAX_LIFETIME": random.choice([40, 86400]),
+            "MAX_WAIT": random.choice([20, 21600]),
+            "ROUTE_FAR_REGION": random.choice(["us-east-1", "eu-west-1"]),
+            "ROUTE_FAR_OVERFLOW": random.choice([False, True]),
+            "ROUTE_FAR_MAX_INSTANCES": 1,
+        }
+        self.world = world = World(seed, routes=ROUTES, **self.knobs)
         world.checks.append(check_promises)
         world.queues.duplicates, world.queues.delays = random.choice([0, 0.3]), random.choice([0, 0.3])
         world.lost_replies, world.crashes = random.choice([0, 0.05, 0.25]), random.choice([0, 0.02, 0.1])
         world.ec2.describe_lag, world.ec2.dead_boots = random.choice([0, 15]), random.choice([0, 0, 0, 1, 3])
         self.last_word = {}  # what its owner last did to each job
+        self.by_policy = set()  # jobs that their policy may have removed
+        self.lost_database = False
         self.lost_events = set()  # jobs whose events were in a database that was lost
         for number in range(random.randint(1, 8)):
             world.later(random.uniform(0, STORM / 2), world.schedd.submit, self._job(number))
         faults = [getattr(self, name) for name in sorted(dir(self)) if name.startswith("fault_")]
-        for _ in range(random.randint(0, 10)):
+        for _ in range(random.randint(0, 14)):
             world.later(random.uniform(0, STORM), random.choice(faults))
         world.later(STORM, self._calm)
 
@@ -77,10 +87,38 @@ class Scenario:
         )
         need = Resources(choice([1, 1, 2, 4]), choice([500, 3000]), 100)
         missing = choice([None] * 15 + [Failure(Cause.INPUT, "gone.dat", 2)])
-        return Job(f"{number + 1}.0", choice(["alice", "bob"]), need, script, "ec2", choice([0, 2]), missing)
+        owner, route = choice(["alice", "bob"]), choice(["ec2", "ec2", "far"])
+        return Job(f"{number + 1}.0", owner, need, script, route, choice([0, 2]), missing)
 
     def _calm(self):
         self.world.lost_replies = self.world.crashes = 0
+        self._mend()
+
+    def _mend(self):
+        """What admins and the local pool do once the storm is over."""
+        world = self.world
+        if len(world.settings.routes) < len(ROUTES):
+            world.reconfigure(configured(ROUTES, **self.knobs))
+        if world.records.drained:
+            self._command(AskDrain(undo=True))
+        for job in world.schedd.queue.values():
+            if "Left to the local pool" in (job.ad.get("EC2WaitReason") or ""):
+                self._run_locally(job)
+        world.later(5, self._mend)
+
+    def _command(self, question):
+        self.world.post(act.Command(question, "root", True, lambda answer: None))
+
+    def _run_locally(self, job):
+        self.world.schedd.start_locally(job)
+        self.world.later(self.random.choice([0.5, 10]), self.world.schedd.finish_locally, job)
+
+    def _some_job(self, claimed):
+        jobs = self.world.schedd.queue.values()
+        active = [
+            job for job in jobs if job.claimed == claimed and job.status in (Status.IDLE, Status.RUNNING)
+        ]
+        return self.random.choice(active) if active else None
 
     def _for_a_while(self, target, name, value):
         calm = None if isinstance(value, Failure) else False
@@ -117,6 +155,55 @@ class Scenario:
     def fault_user_removes(self):
         self._user("remove")
 
+    def fault_user_edits_status(self):
+        if job := self._some_job(claimed=True):
+            self.world.schedd.set(job, JobStatus=self.random.choice([1, 2, 6]))
+
+    def fault_user_takes_the_claim(self):
+        if job := self._some_job(claimed=True):
+            job.stolen = True
+            self.world.schedd.set(job, Managed="Schedd", JobStatus=1)
+
+    def fault_policy_fires(self):
+        if job := self._some_job(claimed=True):
+            job.policy = Verdict(self.random.choice([Act.HOLD, Act.REMOVE, Act.REQUEUE]), "by policy", 3)
+            self.world.schedd.set(job)
+            self.by_policy.add(job.id)
+            self.world.later(10, self._end_policy, job)
+
+    def _end_policy(self, job):
+        job.policy = None
+        self.world.schedd.set(job)
+
+    def fault_local_slot_comes_free(self):
+        if job := self._some_job(claimed=False):
+            self._run_locally(job)
+
+    def fault_reconfigured(self):
+        routes = ROUTES if self.lost_database else self.random.choice([ROUTES, ROUTES[:1], ROUTES[1:]])
+        self.world.ec2.image = image = self.random.choice(["ami-1", "ami-2"])
+        self.world.reconfigure(configured(routes, IMAGE=image, **self.knobs))
+
+    def fault_drained(self):
+        self._command(AskDrain(self.random.choice(["", *ROUTES])))
+
+    def fault_users_ask(self):
+        self._command(AskStatus())
+        self._command(AskWhy(tuple(self.world.schedd.all)))
+
+    def fault_one_call_fails(self):
+        calls = [act.Survey, act.Inspect, act.Terminate, act.Send, act.CreateInbox, act.Stage, act.Collect]
+        call, refused = self.random.choice(calls), self.world.refused
+        may_be_denied = call is not act.Survey or not self.lost_database
+        refused[call] = (
+            Failure(Cause.SETTING, "denied") if may_be_denied and self.random.random() < 0.5 else OUTAGE
+        )
+        self.world.later(self.random.choice([2, 10, 60]), refused.pop, call, None)
+
+    def fault_ads_cannot_be_described(self):
+        cause = self.random.choice([Cause.OUTAGE, Cause.UNSUPPORTED])
+        self._for_a_while(self.world.schedd, "describe_failure", Failure(cause, "unreadable"))
+
     def fault_outage(self):
         self._for_a_while(self.world, "outage", True)
 
@@ -139,7 +226,11 @@ class Scenario:
     def fault_database_lost(self):
         world = self.world
         # No broker could count instances that neither its records nor EC2 show.
-        if not world.records.launches and all(i.listed_from <= world.now for i in world.ec2.alive.values()):
+        listed = not world.records.launches and all(
+            i.listed_from <= world.now for i in world.ec2.alive.values()
+        )
+        if listed and len(world.settings.routes) == len(ROUTES) and act.Survey not in world.refused:
+            self.lost_database = True
             self.lost_events.update(
                 world.records.claims, (entry.job for entry in world.records.journal.values())
             )
@@ -182,7 +273,7 @@ class Scenario:
             word, logged = self.last_word.get(job.id), job.id not in self.lost_events
             # A job that waits unclaimed can be removed just as it is told that AWS is down.
             events = [number for number in job.events if number not in (RESOURCE_UP, RESOURCE_DOWN)]
-            if word == "remove":
+            if word == "remove" or (job.status is Status.REMOVED and job.id in self.by_policy):
                 assert events[-1] == 9 and not job.completions, f"job {job.id} outlived its removal"
             elif job.status is Status.HELD:
                 assert job.ad["HoldReason"], f"job {job.id} is held with no reason"

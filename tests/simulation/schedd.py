@@ -33,10 +33,13 @@ class Job:
     max_retries: int = 0
     input_failure: object = None
     stage_seconds: float = 0.0
+    policy: Verdict | None = None  # what its periodic policy calls for while it runs
     ad: dict = field(default_factory=lambda: {"JobStatus": 1, "NumHolds": 0})
     events: list = field(default_factory=list)  # the numbers in its log
     delivered: list = field(default_factory=list)  # the attempts whose output reached it
     completions: int = 0
+    stolen: bool = False  # its owner has taken a claim away from the broker
+    is_local: bool = False  # a local slot is running it
 
     @property
     def status(self):
@@ -52,6 +55,7 @@ class FakeSchedd:
         self.queue = {}
         self.all = {}
         self.down = False
+        self.describe_failure = None
         self._rules = None
         self._dirty = set()
         self._complete = True
@@ -70,6 +74,7 @@ class FakeSchedd:
 
     def hold(self, job):
         if job.status in (Status.IDLE, Status.RUNNING):
+            job.is_local = False
             self.set(job, JobStatus=5, HoldReason="via condor_hold", HoldReasonCode=1, HoldReasonSubCode=0)
             if not job.claimed:
                 job.events.append(12)
@@ -81,7 +86,21 @@ class FakeSchedd:
 
     def remove(self, job):
         if job.status not in (Status.REMOVED, Status.COMPLETED):
+            job.is_local = False
             self.set(job, JobStatus=3)
+
+    def start_locally(self, job):
+        if self._claimable(job):
+            job.is_local = True
+            job.events.append(1)
+            self.set(job, JobStatus=2)
+
+    def finish_locally(self, job):
+        if job.is_local:
+            job.is_local = False
+            job.delivered.append("local")
+            job.events.append(5)
+            self.set(job, JobStatus=4)
 
     def _leave(self, job):
         del self.queue[job.id]
@@ -121,6 +140,8 @@ class FakeSchedd:
                 return self._edit(job, request)
             case Annotate():
                 self.set(job, **request.figures)
+            case Describe() if self.describe_failure:
+                return self.describe_failure
             case Describe():
                 terms = job.script.terms
                 files = Files("/home", stream_stdout=terms.streams)
@@ -132,8 +153,11 @@ class FakeSchedd:
                 return Verdict(Act.REQUEUE, "it failed") if again else Verdict(Act.COMPLETE)
             case Remove():
                 self.remove(job)
-            case FinishRemoval() if job.status is Status.REMOVED:
-                self._leave(job)
+                return job.status is Status.REMOVED
+            case FinishRemoval():
+                if job.status is Status.REMOVED:
+                    self._leave(job)
+                return job.id not in self.queue
         return None
 
     def _edit(self, job, edit):
@@ -148,7 +172,7 @@ class FakeSchedd:
 
     @staticmethod
     def _claimable(job):
-        return job.status is Status.IDLE and not job.claimed
+        return job.status is Status.IDLE and not job.claimed and not job.ad.get("CurrentHosts")
 
     def _view(self, job):
         ad, route = job.ad, job.ad.get("EC2Route") or ""
@@ -160,6 +184,8 @@ class FakeSchedd:
             status=job.status,
             claimed=job.claimed,
             claimable=self._claimable(job),
+            stranded=job.status is Status.RUNNING and not job.claimed and not job.is_local,
+            policy=job.policy if job.claimed and job.status is Status.RUNNING else None,
             shape=Shape(job.need) if route in self._rules.catalogs else None,
             holds=ad["NumHolds"],
             hold=Verdict(Act.HOLD, *hold) if job.status is Status.HELD else None,

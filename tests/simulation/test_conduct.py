@@ -4,32 +4,15 @@ import pytest
 
 from ec2e.agent.actions import Notices, Terms
 from ec2e.broker.actions import LANES, Reconfigured
-from ec2e.protocol.commands import AskCost, AskDrain, AskLogs, AskStatus, AskTail, AskWhy, Chunk, Refused
+from ec2e.protocol.commands import AskDrain, AskLogs, AskStatus, AskTail, AskWhy, Chunk, Refused
 from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.fleet import Market
 from ec2e.protocol.source import Status
 from ec2e.protocol.work import Resources
 from tests.fakes.machine import Script
 from tests.simulation.schedd import Job
+from tests.simulation.steps import EVER, run_to, settle, submit
 from tests.simulation.world import World, configured
-
-EVER = AskCost("2000", "3000")
-
-
-def submit(world, seconds=0.0, **details):
-    job = Job(f"{len(world.schedd.all) + 1}.0", **{"script": Script(seconds)} | details)
-    world.schedd.submit(job)
-    return job
-
-
-def run_to(world, job, status):
-    world.run_until(lambda: job.status is status)
-    return world.ec2.all.get(job.ad.get("EC2InstanceId"))
-
-
-def settle(world):
-    world.run_until(lambda: not world.schedd.queue and not world.leftovers and not world.records.instances)
-    world.run_for(5)
 
 
 def test_a_silent_job_outlasts_the_claim_lease_and_sqs_s_twelve_hours(monkeypatch):

@@ -27,13 +27,13 @@ CONFIG = {
     "EC2E_IDLE_TIMEOUT": "10",
     "EC2E_BOOT_TIMEOUT": "60",
     "EC2E_HEARTBEAT_TIMEOUT": "40",
-    "JOB_ROUTER_ROUTE_NAMES": "ec2",
-    "JOB_ROUTER_ROUTE_EC2": 'SET EC2Route "ec2"',
 }
 
 
-def configured(**knobs):
-    return settings.load(CONFIG | {f"EC2E_{name}": str(value) for name, value in knobs.items()})
+def configured(routes=("ec2",), **knobs):
+    config = CONFIG | {f"JOB_ROUTER_ROUTE_{name.upper()}": f'SET EC2Route "{name}"' for name in routes}
+    config["JOB_ROUTER_ROUTE_NAMES"] = " ".join(routes)
+    return settings.load(config | {f"EC2E_{name}": str(value) for name, value in knobs.items()})
 
 
 class World:
@@ -45,6 +45,7 @@ class World:
         self.schedd, self.store = FakeSchedd(), MemoryStore()
         self.ec2, self.queues, self.files = FakeEc2(self), FakeQueues(self), FakeFiles(self)
         self.outage = False  # the broker and the instances cannot reach AWS
+        self.refused = {}  # the Failure of each of the broker's calls to AWS, by the action's type
         self.lost_replies = 0.0  # the chance that a call to AWS works and seems to fail
         self.crashes = 0.0  # the chance that a step which does something is the broker's last
         self.checks = []  # called after every step
@@ -160,6 +161,10 @@ class World:
             seconds = self.random.uniform(0.001, 0.9 if slow else 0.05)
             if isinstance(action, act.Stage):
                 seconds += self.schedd.all[action.work.job].stage_seconds
+            if isinstance(action, act.Survey):
+                seconds += self.ec2.describe_seconds.get(action.region, 0)
+            if isinstance(action, act.Receive):
+                seconds += self.queues.receive_seconds
             self.later(seconds, self._act, self.broker, action)
 
     def wake_receiver(self):
@@ -172,12 +177,9 @@ class World:
 
     def _act(self, broker, action):
         on_aws = not isinstance(action, act.Sync | act.WriteEvents)
+        failure = OUTAGE if on_aws and self.outage else self.refused.get(type(action))
         try:
-            done = (
-                Done(action, failure=OUTAGE)
-                if on_aws and self.outage
-                else Done(action, self._perform(action))
-            )
+            done = Done(action, failure=failure) if failure else Done(action, self._perform(action))
         except Fault as fault:
             done = Done(action, failure=fault.failure)
         if (

@@ -5,13 +5,12 @@ from functools import partial
 
 from ec2e.broker import timings
 from ec2e.broker.actions import Command, ReadLogs
-from ec2e.broker.attempts import Attempts
-from ec2e.broker.billing import Billing
 from ec2e.broker.context import Context
+from ec2e.broker.fleet import Fleet
 from ec2e.broker.link import ScheddLink
 from ec2e.broker.reasons import Reasons
 from ec2e.broker.records import Flag, Life
-from ec2e.broker.routes import EVERY_ROUTE, Routes
+from ec2e.broker.routes import EVERY_ROUTE
 from ec2e.broker.transfers import Transfers
 from ec2e.loop import Done
 from ec2e.protocol import commands as wire
@@ -22,20 +21,13 @@ from ec2e.protocol.source import Status
 
 class Answers:
     def __init__(
-        self,
-        context: Context,
-        link: ScheddLink,
-        routes: Routes,
-        billing: Billing,
-        attempts: Attempts,
-        transfers: Transfers,
-        reasons: Reasons,
+        self, context: Context, link: ScheddLink, fleet: Fleet, transfers: Transfers, reasons: Reasons
     ) -> None:
         self._c = context
         self._link = link
-        self._routes = routes
-        self._billing = billing
-        self._attempts = attempts
+        self._routes = fleet.routes
+        self._ledger = fleet.billing.ledger
+        self._attempts = fleet.attempts
         self._transfers = transfers
         self._reasons = reasons
         self.notices: tuple[str, ...] = ()  # about a configuration that was not applied
@@ -53,7 +45,7 @@ class Answers:
                     wire.Whys({job.id: reason.why for job in jobs if (reason := self._reasons.of(job))})
                 )
             case wire.AskCost():
-                rows = self._billing.ledger.rows(question.first_day, question.last_day)
+                rows = self._ledger.rows(question.first_day, question.last_day)
                 visible = (row for row in rows if command.admin or row.owner == command.user)
                 command.reply(
                     wire.Costs(
@@ -107,7 +99,7 @@ class Answers:
                 for t in self._transfers.active.values()
             ),
             dollars_per_hour=sum(row.dollars_per_hour or 0.0 for row in instances),
-            dollars_this_month=sum(self._billing.ledger.this_month(c.now).values()),
+            dollars_this_month=sum(self._ledger.this_month(c.now).values()),
             monthly_budget=c.settings.limits.monthly_budget,
             problems=tuple(filter(None, problems)),
         )
@@ -136,13 +128,15 @@ class Answers:
         route = known.get(question.route.lower(), EVERY_ROUTE)
         if not question.undo:
             drained.put(route, Flag(c.now))
-        elif route and EVERY_ROUTE in drained:
-            drained.drop(EVERY_ROUTE)
-            for name in known.values():
-                drained.put(name, Flag(c.now))
-        if question.undo:
-            for name in [route] if route else list(drained):
+        elif route == EVERY_ROUTE:
+            for name in list(drained):
                 drained.drop(name)
+        else:
+            if EVERY_ROUTE in drained:  # the others stay drained
+                drained.drop(EVERY_ROUTE)
+                for name in c.settings.routes:
+                    drained.put(name, Flag(c.now))
+            drained.drop(route)
         for name in c.settings.routes:
             c.touch_route(name)
         return self._overview()
@@ -184,9 +178,8 @@ class Answers:
             self._read_logs(instance)
 
     def reported(self, report: Report) -> None:
-        if report.instance in self._log_readers and report.logs_sent > self._logs_sent.get(
-            report.instance, 0
-        ):
+        is_fresh = report.logs_sent > self._logs_sent.get(report.instance, 0)
+        if is_fresh and report.instance in self._log_readers:
             self._logs_sent[report.instance] = report.logs_sent
             self._read_logs(report.instance)
 

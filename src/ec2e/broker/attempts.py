@@ -10,8 +10,10 @@ from ec2e.broker.actions import Send
 from ec2e.broker.billing import Billing
 from ec2e.broker.context import Context
 from ec2e.broker.records import Attempt
+from ec2e.broker.routes import Routes
+from ec2e.loop import Done
 from ec2e.protocol import messages
-from ec2e.protocol.failures import Failure
+from ec2e.protocol.failures import Cause, Failure, one_line
 from ec2e.protocol.messages import AttemptStatus, Orders, Placement, Report, Stage
 from ec2e.protocol.work import JobId, Resources
 
@@ -21,8 +23,9 @@ MAX_IDS = 1000  # in one message
 
 
 class Attempts:
-    def __init__(self, context: Context, billing: Billing) -> None:
+    def __init__(self, context: Context, routes: Routes, billing: Billing) -> None:
         self._c = context
+        self._routes = routes
         self._billing = billing
         self._table = context.records.attempts
         self._on_instance: dict[str, dict[str, None]] = {}
@@ -102,7 +105,12 @@ class Attempts:
     def flush(self) -> None:
         outgoing, self._outgoing = self._outgoing, {}
         for instance, orders in outgoing.items():
-            self._c.do(Send(instance, tuple(orders)))
+            self._c.do(Send(instance, tuple(orders)), self._sent)
+
+    def _sent(self, done: Done) -> None:
+        instance = self._c.records.instances.get(done.action.instance)
+        if instance and (not done.failure or done.failure.cause is Cause.SETTING):
+            self._routes.outcome("send", done.failure, instance.route)
 
     def reported(self, report: Report) -> None:
         statuses = {status.attempt: status for status in report.attempts}
@@ -124,6 +132,8 @@ class Attempts:
         )
         if not attempt.cancelled:
             self._unanswered.pop(attempt.id, None)
+        if attempt.taken and not old.taken:
+            self._c.records.update_past(attempt.job, untaken=0)
         if attempt.checkpoints and attempt.job in self._c.records.pasts and not old.checkpoints:
             self._c.records.update_past(attempt.job, checkpoints=(attempt.id,), reclaims=0)
             self._c.garbage = True
@@ -131,7 +141,7 @@ class Attempts:
             self.streamed[attempt.id] = status.streamed
         if status.stage is Stage.ENDED:
             self._endings.append((self._c.now, attempt.route))
-            self._end(attempt, status.failure, status.has_result)
+            self._end(attempt, vetted(status.failure), status.has_result)
         self._c.touch(attempt.job)
 
     def abandon(self, instance: str, failure: Failure) -> None:
@@ -151,3 +161,12 @@ class Attempts:
         self.placed[attempt.route, attempt.owner] -= 1
         c.touch(attempt.job)
         c.replan = True
+
+
+def vetted(failure: Failure | None) -> Failure | None:
+    """An instance's failure, fit for the records, the broker's log and a hold's subcode."""
+    if not failure:
+        return None
+    return Failure(
+        failure.cause, one_line(failure.detail), failure.errno if abs(failure.errno) < 2**31 else 0
+    )

@@ -22,6 +22,8 @@ class Context:
         self.stamp = new_id()  # of the edits that will go to the schedd together
         self.jobs: dict[JobId, SourceJob] = {}
         self.touched: dict[JobId, None] = {}  # jobs to look at again in this step, in order
+        self._touched_routes: set[str] = set()
+        self._alarms: set[tuple[float, JobId]] = set()
         self.replan = False
         self.garbage = False  # something in S3 may no longer be needed
         self._actions: list[Action] = []
@@ -57,9 +59,25 @@ class Context:
     def touch(self, job: JobId) -> None:
         self.touched[job] = None
 
-    def touch_later(self, delay: float, job: JobId) -> None:
-        self.later(delay, lambda: self.touch(job))
+    def touch_at(self, when: float, job: JobId) -> None:
+        """Asking again for the same moment adds no timer."""
+
+        def ring() -> None:
+            self._alarms.remove((when, job))
+            self.touch(job)
+
+        if (when, job) not in self._alarms:
+            self._alarms.add((when, job))
+            heapq.heappush(self._timers, (when, next(self._order), ring))
 
     def touch_route(self, route: str) -> None:
-        self.touched.update((job.id, None) for job in self.jobs.values() if job.route == route)
+        self._touched_routes.add(route)
         self.replan = True
+
+    def take_touched(self) -> dict[JobId, None]:
+        """It walks the whole queue once at most, however many calls of a route have just failed."""
+        touched, self.touched = self.touched, {}
+        if self._touched_routes:
+            touched.update((job.id, None) for job in self.jobs.values() if job.route in self._touched_routes)
+            self._touched_routes.clear()
+        return touched

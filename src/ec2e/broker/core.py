@@ -1,8 +1,8 @@
 """The broker's decisions, as one function from events to actions. It does no I/O and reads no clock.
 
-A job passes through: dispatch (waits, is claimed), transfers (input), dispatch again (is placed), attempts
-(runs), transfers (output), endings (its ad) and journal (its log). `claims` steers it through them.
-An instance passes through launches and instances, watched by survey.
+A job passes through: dispatch (waits), claims, transfers (input), dispatch again (is placed), attempts
+(runs), transfers (output), endings (its ad) and journal (its log). `shadow` steers it once it is claimed.
+An instance passes through launches and instances, watched by survey. `fleet` holds those parts.
 """
 
 import logging
@@ -11,20 +11,17 @@ from collections.abc import Callable, Sequence
 from ec2e.broker import timings
 from ec2e.broker.actions import Command, Reconfigured, Stop
 from ec2e.broker.answers import Answers
-from ec2e.broker.attempts import Attempts
-from ec2e.broker.billing import Billing
+from ec2e.broker.bulletin import Bulletin
 from ec2e.broker.claims import Claims
 from ec2e.broker.context import Context
 from ec2e.broker.dispatch import Dispatcher
-from ec2e.broker.instances import Instances
+from ec2e.broker.fleet import Fleet
 from ec2e.broker.journal import Journal
-from ec2e.broker.launches import Launches
 from ec2e.broker.link import ScheddLink
 from ec2e.broker.reasons import Reasons
 from ec2e.broker.records import Records
-from ec2e.broker.routes import Routes
-from ec2e.broker.status_queue import Message, StatusQueue
-from ec2e.broker.survey import Surveyor
+from ec2e.broker.shadow import Shadow
+from ec2e.broker.status_queue import Message
 from ec2e.broker.sweeper import Sweeper
 from ec2e.broker.transfers import Transfers
 from ec2e.loop import Action, Done
@@ -42,26 +39,20 @@ class Broker:
     def __init__(self, settings: Settings, records: Records, new_id: Callable[[], str], now: float) -> None:
         self.finished = False
         self.wants_restart = False
-        self._next_settings: Settings | None = None  # needs a restart, which waits until nothing is out
+        self._restart_due = False  # for new settings; it waits until nothing is out
         self._c = c = Context(settings, records, new_id, now)
         self._link = link = ScheddLink(c)
-        self._routes = routes = Routes(c, link)
+        self._fleet = fleet = Fleet(c, link, self._heard)
         self._journal = journal = Journal(c, link)
-        self._billing = billing = Billing(c, routes)
-        self._attempts = attempts = Attempts(c, billing)
-        self._instances = instances = Instances(c, routes, attempts)
-        self._launches = launches = Launches(c, routes, instances)
-        self._status = StatusQueue(c, routes, self._heard)
-        self._surveyor = Surveyor(c, routes, attempts, instances, launches, self._status)
-        self._transfers = transfers = Transfers(c, link, routes, attempts)
-        self._claims = claims = Claims(c, link, routes, attempts, journal, transfers)
-        self._dispatcher = Dispatcher(
-            c, routes, billing, attempts, instances, launches, self._surveyor, claims
-        )
-        self._reasons = Reasons(c, link, routes, attempts, journal, transfers, claims, self._dispatcher)
-        self._sweeper = Sweeper(c, self._dispatcher)
-        self._answers = Answers(c, link, routes, billing, attempts, transfers, self._reasons)
-        c.touched.update(dict.fromkeys(attempts.of_job))
+        self._transfers = transfers = Transfers(c, link, fleet.routes, fleet.attempts)
+        self._claims = claims = Claims(c, link, fleet.attempts, journal, transfers)
+        self._shadow = Shadow(c, fleet.routes, journal, transfers, claims)
+        self._dispatcher = dispatcher = Dispatcher(c, fleet, claims)
+        reasons = Reasons(c, fleet, transfers, dispatcher)
+        self._bulletin = Bulletin(c, link, journal, claims, reasons)
+        self._sweeper = Sweeper(c, dispatcher)
+        self._answers = Answers(c, link, fleet, transfers, reasons)
+        c.touched.update(dict.fromkeys(fleet.attempts.of_job))
         c.later(0, self._tick)
 
     @property
@@ -71,7 +62,7 @@ class Broker:
     def step(self, events: Sequence[Done | Command | Reconfigured | Stop], now: float) -> list[Action]:
         c = self._c
         c.now = now
-        self._status.note_time()
+        self._fleet.status.note_time()
         for event in events:
             match event:
                 case Done():
@@ -89,7 +80,7 @@ class Broker:
                 self._dispatcher.run()
                 self._advance_jobs()
                 c.replan = False
-        self._attempts.flush()
+        self._fleet.attempts.flush()
         self._journal.flush()
         self._link.flush()
         return c.take_actions()
@@ -98,9 +89,7 @@ class Broker:
         return self._c.next_timer
 
     def _advance_jobs(self) -> None:
-        c = self._c
-        while c.touched:
-            touched, c.touched = c.touched, {}
+        while touched := self._c.take_touched():
             for job in touched:
                 self._advance(job)
 
@@ -108,62 +97,56 @@ class Broker:
         c = self._c
         job = c.jobs.get(job_id)
         if claim := c.records.claims.get(job_id):
-            self._claims.advance(claim)
+            self._shadow.advance(claim)
         elif job and job.claimed:
             self._claims.adopt(job)
         elif job_id in c.records.pasts and (not job or job.status is Status.COMPLETED):
             c.records.pasts.drop(job_id)
             c.garbage = True
-        if attempt := self._attempts.of_job.get(job_id):
+        if attempt := self._fleet.attempts.of_job.get(job_id):
             self._transfers.tend(c.records.attempts[attempt])
         self._dispatcher.consider(job_id)
-        self._reasons.stale[job_id] = None
+        self._bulletin.stale[job_id] = None
 
     def _heard(self, message: Message) -> None:
         if isinstance(message, Report):
-            self._instances.reported(message)
+            self._fleet.instances.reported(message)
             self._answers.reported(message)
         elif isinstance(message, TailReply):
             self._answers.tailed(message)
         else:
-            self._instances.spoke_wrongly(message)
+            self._fleet.instances.spoke_wrongly(message)
 
     def _tick(self) -> None:
         c, records = self._c, self._c.records
         c.later(timings.TICK, self._tick)
         c.replan = True
         if c.settings.region and c.settings.bucket:
-            wanted = self._dispatcher.wanted_routes()
-            self._status.tick()
-            self._routes.tick(wanted)
-            self._billing.tick()
-            self._launches.tick(wanted)
-            self._instances.tick()
-            self._surveyor.tick(wanted)
-            self._attempts.tick()
+            self._fleet.tick(self._dispatcher.wanted_routes())
             if self._link.synced:
                 self._sweeper.tick()
         if self._link.synced:
-            self._reasons.tick()
-        if self._next_settings and not (records.claims or records.instances or records.launches):
+            self._bulletin.tick()
+        out = records.claims or records.journal or records.instances or records.launches
+        if self._restart_due and not out:
             self.finished = self.wants_restart = True
 
     def _reconfigure(self, new: Settings) -> None:
         c, old = self._c, self._c.settings
-        self._next_settings, self._answers.notices = None, ()
+        self._restart_due, self._answers.notices = False, ()
         if set(new.problems) - set(old.problems):
             self._answers.notices = tuple(
                 f"Kept the old settings: {problem.message}" for problem in new.problems
             )
         elif fixed := [f"EC2E_{k.upper()}" for k in FIXED_AT_START if getattr(new, k) != getattr(old, k)]:
-            self._next_settings = new
+            self._restart_due = True
             self._answers.notices = (
                 f"{', '.join(fixed)} changed: the new settings apply once nothing is out",
             )
         else:
             log.info("new settings apply")
             c.settings = new
-            self._routes.reconfigured(old.routes)
+            self._fleet.routes.reconfigured(old.routes)
             c.touched.update(dict.fromkeys(c.jobs))
         for notice in self._answers.notices:
             log.error("%s", notice)

@@ -1,15 +1,24 @@
 """How a claim ends: from what happened, to one edit of the ad and the events that follow it."""
 
-import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ec2e.broker import figures
 from ec2e.broker.records import Attempt, Change, Claim, Phase
 from ec2e.protocol.events import Evicted, Executed, Held, LogEvent, Terminated
 from ec2e.protocol.failures import Failure
 from ec2e.protocol.messages import Exit
-from ec2e.protocol.source import Act, Attributes, Edit, SourceJob, Status, Verdict
+from ec2e.protocol.source import Act, Attributes, Edit, SourceJob, Status, Totals, Verdict
 from ec2e.protocol.work import Resources
+
+POLICY_HOLDS = (3, 5, 26, 46, 47)
+# The status that each verdict leads to, and its EC2HookArg.
+OUTCOMES = {
+    Act.COMPLETE: (Status.COMPLETED, figures.EXIT),
+    Act.REQUEUE: (Status.IDLE, figures.EVICT),
+    Act.HOLD: (Status.HELD, figures.HOLD),
+    Act.REMOVE: (Status.REMOVED, figures.REMOVE),
+}
 
 
 class Ending(Struct, frozen=True):
@@ -27,8 +36,28 @@ def requeued(reason: str, failure: Failure | None = None) -> Ending:
     return Ending(Verdict(Act.REQUEUE, reason), failure)
 
 
+def interference(claim: Claim, job: SourceJob) -> Ending | None:
+    """What someone else has done to the job. They always win."""
+    closed, held_since = claim.phase is Phase.YIELDING, job.holds > claim.holds
+    if job.status is Status.REMOVED:
+        return None if closed else Ending(Verdict(Act.REMOVE, "Job was removed"))
+    if job.status is Status.HELD:
+        return None if closed and not held_since else Ending(job.hold or Verdict(Act.HOLD))
+    if held_since and not closed:
+        return requeued("Job was held and released")
+    expected = Status.RUNNING if claim.started and not closed else Status.IDLE
+    return None if job.status is expected else requeued("Its JobStatus was edited")
+
+
 def _executed(attempt: Attempt, now: float) -> Executed:
     return Executed(now, attempt.instance, attempt.instance_type, attempt.slot, attempt.need)
+
+
+def _is_eviction(verdict: Verdict, job: SourceJob) -> bool:
+    """A shadow logs none when it is policy that holds or removes the job."""
+    if verdict.act is Act.HOLD:
+        return verdict.code not in POLICY_HOLDS
+    return verdict.act is Act.REQUEUE or (verdict.act is Act.REMOVE and not job.removed_by_policy)
 
 
 def starting(claim: Claim, attempt: Attempt, stamp: str, now: float) -> Change:
@@ -58,47 +87,56 @@ def closing(
     totals = claim.totals
     if attempt and claim.started and not attempt.ended:
         wall = max(attempt.usage.wall, now - claim.started)
-        attempt = msgspec.structs.replace(attempt, usage=msgspec.structs.replace(attempt.usage, wall=wall))
+        attempt = replace(attempt, usage=replace(attempt.usage, wall=wall))
     if attempt and attempt.taken:
         usage = exit.usage if exit else attempt.usage
         totals = figures.totals_after(claim, attempt, usage, bool(exit))
         if attempt.slot and not claim.started:
             events.append(_executed(attempt, now))
-        if attempt.slot and verdict.act is not Act.COMPLETE:
+        if attempt.slot and _is_eviction(verdict, job):
             requeued_exit = exit if verdict.act is Act.REQUEUE else None
             events.append(Evicted(now, verdict.reason, usage, attempt.need, requeued_exit))
-
-    changes: Attributes = {"RemoteHost": None, "ShadowBday": None, "EC2WaitReason": None}
-    status, hook = {
-        Act.COMPLETE: (Status.COMPLETED, figures.EXIT),
-        Act.REQUEUE: (Status.IDLE, figures.EVICT),
-        Act.HOLD: (Status.HELD, figures.HOLD),
-        Act.REMOVE: (Status.REMOVED, figures.REMOVE),
-    }[verdict.act]
-    if status is not job.status:
-        changes |= {"JobStatus": int(status), "EnteredCurrentStatus": int(now)}
-    if exit or (attempt and attempt.taken):
-        changes["EC2JobStatus"] = int(Status.COMPLETED if exit else Status.IDLE)
-        changes["EC2HookArg"] = figures.EXIT if exit else hook
-    if exit or ending.failure:
-        changes["EC2JobSuccessful"] = exit is not None
-    if ending.failure:
-        changes["EC2LastFailureReason"] = ending.failure.reason
-        changes["EC2RunAttempts"] = totals.run_attempts
+    completes = verdict.act is Act.COMPLETE
     if verdict.act is Act.HOLD:
         events.append(Held(now, verdict.reason, verdict.code, verdict.subcode))
-        if job.status is not Status.HELD:
-            changes |= {"HoldReason": verdict.reason, "HoldReasonCode": verdict.code}
-            changes["HoldReasonSubCode"] = verdict.subcode
-    completes = verdict.act is Act.COMPLETE
-    if completes and exit:
-        changes |= {"Managed": "ScheddDone", "CompletionDate": int(now)}
+    elif completes and exit:
         events.append(Terminated(now, exit, claim.shape.need if claim.shape else Resources(), totals))
+    changes = _status(job, verdict, now) | _outcome(ending, bool(attempt and attempt.taken), totals)
     final = attempt_figures(claim, attempt, exit, now)
     if ending.spooled:
         final["SpooledOutputFiles"] = ",".join(ending.spooled)
     edit = Edit(claim.job, stamp, (job.status,), changes, final)
     return Change(edit, None if completes else Phase.YIELDING, tuple(events))
+
+
+def _status(job: SourceJob, verdict: Verdict, now: float) -> Attributes:
+    status, _ = OUTCOMES[verdict.act]
+    changes: Attributes = {"RemoteHost": None, "ShadowBday": None, "EC2WaitReason": None}
+    if status is job.status:
+        return changes
+    changes |= {"JobStatus": int(status), "EnteredCurrentStatus": int(now)}
+    if status is Status.COMPLETED:
+        changes |= {"Managed": "ScheddDone", "CompletionDate": int(now)}
+    elif status is Status.HELD:
+        changes["HoldReason"] = verdict.reason
+        changes |= {"HoldReasonCode": verdict.code, "HoldReasonSubCode": verdict.subcode}
+        if job.unavailable_since:  # so that a release, however soon, starts a new wait
+            changes["GridResourceUnavailableTime"] = None
+    return changes
+
+
+def _outcome(ending: Ending, taken: bool, totals: Totals) -> Attributes:
+    """The attributes that the original EC2 Enhanced had."""
+    changes: Attributes = {}
+    if ending.exit:
+        changes = {"EC2JobStatus": int(Status.COMPLETED), "EC2HookArg": figures.EXIT}
+    elif taken:
+        changes = {"EC2JobStatus": int(Status.IDLE), "EC2HookArg": OUTCOMES[ending.verdict.act][1]}
+    if ending.exit or ending.failure:
+        changes["EC2JobSuccessful"] = ending.exit is not None
+    if ending.failure:
+        changes |= {"EC2LastFailureReason": ending.failure.reason, "EC2RunAttempts": totals.run_attempts}
+    return changes
 
 
 def yielding(job: SourceJob, reroute: bool, stamp: str) -> Change:

@@ -3,9 +3,11 @@
 import logging
 from collections import defaultdict
 
+from msgspec.structs import replace
+
 from ec2e.broker import timings
 from ec2e.broker.actions import CreateInbox, DeleteInbox, ReadConsole, SaveLogs, Terminate
-from ec2e.broker.attempts import Attempts
+from ec2e.broker.attempts import Attempts, vetted
 from ec2e.broker.context import Context
 from ec2e.broker.plan.prices import price_of
 from ec2e.broker.records import Instance, Launching, Life
@@ -13,13 +15,14 @@ from ec2e.broker.routes import Routes
 from ec2e.loop import Done
 from ec2e.protocol import messages
 from ec2e.protocol.failures import Cause, Failure
-from ec2e.protocol.fleet import CloudInstance
+from ec2e.protocol.fleet import Catalog, CloudInstance, InstanceType
 from ec2e.protocol.messages import Orders, Report, WrongVersion
 from ec2e.protocol.work import Resources
 
 log = logging.getLogger(__name__)
 
 CONSOLE_TAIL = 600  # characters, in a hold reason
+MAX_MEMORY_MB = 2**32
 
 
 class Instances:
@@ -36,16 +39,11 @@ class Instances:
     def add(self, found: CloudInstance, launching: Launching) -> None:
         if found.id in self._table or found.id in self.ended:
             return
-        kind = next((kind for kind in launching.catalog.types if kind.name == found.pool.type), None)
+        kind = _type_of(found, launching.catalog)
         room = kind.room(launching.launch.room.disk_mb) if kind else launching.launch.room
         price = price_of(kind, found.pool) if kind else launching.launch.price
-        log.info(
-            "instance %s: launched, %s %s in %s",
-            found.id,
-            found.pool.market.value,
-            found.pool.type,
-            found.pool.zone,
-        )
+        pool = found.pool
+        log.info("instance %s: launched, %s %s in %s", found.id, pool.market.value, pool.type, pool.zone)
         self._record(found, room, price, min(found.launched, self._c.now))
         route = launching.route
         self._table.update(
@@ -55,10 +53,7 @@ class Instances:
 
     def add_orphan(self, found: CloudInstance) -> None:
         """Without its records, nothing says what it runs. It counts against limits until it is terminated."""
-        catalog = self._routes.catalogs.get(found.route)
-        kind = (
-            next((kind for kind in catalog.types if kind.name == found.pool.type), None) if catalog else None
-        )
+        kind = _type_of(found, self._routes.catalogs.get(found.route))
         self._record(found, Resources(), price_of(kind, found.pool) if kind else None, self._c.now)
         self.give_up(found.id, Failure(Cause.LOST, f"the broker has no record of instance {found.id}"))
 
@@ -96,6 +91,7 @@ class Instances:
         instance = self._table.get(report.instance)
         if not instance or instance.life is Life.TERMINATING or report.sequence <= instance.sequence:
             return
+        report = replace(report, failure=vetted(report.failure))
         self.heard[instance.id] = c.now
         self._attempts.bill(instance.id, min(report.time or c.now, c.now))
         self._table.update(instance.id, sequence=report.sequence)
@@ -112,16 +108,12 @@ class Instances:
 
     def _hello(self, instance: Instance, report: Report) -> bool:
         found, planned = report.capacity, instance.room
-        problem = ""
         if report.failure and report.failure.cause in (Cause.BOOT, Cause.LOST, Cause.INTERNAL):
-            problem = report.failure.detail
-        elif report.closed:
+            self._boot_failed(instance, report.failure.detail)
+            return False
+        if report.closed:
             return True
-        elif found.gpus < planned.gpus:
-            problem = f"it found {found.gpus} of its {planned.gpus} GPUs: the image lacks a working driver"
-        elif found.disk_mb < planned.disk_mb:
-            problem = f"it has {found.disk_mb} MB of scratch space, and was given {planned.disk_mb}"
-        if problem:
+        if problem := _shortfall(found, planned):
             self._boot_failed(instance, problem)
             return False
         room = Resources(min(found.cpus, planned.cpus), found.memory_mb, planned.disk_mb, planned.gpus)
@@ -164,12 +156,19 @@ class Instances:
         self._become(instance, Life.TERMINATING, failure)
         self._attempts.abandon(instance, self._cause(instance, "was terminated"))
 
+    def found_alive(self, instance: str, when: float) -> None:
+        self._attempts.bill(instance, when)
+
     def found_dead(self, found: CloudInstance | None, instance_id: str) -> None:
         """EC2 says that it is not running, or has forgotten it."""
         instance = self._table.get(instance_id)
-        if not instance or instance.life is Life.TERMINATING:
+        if not instance:
             return
-        self._attempts.bill(instance.id, min(self._c.now, instance.billed_until + timings.UNSEEN_BILLING))
+        self._bill_to_end(instance)
+        if instance.life is Life.TERMINATING:
+            if not (found and found.stopped):  # the broker may not be allowed to terminate it
+                self._forget(instance.id)
+            return
         why = f" ({found.state_reason})" if found and found.state_reason else ""
         if found and found.reclaimed:
             self._table.update(instance.id, failure=Failure(Cause.RECLAIMED, instance.id))
@@ -182,20 +181,26 @@ class Instances:
         else:
             self.give_up(instance.id)
 
+    def _bill_to_end(self, instance: Instance) -> None:
+        """It may have ended long ago, while the broker was down."""
+        self._attempts.bill(instance.id, min(self._c.now, instance.billed_until + timings.UNSEEN_BILLING))
+
+    def _is_unwanted(self, instance: Instance) -> bool:
+        catalog = self._routes.catalogs.get(instance.route)
+        outdated = catalog is not None and catalog.image != instance.image
+        return (
+            outdated or instance.route not in self._c.settings.routes or self._routes.drained(instance.route)
+        )
+
     def tick(self) -> None:
         c = self._c
         for instance in list(self._table.values()):
-            catalog = self._routes.catalogs.get(instance.route)
             if instance.life is Life.LEAVING and c.now > instance.since + timings.POWER_OFF_GRACE:
                 self.give_up(instance.id)
             elif instance.life is Life.BOOTING and instance.id not in self._inboxes:
                 if self._routes.may_try("inbox", instance.route):
                     self._make_inbox(instance.id)
-            elif instance.life is Life.UP and (
-                instance.route not in c.settings.routes
-                or self._routes.drained(instance.route)
-                or (catalog and catalog.image != instance.image)
-            ):
+            elif instance.life is Life.UP and self._is_unwanted(instance):
                 self.drain(instance.id)
         self.ended = {id: when for id, when in self.ended.items() if c.now < when + timings.NOT_FOUND_GRACE}
         doomed = defaultdict(list)
@@ -213,8 +218,9 @@ class Instances:
             self._c.later(timings.RESEND, lambda: self._terminating.difference_update(instances))
             return
         for instance in instances:
-            self._attempts.bill(instance, self._c.now)
-            self._forget(instance)
+            if instance in self._table:
+                self._bill_to_end(self._table[instance])
+                self._forget(instance)
 
     def _forget(self, instance: str) -> None:
         c = self._c
@@ -226,3 +232,20 @@ class Instances:
         self._terminating.discard(instance)
         c.do(DeleteInbox(instance))
         c.replan = c.garbage = True
+
+
+def _type_of(found: CloudInstance, catalog: Catalog | None) -> InstanceType | None:
+    return next((kind for kind in catalog.types if kind.name == found.pool.type), None) if catalog else None
+
+
+def _shortfall(found: Resources, planned: Resources) -> str:
+    if found.gpus < planned.gpus:
+        return f"it found {found.gpus} of its {planned.gpus} GPUs: the image lacks a working driver"
+    if found.disk_mb < planned.disk_mb:
+        return f"it has {found.disk_mb} MB of scratch space, and was given {planned.disk_mb}"
+    # What one instance measures is believed of its whole type.
+    if found.cpus < 1 or not planned.memory_mb // 2 < found.memory_mb < MAX_MEMORY_MB:
+        return (
+            f"it found {found.cpus} cpus and {found.memory_mb} MB, not {planned.cpus} and {planned.memory_mb}"
+        )
+    return ""

@@ -1,5 +1,7 @@
 """Launches instances. A call whose outcome is unknown keeps its token and its place under the limits."""
 
+from collections import Counter
+
 from ec2e.broker import timings
 from ec2e.broker.actions import CreateFleet
 from ec2e.broker.context import Context
@@ -9,7 +11,7 @@ from ec2e.broker.records import Launching
 from ec2e.broker.routes import LAUNCH, Routes
 from ec2e.loop import Done
 from ec2e.protocol.failures import Cause
-from ec2e.protocol.fleet import Launch, Launched
+from ec2e.protocol.fleet import CloudInstance, Launch, Launched
 
 
 class Launches:
@@ -66,9 +68,13 @@ class Launches:
             if name in wanted and current and self._routes.may_try(LAUNCH, name):
                 self._call(launching)
 
-    def surveyed(self, region: str, began: float) -> None:
-        """By now the survey has adopted whatever these calls launched."""
+    def surveyed(self, region: str, began: float, listing: list[CloudInstance]) -> None:
+        """Settles the calls of which the survey has adopted all that they can have launched."""
+        found = Counter(instance.token for instance in listing)
         for token in sorted(self.doubtful - self._calling):
             launching = self._table[token]
-            if launching.route.region == region and began > launching.last_try + timings.NOT_FOUND_GRACE:
+            long_ago = (
+                launching.route.region == region and began > launching.last_try + timings.NOT_FOUND_GRACE
+            )
+            if long_ago or found[token] >= launching.launch.count:
                 self._settle(token)

@@ -93,6 +93,7 @@ class Past(Struct, frozen=True, omit_defaults=True):
     """What a job's earlier attempts mean for its next. Its owner cannot edit this, unlike the ad."""
 
     faults: int = 0  # attempts lost since it was last held
+    untaken: int = 0  # placements in a row that no instance took
     reclaims: int = 0  # since its last checkpoint
     checkpoints: tuple[str, ...] = ()  # attempts that may have left one, newest first
     kept: str = ""  # the attempt whose result could not be delivered

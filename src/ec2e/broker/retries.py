@@ -9,6 +9,8 @@ from ec2e.protocol.failures import Cause, Failure, Response
 from ec2e.settings import Route
 
 RECLAIMS_BEFORE_ON_DEMAND = 3
+# A placement that no instance takes costs no attempt, but this many in a row count as one that was lost.
+MAX_UNTAKEN = 3
 CANNOT_START = (Cause.CANNOT_START, Cause.CANNOT_OPEN_INPUT, Cause.CANNOT_OPEN_OUTPUT, Cause.CONTAINER)
 
 
@@ -24,7 +26,7 @@ def after_failure(
         ending = held_for(failure)
     elif failure.response is Response.RERUN:
         past = replace(past, reclaims=0 if attempt and attempt.checkpoints else past.reclaims + 1)
-    elif failure.response is Response.RETRY:
+    elif failure.response is Response.RETRY or attempt:  # no other cause may buy instances without end
         past = replace(past, faults=past.faults + 1)
         if route and past.faults >= route.max_attempts:
             limit = f"{route.knob('MAX_ATTEMPTS')} = {route.max_attempts}"

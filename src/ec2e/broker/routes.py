@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, field
+from functools import partial
 
 import msgspec
 from msgspec import Struct
@@ -16,14 +17,14 @@ from ec2e.loop import Done
 from ec2e.protocol.failures import Cause, Failure, Response
 from ec2e.protocol.fleet import Catalog, Launch, Launched, Market, Pool
 from ec2e.protocol.work import Resources
-from ec2e.settings import Route
+from ec2e.settings import Problem, Route
 
 log = logging.getLogger(__name__)
 
 MAX_BOOT_FAILURES = 3
 EVERY_ROUTE = ""
 LAUNCH = "launch"
-ON_DEMAND_CALLS = (LAUNCH, "stage", "inbox")  # made only when a job needs them
+ON_DEMAND_CALLS = (LAUNCH, "stage", "inbox", "send")  # made only when a job needs them
 
 
 class Trouble(Struct, frozen=True):
@@ -71,27 +72,38 @@ class Routes:
         """Notes how a call to AWS went, and says whether it worked."""
         c, troubles = self._c, self._state(route).troubles
         old = troubles.pop(call, None)
-        if failure:
-            since = old.since if old else c.now
-            delay = min(max((c.now - since) / 2, timings.MIN_BACK_OFF), timings.MAX_BACK_OFF)
-            if failure.response is Response.HOLD:
-                delay = timings.SETTING_MEMORY
-            troubles[call] = Trouble(failure, since, c.now + delay)
-            c.later(delay, lambda: self._changed(route))
-            if not old or old.failure != failure:
-                log.warning("%s%s: %s", route and f"route {route}: ", call, failure.reason)
-        elif old:
-            log.info("%s%s works again", route and f"route {route}: ", call)
-        if failure or old:
+        if not failure:
+            if old:
+                log.info("%s%s works again", route and f"route {route}: ", call)
+                self._changed(route)
+            return True
+        since = old.since if old else c.now
+        delay = min(max((c.now - since) / 2, timings.MIN_BACK_OFF), timings.MAX_BACK_OFF)
+        if failure.response is Response.HOLD:
+            delay = timings.SETTING_MEMORY
+        troubles[call] = Trouble(failure, since, c.now + delay)
+        c.later(delay, partial(self._rested, route, call, troubles[call]))
+        is_new = not old or old.failure != failure
+        if is_new:
+            log.warning("%s%s: %s", route and f"route {route}: ", call, failure.reason)
+        if is_new or (old and old.retry_at <= c.now):
             self._changed(route)
-        return failure is None
+        return False
+
+    def _rested(self, route: str, call: str, trouble: Trouble) -> None:
+        if self._state(route).troubles.get(call) is trouble:
+            self._changed(route)
 
     def _changed(self, route: str) -> None:
         for name in [route] if route else self._c.settings.routes:
             self._c.touch_route(name)
 
+    def _problem(self, name: str) -> Problem | None:
+        route = self._c.settings.routes.get(name)
+        return route.problem if route else None
+
     def may_try(self, call: str, route: str = EVERY_ROUTE) -> bool:
-        if any(r.problem for r in self._c.settings.routes.values() if r.name == route):
+        if self._problem(route):
             return False
         trouble = self._state(route).troubles.get(call)
         return trouble is None or self._c.now >= trouble.retry_at
@@ -99,7 +111,7 @@ class Routes:
     def broken(self, name: str) -> Failure | None:
         """Why the route's jobs are to be held."""
         c = self._c
-        if problem := c.settings.routes[name].problem:
+        if problem := self._problem(name):
             return Failure(Cause.SETTING, problem.message)
         boots = c.records.boots.get(name)
         if boots and boots.failures >= MAX_BOOT_FAILURES and c.now < boots.time + timings.BOOT_REST:
@@ -122,26 +134,22 @@ class Routes:
             return None
         if not self.may_try("stage", name):
             return None
-        route = c.settings.routes[name]
+        route, catalog = c.settings.routes[name], self.catalogs[name]
         state.avoid = {pool: until for pool, until in state.avoid.items() if until > c.now}
         markets = tuple(market for market in route.market if state.resting.get(market, 0) <= c.now)
-        max_launch = None
-        if name in c.records.boots:
-            max_launch = 0 if booting else 1
-        if trouble := state.troubles.get(LAUNCH):
-            if c.now >= trouble.retry_at:
-                smaller = (
-                    trouble.failure.cause is Cause.QUOTA and c.now < trouble.retry_at + timings.SMALL_PROBE
-                )
-                max_cpus = state.refused_cpus // 2 if smaller and state.refused_cpus > 2 else None
-                return Offer(
-                    route, self.catalogs[name], frozenset(), route.market, 0 if booting else 1, max_cpus
-                )
-            if trouble.failure.cause not in (Cause.CAPACITY, Cause.QUOTA):
-                max_launch = 0
-        if self._state(EVERY_ROUTE).troubles or "survey" in state.troubles:
+        trouble, one = state.troubles.get(LAUNCH), 0 if booting else 1
+        if trouble and c.now >= trouble.retry_at:  # a probe, which may try every pool
+            return Offer(route, catalog, frozenset(), route.market, one, self._probe_cpus(state, trouble))
+        max_launch = one if name in c.records.boots else None
+        # When capacity or a quota has run out, other pools and markets are still worth a launch.
+        backing_off = trouble and trouble.failure.cause not in (Cause.CAPACITY, Cause.QUOTA)
+        if backing_off or self._state(EVERY_ROUTE).troubles or "survey" in state.troubles:
             max_launch = 0
-        return Offer(route, self.catalogs[name], frozenset(state.avoid), markets, max_launch)
+        return Offer(route, catalog, frozenset(state.avoid), markets, max_launch)
+
+    def _probe_cpus(self, state: _State, trouble: Trouble) -> int | None:
+        small = trouble.failure.cause is Cause.QUOTA and self._c.now < trouble.retry_at + timings.SMALL_PROBE
+        return state.refused_cpus // 2 if small and state.refused_cpus > 2 else None
 
     def launched(self, launch: Launch, answer: Launched) -> None:
         c, state = self._c, self._state(launch.route)
@@ -162,7 +170,7 @@ class Routes:
 
     def boot_failed(self, name: str, image: str, failure: Failure) -> None:
         c = self._c
-        if name in self.catalogs and self.catalogs[name].image != image:
+        if name not in c.settings.routes or (name in self.catalogs and self.catalogs[name].image != image):
             return
         failures = c.records.boots[name].failures + 1 if name in c.records.boots else 1
         c.records.boots.put(name, Boots(image, failures, failure, c.now))

@@ -25,6 +25,7 @@ class StatusQueue:
         self._wait = 0
         self._listening_since: float | None = None
         self._stepped = context.now
+        self._backlog_read = 0.0  # when a report last came that was sent while the broker was not listening
 
     def silence(self, since: float) -> float:
         """For how long after `since` a message would have been heard."""
@@ -32,6 +33,10 @@ class StatusQueue:
             return 0.0
         until = self._c.now if self._asked is None else min(self._c.now, self._asked + self._wait)
         return until - max(since, self._listening_since)
+
+    def has_caught_up(self, since: float) -> bool:
+        """Whether what an instance sent before `since` has been read by now."""
+        return self.silence(max(since, self._backlog_read)) >= timings.LAST_WORDS
 
     def note_time(self) -> None:
         if self._listening_since is not None and self._c.now > self._stepped + timings.STALL:
@@ -63,13 +68,20 @@ class StatusQueue:
             c.later(timings.ACKNOWLEDGE, self._acknowledge)
         for body, receipt in done.result:
             self._receipts.append(receipt)
-            try:
-                self._deliver(decode_status(body))
-            except WrongVersion as error:
-                self._deliver(error)
-            except BadMessage as error:
-                log.warning("dropped a status message: %s", error)
+            self._read(body, self._listening_since)
         self._receive()
+
+    def _read(self, body: str, listening_since: float) -> None:
+        try:
+            message = decode_status(body)
+        except WrongVersion as error:
+            self._deliver(error)
+        except BadMessage as error:
+            log.warning("dropped a status message: %s", error)
+        else:
+            if isinstance(message, Report) and 0 < message.time < listening_since:
+                self._backlog_read = self._c.now
+            self._deliver(message)
 
     def _acknowledge(self) -> None:
         receipts, self._receipts = self._receipts, []

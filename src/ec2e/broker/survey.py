@@ -1,20 +1,22 @@
 """Compares the records with what EC2 and SQS list, and notices instances that have gone quiet."""
 
 from dataclasses import dataclass
-from functools import partial
+from typing import NamedTuple
 
 from ec2e.broker import timings
 from ec2e.broker.actions import DeleteInbox, DeleteTemplates, ListInboxes, Survey
-from ec2e.broker.attempts import Attempts
 from ec2e.broker.context import Context
 from ec2e.broker.instances import Instances
 from ec2e.broker.launches import Launches
-from ec2e.broker.records import Instance, Life
+from ec2e.broker.records import Flag, Instance, Life
 from ec2e.broker.routes import Routes
 from ec2e.broker.status_queue import StatusQueue
 from ec2e.loop import Done
-from ec2e.protocol.failures import Cause, Failure
+from ec2e.protocol.failures import Cause, Failure, Response
 from ec2e.protocol.fleet import CloudInstance
+
+# A new database may have orphans in any region, and they all count against the site's limits.
+COUNTED = "instances counted"
 
 
 @dataclass
@@ -22,56 +24,47 @@ class _Region:
     began: float = 0.0
     busy: bool = False
     known: bool = False  # a survey has worked since the broker started
-    failing: bool = False
+    failure: Failure | None = None  # of the last survey
     has_templates: bool = False
+
+    @property
+    def is_awaited(self) -> bool:
+        mistyped = self.failure is not None and self.failure.response is Response.HOLD
+        return not self.known and not mistyped
+
+
+class _Death(NamedTuple):
+    seen: CloudInstance | None  # None if EC2 has forgotten it
+    noticed: float
 
 
 class Surveyor:
     def __init__(
-        self,
-        context: Context,
-        routes: Routes,
-        attempts: Attempts,
-        instances: Instances,
-        launches: Launches,
-        status: StatusQueue,
+        self, context: Context, routes: Routes, instances: Instances, launches: Launches, status: StatusQueue
     ) -> None:
         self._c = context
         self._routes = routes
-        self._attempts = attempts
         self._instances = instances
         self._launches = launches
         self._status = status
         self._regions: dict[str, _Region] = {}
+        self._census_until = context.now + timings.CENSUS_WAIT
+        self._dead: dict[str, _Death] = {}  # by instance, until its last reports have been read
         self._list_inboxes_at = 0.0
 
     def knows(self, region: str) -> bool:
         """Until it does, instances that the records lack could break a limit."""
-        return region in self._regions and self._regions[region].known
+        return COUNTED in self._c.records.flags and region in self._regions and self._regions[region].known
 
     def tick(self, wanted: set[str]) -> None:
         c = self._c
-        intervals = {r.region: timings.SURVEY_IDLE for r in c.settings.routes.values() if not r.problem}
-        for route in c.settings.routes.values():
-            region = self._regions.get(route.region)
-            if (
-                region
-                and region.failing
-                and route.name in wanted
-                and self._routes.may_try("survey", route.name)
-            ):
-                intervals[route.region] = 0.0
-        watched = [(launching.route.region, False) for launching in c.records.launches.values()]
-        watched += [
-            (i.region, i.life is Life.LEAVING or self._is_silent(i)) for i in c.records.instances.values()
-        ]
-        for name, urgent in watched:
-            interval = timings.SURVEY_LEAVING if urgent else timings.SURVEY_BUSY
-            intervals[name] = min(interval, intervals.get(name, interval))
-            self._regions.setdefault(name, _Region()).has_templates = True
-        for name, interval in intervals.items():
+        for instance, death in list(self._dead.items()):
+            if self._status.has_caught_up(death.noticed):
+                del self._dead[instance]
+                self._instances.found_dead(death.seen, instance)
+        for name, interval in self._intervals(wanted).items():
             region = self._regions.setdefault(name, _Region())
-            if region.has_templates and not region.failing and not c.records.claims:
+            if region.has_templates and not region.failure and not c.records.claims:
                 interval = min(interval, timings.SURVEY_BUSY)
             if not region.busy and (not region.began or c.now >= region.began + interval):
                 region.began, region.busy = c.now, True
@@ -79,6 +72,24 @@ class Surveyor:
         if c.now >= self._list_inboxes_at:
             self._list_inboxes_at = c.now + timings.SURVEY_IDLE
             c.do(ListInboxes(), self._listed_inboxes)
+
+    def _intervals(self, wanted: set[str]) -> dict[str, float]:
+        """How often to survey each region that matters."""
+        c = self._c
+        intervals = {r.region: timings.SURVEY_IDLE for r in c.settings.routes.values() if not r.problem}
+        for route in c.settings.routes.values():
+            failing = route.region in self._regions and self._regions[route.region].failure
+            needed = route.name in wanted or COUNTED not in c.records.flags
+            if failing and needed and self._routes.may_try("survey", route.name):
+                intervals[route.region] = 0.0
+        watched = {(launching.route.region, timings.SURVEY_BUSY) for launching in c.records.launches.values()}
+        for instance in c.records.instances.values():
+            urgent = instance.life is Life.LEAVING or self._is_silent(instance)
+            watched.add((instance.region, timings.SURVEY_LEAVING if urgent else timings.SURVEY_BUSY))
+        for name, interval in sorted(watched):
+            intervals[name] = min(interval, intervals.get(name, interval))
+            self._regions.setdefault(name, _Region()).has_templates = True
+        return intervals
 
     def _is_silent(self, instance: Instance) -> bool:
         if instance.life is Life.BOOTING:
@@ -91,14 +102,16 @@ class Surveyor:
     def _surveyed(self, done: Done) -> None:
         c, name = self._c, done.action.region
         region = self._regions[name]
-        region.busy, region.failing = False, done.failure is not None
+        region.busy, region.failure = False, done.failure
         for route in c.settings.routes.values():
             if route.region == name:
                 self._routes.outcome("survey", done.failure, route.name)
-        dead = set() if done.failure else self._compare(name, region, done.result)
+        if not done.failure:
+            self._compare(name, region, done.result)
+        self._finish_census()
         # Only now, since EC2 may have a better cause than silence: a spot reclaim uses up no attempt.
         for instance in list(c.records.instances.values()):
-            if instance.region != name or instance.id in dead or not self._is_silent(instance):
+            if instance.region != name or instance.id in self._dead or not self._is_silent(instance):
                 continue
             if instance.life is Life.BOOTING:
                 self._instances.boot_timed_out(instance)
@@ -108,8 +121,14 @@ class Surveyor:
                     instance.id, Failure(Cause.LOST, f"no word from {instance.id} in {limit}")
                 )
 
-    def _compare(self, name: str, region: _Region, listing: list[CloudInstance]) -> set[str]:
-        """Gives the recorded instances that are no longer running."""
+    def _finish_census(self) -> None:
+        c = self._c
+        awaited = any(region.is_awaited for region in self._regions.values())
+        if COUNTED not in c.records.flags and (not awaited or c.now > self._census_until):
+            c.records.flags.put(COUNTED, Flag(c.now))
+            c.replan = True
+
+    def _compare(self, name: str, region: _Region, listing: list[CloudInstance]) -> None:
         c, records = self._c, self._c.records
         c.replan |= not region.known
         region.known = True
@@ -121,21 +140,23 @@ class Surveyor:
                 self._instances.add(found, records.launches[found.token])
             elif found.alive or found.stopped:
                 self._instances.add_orphan(found)
-        self._launches.surveyed(name, region.began)
-        dead = set()
+        self._launches.surveyed(name, region.began, listing)
         here = [instance for instance in records.instances.values() if instance.region == name]
         for instance in here:
             seen = listed.get(instance.id)
             if seen and seen.alive:
-                self._attempts.bill(instance.id, region.began)
+                self._instances.found_alive(instance.id, region.began)
             elif seen or region.began > instance.launched + timings.NOT_FOUND_GRACE:
-                dead.add(instance.id)
-                delay = 0.0 if instance.life is Life.LEAVING else timings.LAST_WORDS
-                c.later(delay, partial(self._instances.found_dead, seen, instance.id))
+                self._note_death(instance, seen)
         if region.has_templates and not here and not records.launches and not records.claims:
             region.has_templates = False
             c.do(DeleteTemplates(name))
-        return dead
+
+    def _note_death(self, instance: Instance, seen: CloudInstance | None) -> None:
+        if instance.life is Life.LEAVING:  # its last report has been read
+            self._instances.found_dead(seen, instance.id)
+        else:
+            self._dead.setdefault(instance.id, _Death(seen, self._c.now))
 
     def _listed_inboxes(self, done: Done) -> None:
         for instance in done.result or ():

@@ -14,6 +14,7 @@ ACKNOWLEDGE = 1.0  # deleting status messages in batches saves requests
 SURVEY_IDLE = 120.0  # for orphans, which also end by themselves
 SURVEY_BUSY = 20.0  # for instances that vanish without a word
 SURVEY_LEAVING = 1.0
+CENSUS_WAIT = 180.0  # with a new database, how long a region that is not answering delays the others
 NOT_FOUND_GRACE = 300.0  # AWS: Describe may miss a new instance for up to five minutes
 POWER_OFF_GRACE = 90.0  # from an agent's last report to the broker terminating it
 LAST_WORDS = 2.0  # a dead instance's last report may be a moment behind the news from EC2

@@ -97,12 +97,12 @@ class Transfers:
         c.touch(claim.job)
 
     def collect(self, claim: Claim) -> Done | None:
-        """Gives the end of the delivery, once there is one. It waits out any trouble with AWS."""
+        """Gives the end of the delivery, once there is one. It waits out a passing fault of AWS."""
         transfer = self.active.get(claim.attempt)
         if not transfer and claim.attempt not in self._pulling:
             transfer = self.active[claim.attempt] = Transfer(claim.job, claim.owner, "output")
             if not claim.started:
-                self._c.touch_later(timings.LATE_START, claim.job)
+                self._c.touch_at(self._c.now + timings.LATE_START, claim.job)
             if claim.phase is Phase.REDELIVERING:  # its owner may have mended the destination in the ad
                 self._link.ask(Describe(claim.job), partial(self._described, claim.attempt, transfer))
             else:
@@ -111,9 +111,7 @@ class Transfers:
 
     def _start_collecting(self, attempt: str, transfer: Transfer, claim: Claim) -> None:
         def collected(done: Done) -> None:
-            if done.failure and (
-                done.failure.response is Response.WAIT or done.failure.cause is Cause.SETTING
-            ):
+            if done.failure and done.failure.response is Response.WAIT:
                 transfer.problem = done.failure
                 self._c.later(timings.RETRY, partial(self._start_collecting, attempt, transfer, claim))
                 self._c.touch(claim.job)
@@ -124,7 +122,7 @@ class Transfers:
             action = Collect(attempt, claim.owner, claim.files, transfer.progress)
             self._outputs.do(claim.owner, claim.job, action, collected)
 
-    def pull_streams(self, attempt: Attempt) -> bool:
+    def _pull_streams(self, attempt: Attempt) -> bool:
         """Says whether the streamed files are up to date. A result brings the whole of them by itself."""
         transfer = self.active.get(attempt.id)
         state = (self._attempts.streamed.get(attempt.id, 0), bool(attempt.ended))
@@ -156,17 +154,17 @@ class Transfers:
             carry_on()
 
     def awaits_streams(self, attempt: Attempt) -> bool:
-        if not attempt.streams or (attempt.ended and self.pull_streams(attempt)):
+        if not attempt.streams or (attempt.ended and self._pull_streams(attempt)):
             return False
         if attempt.id not in self._grace:
             self._grace[attempt.id] = self._c.now + timings.STREAM_GRACE
-            self._c.touch_later(timings.STREAM_GRACE, attempt.job)
+            self._c.touch_at(self._grace[attempt.id], attempt.job)
         return self._c.now < self._grace[attempt.id]
 
     def tend(self, attempt: Attempt) -> None:
         """Keeps an attempt's streams current, and drops its record when nothing more can come of it."""
         claim = self._c.records.claims.get(attempt.job)
-        if self.pull_streams(attempt) and attempt.ended and not (claim and claim.attempt == attempt.id):
+        if self._pull_streams(attempt) and attempt.ended and not (claim and claim.attempt == attempt.id):
             self._attempts.drop(attempt)
             self._pulled.pop(attempt.id, None)
             self._grace.pop(attempt.id, None)

@@ -1,0 +1,81 @@
+"""Writes why each job waits in its ad, and in its log when AWS is the cause. Ends overlong waits."""
+
+from ec2e.broker import timings
+from ec2e.broker.claims import Claims
+from ec2e.broker.context import Context
+from ec2e.broker.journal import Journal
+from ec2e.broker.link import ScheddLink
+from ec2e.broker.reasons import Reason, Reasons
+from ec2e.protocol.events import ResourceDown, ResourceUp
+from ec2e.protocol.failures import Failure
+from ec2e.protocol.source import Annotate, Attributes, SourceJob, Status
+from ec2e.protocol.work import JobId
+from ec2e.settings import Route
+
+
+class Bulletin:
+    def __init__(
+        self, context: Context, link: ScheddLink, journal: Journal, claims: Claims, reasons: Reasons
+    ) -> None:
+        self._c = context
+        self._link = link
+        self._journal = journal
+        self._claims = claims
+        self._reasons = reasons
+        self.stale: dict[JobId, None] = {}
+        self._writing: set[JobId] = set()
+        self._rerouted: dict[JobId, float] = {}
+
+    def tick(self) -> None:
+        """Once a tick, not once a step, so that a reason which passes at once is never written."""
+        c = self._c
+        self._rerouted = {job: when for job, when in self._rerouted.items() if c.now < when + timings.REROUTE}
+        stale, self.stale = self.stale | dict.fromkeys(self._reasons.replanned()), {}
+        for job_id in stale:
+            if job_id in self._writing:
+                self.stale[job_id] = None
+            elif job := c.jobs.get(job_id):
+                self._publish(job)
+
+    def _publish(self, job: SourceJob) -> None:
+        reason, route = self._reasons.of(job), self._c.settings.routes.get(job.route)
+        text = reason.why.text if reason else ""
+        changes: Attributes = {"EC2WaitReason": text or None} if text != job.wait_reason else {}
+        if reason and reason.fault and route:
+            changes |= self._blocked(job, route, reason.fault)
+        elif job.unavailable_since:
+            changes |= self._no_longer_blocked(job, reason)
+        if job.route and not route and self._is_free(job):
+            changes |= self._reroute(job)
+        if changes:
+            self._writing.add(job.id)
+            self._link.ask(Annotate(job.id, changes), lambda _: self._writing.remove(job.id))
+
+    def _is_free(self, job: SourceJob) -> bool:
+        return job.claimable and job.id not in self._c.records.claims
+
+    def _blocked(self, job: SourceJob, route: Route, fault: Failure) -> Attributes:
+        c = self._c
+        if not 0 < job.unavailable_since <= c.now:
+            self._journal.add(job.id, job, [ResourceDown(c.now, f"ec2e {job.route}")])
+            return {"GridResourceUnavailableTime": int(c.now)}
+        deadline = job.unavailable_since + route.max_wait
+        if c.now < deadline:
+            c.touch_at(deadline, job.id)
+        elif self._is_free(job) and not route.overflow:
+            self._claims.take(job, fault)
+        return {}
+
+    def _no_longer_blocked(self, job: SourceJob, reason: Reason | None) -> Attributes:
+        """While its route is blocked, a waiting job keeps its date through each probe."""
+        blocked = self._reasons.fault_of(job.route)
+        if not blocked and job.status is not Status.COMPLETED:
+            self._journal.add(job.id, job, [ResourceUp(self._c.now, f"ec2e {job.route}")])
+        return {} if blocked and reason else {"GridResourceUnavailableTime": None}
+
+    def _reroute(self, job: SourceJob) -> Attributes:
+        self.stale[job.id] = None
+        if job.id in self._rerouted:
+            return {}
+        self._rerouted[job.id] = self._c.now
+        return {"EC2Route": None}

@@ -1,0 +1,96 @@
+"""The broker's side of the cloud: its parts, and what the planner is told of them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+
+from msgspec.structs import replace
+
+from ec2e.broker.attempts import Attempts
+from ec2e.broker.billing import Billing
+from ec2e.broker.context import Context
+from ec2e.broker.instances import Instances
+from ec2e.broker.launches import Launches
+from ec2e.broker.link import ScheddLink
+from ec2e.broker.plan.model import Host, HostState, Offer, Situation
+from ec2e.broker.records import Instance, Life
+from ec2e.broker.routes import Routes
+from ec2e.broker.status_queue import Message, StatusQueue
+from ec2e.broker.survey import Surveyor
+from ec2e.protocol.failures import Cause
+from ec2e.protocol.work import Resources
+
+HOST_STATES = {Life.BOOTING: HostState.BOOTING, Life.UP: HostState.UP}
+STARTING = (HostState.LAUNCHING, HostState.BOOTING)
+
+
+class Fleet:
+    def __init__(self, context: Context, link: ScheddLink, deliver: Callable[[Message], None]) -> None:
+        self._c = context
+        self.routes = Routes(context, link)
+        self.billing = Billing(context, self.routes)
+        self.attempts = Attempts(context, self.routes, self.billing)
+        self.instances = Instances(context, self.routes, self.attempts)
+        self.launches = Launches(context, self.routes, self.instances)
+        self.status = StatusQueue(context, self.routes, deliver)
+        self._surveyor = Surveyor(context, self.routes, self.instances, self.launches, self.status)
+
+    def tick(self, wanted: set[str]) -> None:
+        """`wanted` are the routes that have jobs waiting."""
+        self.status.tick()
+        self.routes.tick(wanted)
+        self.billing.tick()
+        self.launches.tick(wanted)
+        self._surveyor.tick(wanted)
+        self.instances.tick()
+        self.attempts.tick()
+
+    def unsettled(self) -> set[str]:
+        """Routes that launch nothing for now, since that could only repeat a failure or pass a limit."""
+        records = self._c.records
+        instances = records.instances.values()
+        # An orphan's price may be unknown, so until it is gone nothing says what the limits leave.
+        if any(i.life is Life.TERMINATING and i.price is None for i in instances):
+            return set(self._c.settings.routes)
+        failed_boots = {i.route for i in instances if i.failure and i.failure.cause is Cause.BOOT}
+        return failed_boots | {records.launches[token].launch.route for token in self.launches.doubtful}
+
+    def situation(self, unsettled: set[str], last_served: Mapping[str, float]) -> Situation:
+        c = self._c
+        hosts = [*map(self._host, c.records.instances.values()), *self._launching()]
+        return Situation(
+            hosts=hosts,
+            offers=self._offers(hosts, unsettled),
+            limits=c.settings.limits,
+            placed=+self.attempts.placed,
+            spent=self.billing.ledger.this_month(c.now),
+            turnover=self.attempts.turnover(),
+            last_served=last_served,
+        )
+
+    def _host(self, instance: Instance) -> Host:
+        room, used = instance.room, self.attempts.used(instance.id)
+        state = HostState.CLOSED if instance.draining else HOST_STATES.get(instance.life, HostState.CLOSED)
+        kind = (instance.id, instance.route, instance.pool.type, instance.pool.market)
+        return Host(*kind, room, room - used, instance.price, state, idle=used == Resources())
+
+    def _launching(self) -> Iterator[Host]:
+        records = self._c.records
+        if not records.launches:
+            return
+        adopted = Counter(instance.token for instance in records.instances.values())
+        for token, launching in records.launches.items():
+            launch = launching.launch
+            state = HostState.CLOSED if token in self.launches.doubtful else HostState.LAUNCHING
+            types = frozenset(pool.type for pool in launch.pools)
+            for n in range(adopted[token], launch.count):
+                kind = (f"{token}/{n}", launch.route, None, launch.pools[0].market)
+                yield Host(*kind, launch.room, launch.room, launch.price, state, idle=True, types=types)
+
+    def _offers(self, hosts: list[Host], unsettled: set[str]) -> dict[str, Offer]:
+        booting = Counter(host.route for host in hosts if host.state in STARTING)
+        offers = {}
+        for name, route in self._c.settings.routes.items():
+            offer = self.routes.offer(name, booting[name])
+            if offer and self.billing.restored and self._surveyor.knows(route.region):
+                offers[name] = replace(offer, max_launch=0) if name in unsettled else offer
+        return offers

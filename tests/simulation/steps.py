@@ -1,0 +1,23 @@
+"""What most tests of the simulation do."""
+
+from ec2e.protocol.commands import AskCost
+from tests.fakes.machine import Script
+from tests.simulation.schedd import Job
+
+EVER = AskCost("2000", "3000")
+
+
+def submit(world, seconds=0.0, **details):
+    job = Job(f"{len(world.schedd.all) + 1}.0", **{"script": Script(seconds)} | details)
+    world.schedd.submit(job)
+    return job
+
+
+def run_to(world, job, status):
+    world.run_until(lambda: job.status is status)
+    return world.ec2.all.get(job.ad.get("EC2InstanceId"))
+
+
+def settle(world):
+    world.run_until(lambda: not world.schedd.queue and not world.leftovers and not world.records.instances)
+    world.run_for(5)
