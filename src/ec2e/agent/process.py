@@ -127,7 +127,7 @@ def ad_files(work: Work, seat: Seat) -> dict[str, bytes]:
     where = {"Iwd": quote(seat.scratch), "RemoteHost": slot["Name"]}
     where |= {"AssignedGPUs": slot["AssignedGPUs"]} if seat.gpus else {}
     return {
-        JOB_AD: _render(work.ad, where),
+        JOB_AD: _render({name: seat.expand(text) for name, text in work.ad.items()}, where),
         MACHINE_AD: _render(work.machine_ad, slot, {"SlotID": str(seat.slot)}),
     }
 

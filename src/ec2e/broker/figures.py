@@ -21,6 +21,9 @@ def of_start(claim: Claim, attempt: Attempt, now: float) -> Attributes:
         "NumJobStarts": claim.totals.starts + 1,
         "NumShadowStarts": claim.totals.shadow_starts + 1,
         "JobRunCount": claim.totals.shadow_starts + 1,
+        "CpusProvisioned": attempt.need.cpus,
+        "MemoryProvisioned": attempt.need.memory_mb,
+        "DiskProvisioned": attempt.need.disk_mb * 1024,
         "EC2InstanceId": attempt.instance,
         "EC2InstanceType": attempt.instance_type,
     }
@@ -90,11 +93,13 @@ def of_end(claim: Claim, attempt: Attempt, usage: Usage, totals: Totals) -> Attr
     }
 
 
-def of_exit(claim: Claim, exit: Exit) -> Attributes:
+def of_outcome(exit: Exit) -> Attributes:
     return {
         "ExitBySignal": exit.by_signal,
         "ExitCode": None if exit.by_signal else exit.value,
         "ExitSignal": exit.value if exit.by_signal else None,
-        "ExitStatus": 0 if exit.by_signal else exit.value,
-        "NumJobCompletions": claim.totals.completions + 1,
     }
+
+
+def of_exit(claim: Claim, exit: Exit) -> Attributes:
+    return of_outcome(exit) | {"NumJobCompletions": claim.totals.completions + 1}

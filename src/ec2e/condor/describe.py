@@ -6,12 +6,14 @@ import signal
 from collections.abc import Mapping
 
 from ec2e.condor import arguments, need, slot, unsupported
-from ec2e.condor.ads import unparse
+from ec2e.condor.ads import quote, unparse
 from ec2e.condor.expressions import Ad, is_number, parse
-from ec2e.protocol.failures import Cause, fault
+from ec2e.protocol.failures import Cause, fault, one_line
+from ec2e.protocol.source import Status
 from ec2e.protocol.work import INSTANCE_ATTRIBUTES, Container, Files, JobId, Resources, Work
 
 _DOLLARS = re.compile(r"\$\$\((?:\[(?P<expression>.*?)\]|(?P<name>[^():]*)(?::(?P<default>[^()]*))?)\)")
+_STREAMS = {"stdin": "In", "stdout": "Out", "stderr": "Err"}
 _INSTANCE_NAMES = {name.lower(): name for name in INSTANCE_ATTRIBUTES}
 # Capabilities, where keys are kept, and the claim: a job has no use for any of them.
 _PRIVATE = re.compile(
@@ -45,9 +47,27 @@ class _Strings:
         text = self.get(attribute)
         return None if text is None else tuple(filter(None, map(str.strip, text.split(","))))
 
-    def stream(self, attribute: str) -> str | None:
-        path = self.get(attribute)
-        return path if path and path != os.devnull and self._job.flag(f"Transfer{attribute}", True) else None
+    def streams(self, transferred: bool) -> dict[str, str]:
+        """The paths of stdin, stdout and stderr."""
+        paths = {
+            stream: self.get(attribute)
+            for stream, attribute in _STREAMS.items()
+            if self._job.flag(f"Transfer{attribute}", True) == transferred
+        }
+        return {stream: path for stream, path in paths.items() if path and path != os.devnull}
+
+    def ad(self) -> dict[str, str]:
+        """As the job sees it."""
+        sources = {name: text for name, text in self._job.sources().items() if not _PRIVATE.fullmatch(name)}
+        for name, source in sources.items():
+            if "$$(" in source and self._job.text(name):
+                sources[name] = quote(one_line(self.get(name, instance_expands=True) or "", self._job.size))
+        runs = str(self._job.integer("NumShadowStarts") + 1)
+        return sources | {
+            "JobStatus": str(Status.RUNNING.value),
+            "NumShadowStarts": runs,
+            "JobRunCount": runs,
+        }
 
     def expand(self, text: str, instance_expands: bool) -> str:
         return _DOLLARS.sub(lambda found: self._replacement(found, instance_expands), text)
@@ -63,6 +83,8 @@ class _Strings:
             value = machine.value(name, self._job)
         else:
             value = self._job.evaluate(parse(found["expression"]), machine)
+            if isinstance(value, float) and value:
+                return f"{value:.15E}"
         if isinstance(value, str):
             return value
         if is_number(value):
@@ -93,7 +115,7 @@ def work(
         command=command,
         arguments=_arguments(strings),
         environment=_environment(strings),
-        ad={name: source for name, source in job.sources().items() if not _PRIVATE.fullmatch(name)},
+        ad=strings.ad(),
         machine_ad=machine,
         container=container,
         kill_signal=_kill_signal(job),
@@ -166,15 +188,16 @@ def _files(job_id: JobId, job: Ad, strings: _Strings, config: Mapping[str, str])
     iwd = strings.get("Iwd") or ""
     if not os.path.isabs(iwd):
         raise fault(Cause.IWD, f"{iwd}: it is not an absolute path")
-    on_success = job.text("WhenToTransferOutput").upper() == "ON_SUCCESS"
     inputs = (*(strings.names("TransferInput") or ()), *(strings.names("PublicInputFiles") or ()))
+    streams = strings.streams(transferred=True)
     return Files(
         iwd=iwd,
         executable=_executable(job_id, job, strings, config),
         inputs=tuple(dict.fromkeys(inputs)),
-        stdin=strings.stream("In"),
-        stdout=strings.stream("Out"),
-        stderr=strings.stream("Err"),
+        stdin=streams.get("stdin"),
+        stdout=streams.get("stdout"),
+        stderr=streams.get("stderr"),
+        untransferred=strings.streams(transferred=False),
         stream_stdout=job.flag("StreamOut"),
         stream_stderr=job.flag("StreamErr"),
         proxy=strings.get("x509userproxy"),
@@ -182,7 +205,8 @@ def _files(job_id: JobId, job: Ad, strings: _Strings, config: Mapping[str, str])
         remaps=strings.get("TransferOutputRemaps") or "",
         output_destination=strings.get("OutputDestination") or None,
         preserve_relative_paths=job.flag("PreserveRelativePaths"),
-        success_exit_code=job.integer("JobSuccessExitCode") if on_success else None,
+        # A starter goes by this alone, whatever when_to_transfer_output says.
+        success_exit_code=job.optional_integer("JobSuccessExitCode"),
         checkpoint_files=strings.names("TransferCheckpoint"),
         plugins=unsupported.own_plugins(job),
         max_input_mb=_transfer_limit(job, "MaxTransferInputMB", config.get("MAX_TRANSFER_INPUT_MB", "")),

@@ -15,7 +15,7 @@ from ec2e.protocol.work import JobId, Resources
 
 Fields = Mapping[str, "bool | int | float | str | Fields"]
 
-_UNITS = {"Disk": " (KB)", "Memory": " (MB)", "TimeExecute": " (s)"}
+_UNITS = {"Disk": " (KB)", "Memory": " (MB)", "TimeExecute": " (s)", "TimeSlotBusy": " (s)"}
 
 
 class _Body(NamedTuple):
@@ -149,6 +149,7 @@ def _table(usage: Usage, need: Resources) -> tuple[list[str], Fields]:
         "Disk": usage.disk_kb,
         "Memory": -(-usage.rss_kb // 1024),
         "TimeExecute": int(usage.wall),
+        "TimeSlotBusy": int(usage.wall),
     }
     sizes = {name: size for name, size in _sizes(need).items() if size}
     rows = [("Partitionable Resources", "Usage", "Request", "Allocated")]

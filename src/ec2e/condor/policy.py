@@ -36,8 +36,7 @@ def _system_rules(knob: str, config: Mapping[str, str]) -> Iterator[_Rule]:
     def read(name: str) -> str:
         text = config.get(f"SHADOW.{name}") or config.get(f"SCHEDD.{name}") or config.get(name, "")
         with contextlib.suppress(ValueError):  # HTCondor, too, skips what it cannot parse.
-            parse(text)
-            return text
+            return text and Ad.of({"Rule": text}).source("Rule")  # as a reason spells it
         return ""
 
     names = config.get(f"SCHEDD.{knob}_NAMES") or config.get(f"{knob}_NAMES", "")
@@ -110,6 +109,15 @@ def _wall_clock(job: Ad, now: float) -> Attributes:
     if job.integer("JobStatus") not in _RUNNING or not born:
         return {}
     return {"RemoteWallClockTime": job.number("RemoteWallClockTime") + max(0, int(now) - born)}
+
+
+def disarmed(job: Ad, completion: Attributes) -> Attributes:
+    """A local job leaves as it completes. Ours waits for a periodic pass, which could abort it instead."""
+    if job.source("PeriodicRemove") in ("undefined", "false"):
+        return {}
+    with job.overlaid(completion):
+        aborts = job.flag("PeriodicRemove") and not job.flag("LeaveJobInQueue")
+    return {"PeriodicRemove": False} if aborts else {}
 
 
 class Policy:

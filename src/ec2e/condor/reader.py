@@ -75,6 +75,7 @@ class Reader:
             holds=job.integer("NumHolds"),
             hold=hold_of(job),
             policy=self.policy.periodic(job, now) if claimed else None,
+            removed_by_policy=job.text("RemoveReason").startswith(("The job attribute", "The system macro")),
             wait_reason=one_line(job.text("EC2WaitReason"), 4000),
             unavailable_since=job.integer("GridResourceUnavailableTime"),
             totals=_totals(job),

@@ -71,8 +71,6 @@ def check_commands(job: Ad, route: Route) -> None:
             raise _refuse(command, "a job is always stopped with its kill_sig")
     if job.text("DockerNetworkType", "host") != "host":
         raise _refuse("docker_network_type", "a container shares the instance's network")
-    if not job.flag("TransferIn", True) and job.text("In", "/dev/null") != "/dev/null":
-        raise _refuse("transfer_input = false", "there is no shared file system")
     if (region := job.text("EC2Region", route.region)).lower() != route.region:
         raise _refuse(f'+EC2Region = "{region}"', f"route {route.name} runs in {route.region}")
     # IF_NEEDED is the default, so it does not show that the job can do without the shared file system.

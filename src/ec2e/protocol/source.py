@@ -93,6 +93,7 @@ class SourceJob(Struct, frozen=True):
     holds: int = 0  # NumHolds
     hold: Verdict | None = None  # the ad's reason and codes, while it is held
     policy: Verdict | None = None  # what periodic policy calls for now; only while claimed
+    removed_by_policy: bool = False
     wait_reason: str = ""  # EC2WaitReason
     unavailable_since: int = 0  # GridResourceUnavailableTime
     totals: Totals = Totals()

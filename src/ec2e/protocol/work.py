@@ -45,6 +45,7 @@ class Files(Struct, frozen=True, omit_defaults=True):
     stdin: str | None = None
     stdout: str | None = None
     stderr: str | None = None
+    untransferred: dict[str, str] = {}  # stdin, stdout or stderr to its path in the sandbox or the image
     stream_stdout: bool = False
     stream_stderr: bool = False
     proxy: str | None = None
@@ -52,7 +53,7 @@ class Files(Struct, frozen=True, omit_defaults=True):
     remaps: str = ""  # transfer_output_remaps, unparsed
     output_destination: str | None = None
     preserve_relative_paths: bool = False
-    success_exit_code: int | None = None  # set for ON_SUCCESS: after any other end only the streams return
+    success_exit_code: int | None = None  # after any other end only the streams return
     checkpoint_files: tuple[str, ...] | None = None  # None: the same rule as for outputs
     plugins: dict[str, str] = {}  # the job's own transfer_plugins: URL scheme to path
     max_input_mb: int | None = None
@@ -66,7 +67,7 @@ class Container(Struct, frozen=True, omit_defaults=True):
 
 
 class Work(Struct, frozen=True, omit_defaults=True):
-    """`$$(Name)` is already expanded, except for INSTANCE_ATTRIBUTES in arguments and environment."""
+    """`$$(Name)` is already expanded, except for INSTANCE_ATTRIBUTES in arguments, environment and ad."""
 
     job: JobId
     owner: str

@@ -178,7 +178,7 @@ class Sandbox:
     def _read(self, stream: Stream, offset: int, limit: int) -> Range:
         if not self._scratch:
             return Range(0, b"")
-        path = os.path.join(self._scratch, rules.stream_name(self.work.files, stream))
+        path = os.path.join(self._scratch, self.layout.stdout if stream == "stdout" else self.layout.stderr)
         with self._side.helper.start(self._account, ReadRange(path, offset, limit)) as task:
             return task.receive(Range)
 

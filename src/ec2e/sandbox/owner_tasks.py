@@ -57,12 +57,14 @@ class Large(Struct, frozen=True):
 class Survey(Struct, frozen=True):
     total_bytes: Count
     large: tuple[Large, ...]
+    programs: tuple[Version, ...]
 
 
 class PackInput(Struct, frozen=True, tag=True):
     """Sends a Survey, is told which of the large files are shared, and sends an archive of the rest."""
 
     files: Files
+    programs: tuple[str, ...]  # names in the sandbox
 
     def run(self, channel: Channel) -> None:
         with blame(Cause.IWD, path=self.files.iwd):
@@ -73,9 +75,9 @@ class PackInput(Struct, frozen=True, tag=True):
             limit = self.files.max_input_mb
             raise fault(Cause.INPUT_TOO_LARGE, f"{total / MB:.1f} MB is over max_transfer_input_mb = {limit}")
         with blame(Cause.INPUT, READING):
-            channel.send(
-                Survey(total, tuple(_large(item) for item in items.values() if item.size >= LARGE_BYTES))
-            )
+            large = tuple(_large(item) for item in items.values() if item.size >= LARGE_BYTES)
+            programs = tuple(Version.of(items[name].source) for name in self.programs if name in items)
+            channel.send(Survey(total, large, programs))
             for name in channel.receive(list[bytes]):
                 del items[os.fsdecode(name)]
             with channel.writing() as sink:

@@ -22,6 +22,7 @@ SEARCH_PATH = "/usr/local/bin:/usr/bin:/bin"
 
 _PAUSES = (1, 2, 4, 8)  # seconds before each further try
 _QUERY_SECONDS = 20
+_UPLOAD_FAILED = 1  # HTCondor's subcode, where a download has the plugin's wait status
 _MAX_REPORT_BYTES = 64 * 1024
 _LOCAL_SCHEMES = ("file", "data")  # their failures do not pass
 _PASSING_STATUSES = ("408", "429")  # of HTTP's 4xx
@@ -126,9 +127,8 @@ class Plugins:
         text = _attribute(report, "TransferError") or f"{plugin.program} ended with {ending}: {said}"
         http = _attribute(report, "TransferHTTPStatusCode")
         refused = http.startswith("4") and http not in _PASSING_STATUSES
-        return _Problem(
-            text, max(status, 0) << 8, not refused and rules.scheme(batch[0].url) not in _LOCAL_SCHEMES
-        )
+        subcode = _UPLOAD_FAILED if self._upload and plugin.takes_lists else max(status, 0) << 8
+        return _Problem(text, subcode, not refused and rules.scheme(batch[0].url) not in _LOCAL_SCHEMES)
 
     def _failure(self, transfer: Transfer, text: str, subcode: int) -> Failure:
         cause, doing = (Cause.OUTPUT, "uploading to") if self._upload else (Cause.INPUT, "downloading")

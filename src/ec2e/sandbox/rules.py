@@ -41,11 +41,16 @@ def layout(work: Work) -> Layout:
     files = work.files
     return Layout(
         command=base_name(files.executable) if files.executable else work.command,
-        stdin=base_name(files.stdin) if files.stdin else os.devnull,
-        stdout=stream_name(files, "stdout"),
-        stderr=stream_name(files, "stderr"),
+        stdin=base_name(files.stdin) if files.stdin else files.untransferred.get("stdin", os.devnull),
+        stdout=files.untransferred.get("stdout") or stream_name(files, "stdout"),
+        stderr=files.untransferred.get("stderr") or stream_name(files, "stderr"),
         proxy=base_name(files.proxy) if files.proxy else None,
     )
+
+
+def programs(work: Work) -> tuple[str, ...]:
+    """What must be sound for the job to start. Those that are transferred have these names in the sandbox."""
+    return (os.path.normpath(layout(work).command), *([work.container.image] if work.container else []))
 
 
 def scheme(path: str) -> str | None:

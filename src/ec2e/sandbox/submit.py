@@ -1,5 +1,6 @@
 """Users' files on the submit host: the SubmitFiles port."""
 
+import hashlib
 from collections.abc import Iterable
 
 from ec2e.protocol import manifest
@@ -26,7 +27,7 @@ class SubmitSide:
     def stage(self, attempt: str, work: Work, progress: Progress) -> Staged:
         with (
             self._shared.staging(attempt),
-            self._helper.start(work.owner, PackInput(work.files), progress) as task,
+            self._helper.start(work.owner, PackInput(work.files, rules.programs(work)), progress) as task,
         ):
             survey = task.receive(Survey)
             progress.total_bytes = survey.total_bytes
@@ -41,7 +42,8 @@ class SubmitSide:
             self._store.put(self._names.input(attempt), task.reading(head))
             task.wait()
         progress.done_bytes = progress.total_bytes
-        return Staged(tuple(sorted({self._names.shared(work.owner, entry.sha256) for entry in shared})))
+        keys = {self._names.shared(work.owner, entry.sha256) for entry in shared}
+        return Staged(tuple(sorted(keys)), hashlib.sha256(repr(survey.programs).encode()).hexdigest()[:16])
 
     def collect(self, attempt: str, owner: str, files: Files, progress: Progress) -> Collected | None:
         with self._attempts.hold(attempt, progress):

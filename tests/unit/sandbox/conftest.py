@@ -1,10 +1,7 @@
-import tempfile
-from pathlib import Path
-
 import pytest
 
 from ec2e.sandbox.helper import Helper
-from tests.unit.sandbox.rig import Rig
+from tests.unit.sandbox.rig import Rig, open_directory
 
 
 @pytest.fixture(scope="session")
@@ -16,10 +13,8 @@ def helper():
 
 @pytest.fixture
 def top():
-    """Unlike tmp_path, other accounts can reach it."""
-    with tempfile.TemporaryDirectory(prefix="ec2e-sandbox-") as name:
-        Path(name).chmod(0o755)
-        yield Path(name)
+    with open_directory() as path:
+        yield path
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import itertools
 import os
 import pwd
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
@@ -23,6 +24,15 @@ ROOT = os.geteuid() == 0
 OWNER, ACCOUNT = ("nobody", "daemon") if ROOT else [pwd.getpwuid(os.geteuid()).pw_name] * 2
 NAMES = Names("test")
 SUCCESS = Exit(False, 0, Usage())
+
+
+@contextlib.contextmanager
+def open_directory():
+    """Unlike tmp_path, other accounts can reach it. In memory, a delivery's syncs cost nothing."""
+    usable = not os.statvfs("/dev/shm").f_flag & os.ST_NOEXEC
+    with tempfile.TemporaryDirectory(prefix="ec2e-sandbox-", dir="/dev/shm" if usable else None) as name:
+        Path(name).chmod(0o755)
+        yield Path(name)
 
 
 def shell(user, directory, script):

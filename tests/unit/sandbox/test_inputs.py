@@ -124,3 +124,22 @@ def test_an_input_too_large_to_wait_in_memory_is_fetched_again(rig):
 
 def test_an_input_that_left_s3_loses_the_attempt(rig):
     assert failure_of(rig.job().unpack).cause is Cause.LOST
+
+
+@pytest.mark.parametrize("mend", ["echo b >job.sh", "chmod +x job.sh"])
+def test_a_staged_program_is_known_to_have_changed_only_when_it_has(rig, mend):
+    rig.setup("echo a >job.sh; echo 1 >data")
+    job = rig.job(executable="job.sh", inputs=("data",))
+    before = job.stage().program
+    rig.setup("echo 2 >data")
+    assert job.stage().program == before
+    rig.setup(mend)
+    assert job.stage().program != before
+
+
+def test_a_stream_that_is_not_transferred_is_a_path_in_the_sandbox(rig):
+    rig.setup("mkdir d; printf fed >d/in")
+    job = rig.job(inputs=("d/in",), untransferred={"stdin": "in", "stdout": "said"}).start().run("cat")
+    assert job.sandbox.tail("stdout", 0) == (0, b"fed")
+    job.finish()
+    assert (rig.iwd / "said").read_text() == "fed"

@@ -1,15 +1,20 @@
+import contextlib
+import io
 import os
 import random
-import tempfile
 from pathlib import Path
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ec2e.protocol import manifest
 from ec2e.protocol.failures import Cause, Fault
-from ec2e.protocol.manifest import BLOCK_BYTES
+from ec2e.protocol.manifest import BLOCK_BYTES, Input, Result
+from ec2e.protocol.work import Files, Resources, Work
 from ec2e.sandbox import remaps
-from tests.unit.sandbox.rig import NAMES, OWNER, Rig, give, mode
+from ec2e.sandbox.account_tasks import PackResult, Unpack
+from ec2e.sandbox.owner_tasks import Deliver, PackInput
+from tests.unit.sandbox.rig import OWNER, SUCCESS, mode, open_directory
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=20)
 
@@ -34,13 +39,12 @@ trees = st.dictionaries(
 
 def plant(top, tree):
     top.mkdir()
-    give(top, OWNER)
     for name, content in tree.items():
         if isinstance(content, dict):
             plant(top / name, content)
         else:
             (top / name).write_bytes(content[1])
-            give(top / name, OWNER).chmod(content[0])
+            (top / name).chmod(content[0])
 
 
 def read(top):
@@ -49,44 +53,72 @@ def read(top):
     }
 
 
-def fresh_rig(helper, name):
-    Path(name).chmod(0o755)
-    return Rig(helper, Path(name))
+class Pipe:
+    """Stands in for a task's channel, so that an example needs no process."""
+
+    def __init__(self, incoming=b""):
+        self.incoming, self.sent = incoming, io.BytesIO()
+
+    def send(self, value):
+        pass
+
+    def receive(self, kind):
+        return kind()
+
+    def reading(self):
+        return io.BytesIO(self.incoming)
+
+    def writing(self):
+        return contextlib.nullcontext(self.sent)
+
+
+def perform(task, incoming=b""):
+    """What the task sends."""
+    pipe = Pipe(incoming)
+    with contextlib.chdir("/"):
+        task.run(pipe)
+    return pipe.sent.getvalue()
+
+
+@contextlib.contextmanager
+def run_on(tree):
+    """Takes the tree to a sandbox as `in`. Gives the job's files and its result, which has it as `out`."""
+    with open_directory() as top:
+        plant(top / "iwd", {"in": tree})
+        plant(top / "scratch", {})
+        files = Files(str(top / "iwd"), inputs=("in",), outputs=("in",), remaps="in=out")
+        head = manifest.encode(Input(Work("1.0", OWNER, Resources(1), files, "/bin/true")))
+        perform(Unpack(str(top / "scratch"), {}), head + perform(PackInput(files, ())))
+        assert read(top / "scratch") == {"in": tree}
+        pack = PackResult(str(top / "scratch"), files, {}, frozenset(), SUCCESS, {})
+        yield files, manifest.encode(Result("a", SUCCESS)) + perform(pack)
 
 
 @seeded
 @given(tree=trees)
-def test_any_tree_goes_there_and_back_unchanged(helper, tree):
-    with tempfile.TemporaryDirectory() as name:
-        rig = fresh_rig(helper, name)
-        plant(rig.iwd / "in", tree)
-        job = rig.job(inputs=("in",), outputs=("in",), remaps="in=out").start()
-        assert read(job.scratch / "in") == tree
-        assert job.finish().failure is None
-        assert read(rig.iwd) == {"in": tree, "out": tree}
+def test_any_tree_goes_there_and_back_unchanged(tree):
+    with run_on(tree) as (files, result):
+        perform(Deliver("a", files), result)
+        assert read(Path(files.iwd)) == {"in": tree, "out": tree}
 
 
 @seeded
 @given(tree=trees, where=st.floats(0, 1, exclude_max=True), flip=st.integers(0, 255))
-def test_a_damaged_result_arrives_whole_or_not_at_all(helper, tree, where, flip):
-    with tempfile.TemporaryDirectory() as name:
-        rig = fresh_rig(helper, name)
-        plant(rig.iwd / "in", tree)
-        job = rig.job(inputs=("in",), outputs=("in",), remaps="in=out").start().upload()
-        body = bytearray(rig.store.objects[NAMES.result(job.attempt)])
+def test_a_damaged_result_arrives_whole_or_not_at_all(tree, where, flip):
+    with run_on(tree) as (files, result):
+        body = bytearray(result)
         at = int(where * len(body))
         if flip % 2:
             body[at] ^= flip
         else:
             del body[at:]
-        rig.store.objects[NAMES.result(job.attempt)] = bytes(body)
         try:
-            job.collect()
+            perform(Deliver("a", files), bytes(body))
         except Fault as error:
             assert error.failure.cause is Cause.BAD_RESULT
-            assert read(rig.iwd) == {"in": tree}
+            assert read(Path(files.iwd)) == {"in": tree}
         else:
-            assert read(rig.iwd) == {"in": tree, "out": tree}
+            assert read(Path(files.iwd)) == {"in": tree, "out": tree}
 
 
 words = st.text("ab=; /é", min_size=1).map(str.strip).filter(bool)

@@ -101,5 +101,5 @@ def test_output_destination_takes_all_but_stdout_with_their_paths(rig, web):
 def test_a_refused_upload_holds_the_job_and_the_rest_return(rig, web):
     web.statuses = [403]
     collected = rig.job(remaps=f"a={web.url}/up").start().run("printf a >a; printf b >b").finish()
-    assert (collected.failure.code, collected.failure.subcode) == (12, 256)
+    assert (collected.failure.code, collected.failure.subcode) == (12, 1)
     assert tree(rig.iwd) == {"b": "b"}
