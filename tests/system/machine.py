@@ -14,7 +14,7 @@ from tests.pool.rig import wait_for
 CACHE = Path("/var/cache/ec2e-system")
 STOCK, MIRROR, CONDOR = CACHE / "stock", CACHE / "mirror", CACHE / "condor"
 CGROUPS = Path("/sys/fs/cgroup")
-APT = "DEBIAN_FRONTEND=noninteractive apt-get -qy --no-install-recommends"
+APT = "DEBIAN_FRONTEND=noninteractive nice -n 15 apt-get -qy --no-install-recommends"
 
 # As much of Debian's cloud image as EC2E relies on.
 _STOCK_PACKAGES = "systemd,systemd-sysv,dbus,cloud-init,ca-certificates,curl,procps,iproute2"
@@ -133,7 +133,16 @@ def prepare():
 
 
 def _stock(directory):
-    command = ["mmdebstrap", "--variant=apt", f"--include={_STOCK_PACKAGES}", "trixie", directory]
+    command = [
+        "nice",
+        "-n",
+        "15",
+        "mmdebstrap",
+        "--variant=apt",
+        f"--include={_STOCK_PACKAGES}",
+        "trixie",
+        directory,
+    ]
     subprocess.run(command, check=True)
 
 

@@ -83,7 +83,7 @@ def runs_a_job_and_powers_off(rig, machine):
 
 def provision(machine):
     shutil.copytree(CHECKOUT / "src/ec2e", machine.path("/root/ec2e"))
-    machine.run("sh ec2e/data/ami/provision.sh; rm -r ec2e")
+    machine.run("nice -n 15 sh ec2e/data/ami/provision.sh; rm -r ec2e")
 
 
 def test_a_provisioned_image_runs_a_job_and_powers_off(rig, start_machine):

@@ -24,7 +24,6 @@ JOB_ROUTER_ROUTE_NAMES = site
 JOB_ROUTER_ROUTE_site @=end
   REQUIREMENTS WantSite is true
   UNIVERSE vanilla
-  SET HookKeyword "SITE"
 @end
 """
 TRANSLATE = """#!/bin/sh
@@ -78,10 +77,14 @@ class SubmitHost(Machine):
         return self.pid("python3 -P -m ec2e.broker|^condor_ec2e_broker")
 
     def logs(self):
-        return self.run("cd /var/log/condor; tail MasterLog StartLog EC2E*; condor_q -allusers -better", check=False).stdout
+        return self.run(
+            "cd /var/log/condor; tail MasterLog StartLog EC2E*; condor_q -allusers -better", check=False
+        ).stdout
 
     def route_a_site_job(self):
-        job = self.submit("executable = /bin/true\n+WantSite = True\nrequirements = false")
+        job = self.submit(
+            'executable = /bin/true\n+WantSite = True\n+HookKeyword = "SITE"\nrequirements = false'
+        )
         routed = f"""condor_history -limit 1 -constraint 'RoutedFromJobId == "{job}"' -af Translated"""
         assert wait_for(lambda: self.run(routed).stdout.strip(), self.logs, 90, 0.5) == "true"
 
@@ -118,7 +121,9 @@ def test_the_steps_that_setup_prints_lead_to_a_job_that_runs(host):
         file.writelines(f"{line}\n" for line in printed if line.startswith("EC2E_"))
     key = f"aws_access_key_id = {records.ACCESS_KEYS['broker']}\naws_secret_access_key = {records.SECRET_KEY}"
     host.write("/etc/condor/ec2e.keys", f"[default]\n{key}\n", 0o600)
-    host.admin("\n".join(printed[-2:]))
+    host.admin(printed[-2])
+    wait_for(lambda: host.path("/var/log/condor/EC2EBrokerLog").read_text().count("starting") == 2, host.logs)
+    host.admin(printed[-1])
     assert "its output came back" in " ".join(host.admin("ec2e check --run-job --user alice").stdout.split())
 
 

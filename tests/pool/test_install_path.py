@@ -1,0 +1,99 @@
+"""From nothing to a working route as docs/install.md says, and from pip to `ec2e try`."""
+
+import json
+import re
+import shutil
+import site
+import subprocess
+import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from ec2e.admin import credentials
+from ec2e.emulator import records
+from tests.pool.rig import wait_for
+
+CHECKOUT = Path(__file__).parents[2]
+MANUAL = (CHECKOUT / "docs/install.md").read_text()
+# As the package leaves it: a route, and no account.
+CONFIG = "".join(f"EC2E_{knob} =\n" for knob in ("REGION", "BUCKET", "INSTANCE_PROFILE", "SECURITY_GROUPS"))
+
+
+def test_the_manual_leads_from_nothing_to_a_job_and_back(rig):
+    def follow(command, **options):
+        assert re.search(rf"^{re.escape(command)}( +#.*)?$", MANUAL, re.M), f"the manual lacks {command}"
+        return rig.run(command.replace("alice", rig.user.name), **options).stdout
+
+    assert "run ec2e setup" in follow("ec2e check && condor_reconfig", check=False)
+
+    printed = follow("ec2e setup --region us-east-1")
+    keys = rig.host.directory / "ec2e.keys"
+    keys.touch(0o600)
+    keys.write_text(
+        f"[default]\naws_access_key_id = {records.ACCESS_KEYS['broker']}\n"
+        f"aws_secret_access_key = {records.SECRET_KEY}\n"
+    )
+    knobs = "\n".join(re.findall("^EC2E_.*", printed, re.M))
+    rig.pool.reconfigure(knobs.replace(credentials.FILE, str(keys)))
+    assert "No faults found" in follow("ec2e check && condor_reconfig")
+    follow("condor_off -daemon EC2E_BROKER && condor_on -daemon EC2E_BROKER")
+    assert "output came back" in " ".join(follow("ec2e check --run-job --user alice").split())
+
+    (stock,) = rig.live_instances()
+    rig.pool.reconfigure(f"EC2E_IMAGE = {records.BAKED_IMAGES[0]}")
+    wait_for(lambda: stock not in rig.live_instances(), "the instance of the old image to go")
+    assert records.BAKED_IMAGES[0] in json.loads(rig.run("ec2e check --json").stdout)["routes"]["ec2"]
+
+    follow("ec2e drain --wait")
+    rig.wait_until_clean()
+    follow("condor_off -daemon EC2E_BROKER")
+    wait_for(lambda: not rig.broker(), "the broker to stop")
+    follow("ec2e teardown", input="y\n")
+    assert [bucket["Name"] for bucket in rig.client("s3").list_buckets()["Buckets"]] == [records.BUCKET]
+    assert "QueueUrls" not in rig.client("sqs").list_queues()
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def wheel(directory):
+    # From a copy, since setuptools builds in the tree that it is given.
+    ignore = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
+    source = shutil.copytree(CHECKOUT, directory / "source", symlinks=True, ignore=ignore)
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", directory, source)
+    shutil.rmtree(source)
+    return next(directory.glob("*.whl"))
+
+
+def install_and_try(directory, make_source):
+    venv = directory / "venv"
+    run(sys.executable, "-m", "venv", "--without-pip", venv)
+    pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python3"]
+    run(*pip, "install", "--no-deps", make_source(directory))
+    # The dependencies are borrowed, to save a minute. Python does not follow their editable installs.
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": venv}))
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    assert run(venv / "bin/python3", "-c", "import ec2e; print(ec2e.__file__)").startswith(str(packages))
+    examples = shutil.copytree(CHECKOUT / "examples", directory / "examples")
+    return run(venv / "bin/ec2e", "try", "hello.sub", cwd=examples)
+
+
+@pytest.fixture(scope="module")
+def tries(tmp_path_factory):
+    sources = {"wheel": wheel, "git": lambda _: f"git+file://{CHECKOUT}"}
+    with ThreadPoolExecutor() as pool:
+        yield {
+            name: pool.submit(install_and_try, tmp_path_factory.mktemp(name), make)
+            for name, make in sources.items()
+        }
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_with_pip_outside_the_checkout_it_runs_a_job(tries, source):
+    assert "EC2JobSuccessful = true" in tries[source].result()
