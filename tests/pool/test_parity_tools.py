@@ -1,0 +1,257 @@
+"""DAGMan, HTCondor's tools, mail, old submit files and streams, for jobs on EC2."""
+
+import os
+import re
+
+import htcondor2
+import pytest
+
+from tests.pool import parity, web
+from tests.pool.rig import COMPLETED, Job, wait_for
+from tests.pool.streams import streamed
+
+CONFIG = """
+DAGMAN_USER_LOG_SCAN_INTERVAL = 1
+SENDMAIL =
+MAIL = $(LOCAL_DIR)/mailer
+JOB_ROUTER_ATTRS_TO_COPY = EC2RunAttempts, EC2JobSuccessful
+"""
+CONFIG += parity.SLOT_PER_JOB
+RIG = {"slots": 4}
+ON_EC2 = parity.ON_EC2
+
+DIAMOND = {
+    "node.sub": f"executable = node.sh\narguments = $(JOB) $(try)\n+WantAWS = True\n{ON_EC2}\nqueue\n",
+    "node.sh": "#!/bin/sh\ntest $1$2 != C0 && made=$(cat *.txt; echo $1) && echo $made >$1.txt\n",
+    "post.sh": "#!/bin/sh\necho $1 $(cat D.txt) >post\n",
+    "the.dag": """
+JOB A node.sub
+JOB B node.sub
+JOB C node.sub
+JOB D node.sub
+VARS ALL_NODES try="$(RETRY)"
+VARS B transfer_input_files="A.txt"
+VARS C transfer_input_files="A.txt"
+VARS D transfer_input_files="B.txt, C.txt"
+PARENT A CHILD B C
+PARENT B C CHILD D
+RETRY C 1
+SCRIPT POST D post.sh $RETURN
+""",
+}
+STUCK = {
+    "node.sub": f"executable = /opt/absent\ntransfer_executable = false\n+WantAWS = True\n{ON_EC2}\nqueue\n",
+    "the.dag": "JOB A node.sub\n",
+}
+OLD_STYLE = """
+arguments = -wE ^Cpus|^Disk|^Memory .machine.ad
+should_transfer_files = false
+requirements = Arch == "INTEL"
+periodic_hold = EC2RunAttempts >= 5
++WantArch = "INTEL"
++WantCPUs = 2
++WantMemory = 1.5
++WantDisk = 3
++AmazonKeyPairFile = "/tmp/key-$(PROCESS)"
++EC2RunAttempts = 0
+"""
+
+
+def start_dag(rig, files):
+    directory = rig.directory(files)
+    answer = rig.run(["condor_submit_dag", "the.dag"], rig.user, directory).stdout
+    return Job(rig, int(re.search(r"cluster (\d+)", answer)[1]), 0, directory, rig.user)
+
+
+def node_events(dag):
+    path = dag.directory / "the.dag.nodes.log"
+    wait_for(path.exists)
+    with htcondor2.JobEventLog(str(path)) as log:
+        return list(log.events(stop_after=0))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def slow(rig):
+    """Started first, to run beside the other tests."""
+    retried = f"{ON_EC2}\nmax_retries = 20\nperiodic_hold = EC2RunAttempts >= 5"
+    return {
+        "diamond": start_dag(rig, DIAMOND),
+        "stuck": start_dag(rig, STUCK),
+        "retried": rig.submit(retried, script="exit 1"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("commands", "code", "named"),
+    [
+        ("requirements = TARGET.HasCVMFS", 37, "HasCVMFS"),
+        (f"{ON_EC2}\nconcurrency_limits = licence", 37, "concurrency_limits"),
+        (f"{ON_EC2}\nwant_io_proxy = true", 37, "want_io_proxy"),
+        (f'{ON_EC2}\n+OAuthServicesNeeded = "box"', 37, "use_oauth_services"),
+        (f"{ON_EC2}\naws_access_key_id_file = job.sh", 37, "aws_access_key_id_file"),
+        (f'{ON_EC2}\n+EC2Region = "eu-west-3"', 37, "eu-west-3"),
+        (f"{ON_EC2}\ntransfer_input_files = odd://host/data", 13, "odd://host/data"),
+        (f"{ON_EC2}\ntransfer_input_files = absent.dat\nskip_filechecks = true", 13, "absent.dat"),
+    ],
+)
+def test_what_cannot_work_is_held_by_name_and_never_reaches_an_instance(rig, commands, code, named):
+    job = rig.submit(commands, script="true")
+    ad = job.held()
+    assert (ad["HoldReasonCode"], ad.get("EC2InstanceId")) == (code, None)
+    assert named in ad["HoldReason"]
+    wait_for(lambda: job.event_names() == ["SUBMIT", "JOB_HELD"], job.event_names)
+    assert job.events()[1]["HoldReason"] == ad["HoldReason"]
+
+
+def test_an_old_submit_file_runs_its_program_from_the_image_with_its_minimums(rig):
+    job = rig.submit(f"executable = /usr/bin/grep{OLD_STYLE}")
+    only_here = rig.submit(OLD_STYLE, script="true")
+    ad = job.finished()
+    assert (ad["EC2RunAttempts"], ad["EC2JobSuccessful"]) == (1, True)
+    assert job.read("out") == f"Cpus = 2\nDisk = {3 * 2**20}\nMemory = 1536\n"
+    if os.geteuid() == 0:  # or else an instance sees all of this machine
+        ad = only_here.held()
+        assert (ad["HoldReasonCode"], ad["EC2RunAttempts"], ad["EC2JobSuccessful"]) == (6, 1, False)
+
+
+def test_files_travel_whatever_should_transfer_files_says(rig):
+    jobs = [
+        rig.submit(f"{ON_EC2}\n{commands}\ninput = in", script="cat >made", files={"in": "fed"})
+        for commands in ("", "should_transfer_files = IF_NEEDED")
+    ]
+    commands = (
+        f"{ON_EC2}\nshould_transfer_files = NO\ninput = in\nexecutable = /usr/bin/tee\narguments = made"
+    )
+    jobs.append(rig.submit(commands, files={"in": "fed"}))
+    for job in jobs:
+        job.finished()
+        assert job.read("made") == "fed"
+
+
+def test_a_url_that_fails_for_a_moment_is_retried_within_one_attempt(rig):
+    with web.serve() as server:
+        job = rig.submit(f"{ON_EC2}\ntransfer_input_files = {server.url}/shaky/data", script="cat data")
+        assert job.finished()["EC2RunAttempts"] == 1
+    assert job.read("out") == "data"
+
+
+@pytest.mark.parametrize(
+    "outputs", ["", 'transfer_output_files = made, d\ntransfer_output_remaps = "made = sub/renamed"']
+)
+def test_a_spooled_jobs_output_waits_for_condor_transfer_data(rig, outputs):
+    jobs = []
+    for where in (parity.LOCAL, f"+WantAWS = True\n{ON_EC2}"):
+        text = "executable = job.sh\noutput = sub/out\nerror = err\nlog = log\nshould_transfer_files = YES\n"
+        text += f"transfer_input_files = sub/in\n{outputs}\n{where}\nqueue\n"
+        script = "#!/bin/sh\ncat in; echo 1 >made; mkdir d; echo 2 >d/deep\n"
+        directory = rig.directory({"job.sh": script, "sub/in": "fed"})
+        answer = rig.run(["condor_submit", "-spool", "-terse", "-"], rig.user, directory, input=text).stdout
+        jobs.append(Job(rig, int(answer.partition(".")[0]), 0, directory, rig.user))
+    for job in jobs:
+        job.wait(JobStatus=COMPLETED)
+        assert not (job.directory / "made").exists()
+        job.run("condor_transfer_data")
+    local, on_ec2 = jobs
+    assert on_ec2.read("sub/out") == "fed"
+    assert parity.files(on_ec2.directory) == parity.files(local.directory)
+    assert parity.events(on_ec2) == parity.events(local)
+
+
+def test_mail_is_sent_when_a_local_run_sends_it(rig):
+    box = rig.directory()
+    box.chmod(0o777)
+    mailer = rig.pool.directory / "mailer"
+    mailer.write_text(f'#!/bin/sh\n{{ echo "$@"; cat; }} >{box}/.$$ && mv {box}/.$$ {box}/$$\n')
+    mailer.chmod(0o755)
+
+    def mail_about(job):
+        texts = (path.read_text() for path in box.glob("[0-9]*"))
+        return next((text.replace(job.id, "JOB") for text in texts if f"Job {job.id} " in text), None)
+
+    def essence(text):
+        return text.splitlines()[0], re.findall("exited normally.*|.*put on hold.*", text)
+
+    silent = rig.submit(f"{ON_EC2}\nnotification = Error", script="true")
+    cases = [
+        {"script": "exit 3", "submit": "notification = Complete\nnotify_user = someone@example.invalid"},
+        {"script": "true", "submit": "notification = Always\non_exit_hold = true"},
+    ]
+    for pair in [parity.submit_both(rig, case) for case in cases]:
+        local, on_ec2 = (wait_for(lambda job=job: mail_about(job), f"mail on {job.id}") for (job,) in pair)
+        assert essence(on_ec2) == essence(local)
+    silent.finished()
+    assert not mail_about(silent)
+
+
+def test_an_edit_of_a_running_jobs_policy_takes_effect_and_its_usage_adds_up(rig):
+    script = 'trap "echo stopped; exit" USR1; echo started; while sleep 0.1; do :; done'
+    job = rig.submit(f"{ON_EC2}\nkill_sig = SIGUSR1\nstream_output = true", script=script)
+    job.wait(lambda ad: ad.get("ResidentSetSize") and ad["JobStatus"] == 2)
+    job.run("condor_qedit", "PeriodicHold", "NumJobStarts == 1 && JobStatus == 2")
+    first = job.held()
+    assert streamed(job, "stopped") == "started\nstopped\n"
+    job.run("condor_qedit", "Cmd", '"/usr/bin/sleep"', "TransferExecutable", "false", "Arguments", '"1"')
+    job.run("condor_release")
+    ad = job.finished()
+    assert ad["RemoteWallClockTime"] == first["RemoteWallClockTime"] + ad["LastRemoteWallClockTime"]
+    assert first["RemoteWallClockTime"] > 0 < ad["LastRemoteWallClockTime"]
+
+
+def test_condor_wait_and_condor_watch_q_return_once_the_files_are_there(rig):
+    job = rig.submit(ON_EC2, script="echo 1 >made")
+    watch = "condor_watch_q -files log -no-refresh -exit all,done,0 & condor_wait log && cat made && wait $!"
+    assert "\n1\n" in rig.run(watch, rig.user, job.directory).stdout
+
+
+def test_a_stream_grows_and_only_its_owner_can_tail_it(rig):
+    script = "trap 'echo last; exit' TERM; echo oops >&2; for n in $(seq 600); do echo $n; sleep 0.5; done"
+    job = rig.submit(f"{ON_EC2}\nstream_output = true", script=script)
+    first = streamed(job)
+    wait_for(lambda: len(job.read("out")) > len(first), "the stream to grow")
+    assert job.read("out").startswith(first)
+    assert rig.run(["ec2e", "tail", "--stderr", job.id], job.user).stdout == "oops\n"
+    if rig.users[1] != job.user:
+        refused = rig.run(["ec2e", "tail", job.id], rig.users[1], check=False)
+        assert (refused.returncode, refused.stdout) == (1, "")
+    follow = f"ec2e tail -f -n 0 {job.id} | {{ read -r n; echo $n; condor_rm {job.id} >&2; cat >&2; }}"
+    assert int(rig.run(follow, job.user).stdout) > 1
+    job.gone()
+    assert job.read("out").endswith("last\n")
+
+
+def test_a_silent_stream_exists_from_the_start_and_survives_an_eviction(rig):
+    script = "trap 'echo evicted >&2; exit' TERM; echo ready; sleep 600 & wait"
+    commands = f"{ON_EC2}\nstream_error = true\nperiodic_hold = NumJobStarts > 0 && JobStatus == 1"
+    job = rig.submit(commands, script=script)
+    assert streamed(job, "", "err") == ""
+    wait_for(lambda: rig.run(["ec2e", "tail", job.id], job.user, check=False).stdout, "its trap to be set")
+    job.run("condor_qedit", "PeriodicVacate", "true")
+    job.held()
+    assert streamed(job, name="err") == "evicted\n"
+
+
+def test_a_job_that_keeps_failing_is_held_at_exactly_five_attempts(slow):
+    job = slow["retried"]
+    ad = job.held()
+    assert (ad["EC2RunAttempts"], ad["NumJobStarts"], ad["HoldReasonCode"]) == (5, 5, 3)
+    wait_for(lambda: job.event_names()[-1] == "JOB_HELD", job.event_names)
+    assert job.event_names().count("EXECUTE") == 5
+
+
+def test_a_held_nodes_reason_is_in_the_node_log(slow):
+    def holds():
+        return [event for event in node_events(slow["stuck"]) if event.type.name == "JOB_HELD"]
+
+    (held,) = wait_for(holds)
+    assert "/opt/absent" in held["HoldReason"]
+
+
+def test_a_diamond_dag_passes_data_retries_and_leaves_every_node_completed(rig, slow):
+    dag = slow["diamond"]
+    assert dag.finished(timeout=120)["ExitCode"] == 0
+    assert dag.read("post") == "0 A B A C D\n"
+    nodes = rig.pool.history("-constraint", f"DAGManJobId == {dag.cluster}")
+    assert sorted((ad["DAGNodeName"], ad["ExitCode"], ad["JobStatus"]) for ad in nodes) == [
+        (name, code, COMPLETED) for name, code in zip("ABCCD", (0, 0, 0, 1, 0), strict=True)
+    ]
+    assert "JOB_ABORTED" not in [event.type.name for event in node_events(dag)]
