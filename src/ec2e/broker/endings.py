@@ -103,6 +103,8 @@ def closing(
         events.append(Terminated(now, exit, claim.shape.need if claim.shape else Resources(), totals))
     changes = _status(job, verdict, now) | _outcome(ending, bool(attempt and attempt.taken), totals)
     final = attempt_figures(claim, attempt, exit, now)
+    if attempt and attempt.slot and not completes:
+        final |= figures.of_vacating(verdict, now)
     if ending.spooled:
         final["SpooledOutputFiles"] = ",".join(ending.spooled)
     edit = Edit(claim.job, stamp, (job.status,), changes, final)

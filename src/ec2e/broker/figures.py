@@ -4,7 +4,7 @@ import msgspec
 
 from ec2e.broker.records import Attempt, Claim
 from ec2e.protocol.messages import Exit, Usage
-from ec2e.protocol.source import Attributes, Expression, Status, Totals
+from ec2e.protocol.source import Attributes, Expression, Status, Totals, Verdict
 
 # The values of EC2HookArg, as the original EC2 Enhanced numbered its hooks' events.
 ACCEPT, UPDATE, EXIT, REMOVE, HOLD, EVICT = 2, 4, 5, 6, 7, 8
@@ -56,6 +56,8 @@ def of_usage(claim: Claim, attempt: Attempt, usage: Usage) -> Attributes:
     }
     if usage.rss_kb:
         figures["ImageSize"] = usage.rss_kb
+    if usage.wall >= 1:
+        figures["CpusUsage"] = round((usage.user_cpu + usage.system_cpu) / usage.wall, 2)
     if usage.disk_kb:
         figures["DiskUsage"] = usage.disk_kb
     return figures
@@ -72,8 +74,8 @@ def totals_after(claim: Claim, attempt: Attempt, usage: Usage, exited: bool) -> 
         committed=before.committed + (round(usage.wall) if exited else 0),
         user_cpu=before.user_cpu + usage.user_cpu,
         system_cpu=before.system_cpu + usage.system_cpu,
-        bytes_sent=before.bytes_sent + usage.input_bytes,
-        bytes_received=before.bytes_received + usage.output_bytes,
+        bytes_sent=before.bytes_sent + usage.output_bytes,
+        bytes_received=before.bytes_received + usage.input_bytes,
     )
 
 
@@ -88,8 +90,18 @@ def of_end(claim: Claim, attempt: Attempt, usage: Usage, totals: Totals) -> Attr
         "LastRemoteWallClockTime": totals.wall - claim.totals.wall,
         "CumulativeSlotTime": totals.slot_time,
         "CommittedTime": totals.committed,
+        "CommittedSlotTime": float(totals.committed * attempt.need.cpus),
         "BytesSent": totals.bytes_sent,
         "BytesRecvd": totals.bytes_received,
+    }
+
+
+def of_vacating(verdict: Verdict, now: float) -> Attributes:
+    return {
+        "LastVacateTime": int(now),
+        "VacateReason": verdict.reason,
+        "VacateReasonCode": verdict.code or None,
+        "VacateReasonSubCode": verdict.subcode if verdict.code else None,
     }
 
 

@@ -198,8 +198,7 @@ def _terminated(event: Terminated) -> _Body:
         _cpu("Run", usage.user_cpu, usage.system_cpu),
         _cpu("Total", totals.user_cpu, totals.system_cpu),
         _bytes("Run", usage.output_bytes, usage.input_bytes),
-        # The totals count from the submit host's side, and the log from the job's.
-        _bytes("Total", totals.bytes_received, totals.bytes_sent),
+        _bytes("Total", totals.bytes_sent, totals.bytes_received),
         _table(usage, event.need),
         # In text only: as the field ToE, it crashes 23.9's reader of XML and JSON logs.
         (["", f"\tJob terminated of its own accord at {when} with {how}."], {}),

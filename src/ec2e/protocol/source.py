@@ -62,7 +62,7 @@ class Totals(Struct, frozen=True, omit_defaults=True):
     committed: int = 0  # CommittedTime
     user_cpu: float = 0.0  # CumulativeRemoteUserCpu
     system_cpu: float = 0.0  # CumulativeRemoteSysCpu
-    bytes_sent: float = 0.0  # BytesSent: to the job
+    bytes_sent: float = 0.0  # BytesSent: by the job
     bytes_received: float = 0.0  # BytesRecvd
     cost: float = 0.0  # EC2Cost
     first_start: int = 0  # JobStartDate

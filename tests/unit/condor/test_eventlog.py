@@ -39,7 +39,7 @@ def ended(value, by_signal=False):
                 "RunRemoteUsage": "Usr 0 00:01:01, Sys 0 00:00:02",
                 "TotalRemoteUsage": "Usr 0 01:01:01, Sys 0 00:00:00",
                 "ReceivedBytes": 10,
-                "TotalSentBytes": 40,
+                "TotalSentBytes": 30,
                 "CpusUsage": 0.63,
                 "MemoryUsage": 4,
                 "RequestMemory": 1024,
