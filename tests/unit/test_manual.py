@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from ec2e import settings
 from ec2e.cli.main import COMMANDS
 from ec2e.protocol.failures import TABLE
+from ec2e.settings.knobs import AGENT_KNOBS, BROKER_KNOBS, LIMIT_KNOBS, ROUTE_KNOBS
 
 PROJECT = Path(__file__).parents[2]
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
@@ -27,7 +27,7 @@ def test_the_table_of_holds_is_the_table_of_failures():
 
 
 def test_every_knob_is_listed_with_its_default():
-    knobs = settings.BROKER_KNOBS | settings.LIMIT_KNOBS | settings.ROUTE_KNOBS | settings.AGENT_KNOBS
+    knobs = BROKER_KNOBS | LIMIT_KNOBS | ROUTE_KNOBS | AGENT_KNOBS
     assert {row[0]: row[1] for row in rows("configuration.md")} == {
         f"EC2E_{k}": v.default for k, v in knobs.items()
     }

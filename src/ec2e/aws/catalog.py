@@ -7,28 +7,11 @@ from msgspec.structs import replace
 from ec2e.aws.prices import OnDemandPrices, spot_prices
 from ec2e.aws.session import Reply, Service
 from ec2e.protocol.failures import Fault
-from ec2e.protocol.fleet import Catalog, InstanceType, Market, usable_memory_mb
-from ec2e.settings import ROUTE_KNOBS, Route
+from ec2e.protocol.fleet import GPU_CAPABILITIES, Catalog, InstanceType, Market, usable_memory_mb
+from ec2e.settings import Route
+from ec2e.settings.knobs import ROUTE_KNOBS
 
 _ARCHES = {"x86_64": "X86_64", "arm64": "aarch64"}
-# EC2 does not report CUDA compute capability.
-_CAPABILITIES = {
-    "K520": 3.0,
-    "K80": 3.7,
-    "M60": 5.2,
-    "V100": 7.0,
-    "T4": 7.5,
-    "T4g": 7.5,
-    "A100": 8.0,
-    "A10G": 8.6,
-    "L4": 8.9,
-    "L40S": 8.9,
-    "H100": 9.0,
-    "H200": 9.0,
-    "B200": 10.0,
-    "B300": 10.3,
-    "RTX PRO Server 6000": 12.0,
-}
 
 
 def find_image(ec2: Service, ssm: Service, route: Route) -> Reply:
@@ -161,6 +144,6 @@ def _instance_type(entry: Reply) -> InstanceType:
                 gpus=gpu["Count"],
                 gpu_name=gpu["Name"],
                 gpu_memory_mb=gpu["MemoryInfo"]["SizeInMiB"],
-                gpu_capability=_CAPABILITIES.get(gpu["Name"], 0.0),
+                gpu_capability=GPU_CAPABILITIES.get(gpu["Name"], 0.0),
             )
     return kind

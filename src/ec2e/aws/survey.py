@@ -14,7 +14,8 @@ from ec2e.protocol.failures import Fault
 from ec2e.protocol.fleet import Catalog, Launch, Pool
 from ec2e.protocol.names import Names
 from ec2e.protocol.work import Resources
-from ec2e.settings import ROUTE_KNOBS, Route, Settings
+from ec2e.settings import Route, Settings
+from ec2e.settings.knobs import ROUTE_KNOBS
 
 T = TypeVar("T")
 

@@ -16,6 +16,7 @@ from ec2e.aws.identity import default_region
 from ec2e.cli.prose import hanging, say
 from ec2e.condor import config as condor_config
 from ec2e.protocol.failures import Cause, Fault
+from ec2e.settings.knobs import ROUTE_KNOBS
 
 _ADMINS_FILE = "/etc/condor/config.d/50-ec2e.conf"
 
@@ -60,7 +61,7 @@ def _configuration(region: str | None, broker_id: str | None) -> dict[str, str]:
 
 def _subnets(text: str | None) -> tuple[str, ...] | None:
     try:
-        return None if text is None else tuple(knobs.ROUTE_KNOBS["SUBNETS"].parse(text))
+        return None if text is None else tuple(ROUTE_KNOBS["SUBNETS"].parse(text))
     except ValueError as error:
         raise click.BadParameter(f"{text}: {error}", param_hint="--subnets") from None
 

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 import psutil
 
-from ec2e import settings
 from ec2e.emulator import EmulatorError, accounts, faults, installation, records
 from ec2e.emulator.guest.image import Image
 from ec2e.emulator.host import Host
 from ec2e.emulator.pool import Pool, log_tails
+from ec2e.settings.knobs import AGENT_KNOBS
 
 if TYPE_CHECKING:
     from ec2e.emulator.cloud.controls import Controls
@@ -123,7 +123,7 @@ class Emulator:
             )
             knobs = self.pool.knobs("EC2E_")
             agents = "".join(
-                f"{k} = {v}\n" for k, v in knobs.items() if k.removeprefix("EC2E_") in settings.AGENT_KNOBS
+                f"{k} = {v}\n" for k, v in knobs.items() if k.removeprefix("EC2E_") in AGENT_KNOBS
             )
             image = Image(programs, agents + self._image_config, tuple(self.host.shared), self._image_files)
             cloud.set_up(image, self._faults)

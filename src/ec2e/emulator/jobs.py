@@ -1,10 +1,10 @@
 """How `ec2e try` reads a job's ad."""
 
-import enum
 from dataclasses import dataclass
 from typing import Any
 
 from ec2e.emulator.pool import Ad
+from ec2e.protocol.source import Status
 
 VANILLA, SCHEDULER, LOCAL = 5, 7, 12
 ATTRIBUTES = (
@@ -12,16 +12,6 @@ ATTRIBUTES = (
     "HoldReason,HoldReasonCode,HoldReasonSubCode,RemoveReason,PeriodicRelease,PeriodicRemove,EC2Route,"
     "EC2WaitReason,EC2InstanceId,EC2InstanceType,EC2RunAttempts,EC2JobSuccessful,EC2Cost"
 )
-
-
-class Status(enum.IntEnum):
-    IDLE = 1
-    RUNNING = 2
-    REMOVED = 3
-    COMPLETED = 4
-    HELD = 5
-    TRANSFERRING = 6
-    SUSPENDED = 7
 
 
 @dataclass(frozen=True)

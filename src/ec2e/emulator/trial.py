@@ -9,8 +9,9 @@ from pathlib import Path
 
 from ec2e.emulator import EmulatorError, jobs
 from ec2e.emulator.emulator import Emulator
-from ec2e.emulator.jobs import Job, Status
+from ec2e.emulator.jobs import Job
 from ec2e.emulator.keeper import shell_status
+from ec2e.protocol.source import Status
 
 POLL = 0.25
 # For how long nothing may change before jobs that cannot go on by themselves are given up.

@@ -8,6 +8,24 @@ from ec2e.protocol.failures import Failure
 from ec2e.protocol.work import Resources
 
 MAX_SCRATCH_MB = 15_000 * 1024  # with the image, just under the largest gp3 volume in every region
+# EC2 does not report CUDA compute capability.
+GPU_CAPABILITIES = {
+    "K520": 3.0,
+    "K80": 3.7,
+    "M60": 5.2,
+    "V100": 7.0,
+    "T4": 7.5,
+    "T4g": 7.5,
+    "A100": 8.0,
+    "A10G": 8.6,
+    "L4": 8.9,
+    "L40S": 8.9,
+    "H100": 9.0,
+    "H200": 9.0,
+    "B200": 10.0,
+    "B300": 10.3,
+    "RTX PRO Server 6000": 12.0,
+}
 
 
 class Market(enum.Enum):

@@ -5,21 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from ec2e.protocol.fleet import GPU_CAPABILITIES
+
 MEMORY_LEFT_BY_KERNEL = 0.96
 SYSTEM_DISK_GB = 4
-_CAPABILITIES = {
-    "V100": 7.0,
-    "T4": 7.5,
-    "T4g": 7.5,
-    "A100": 8.0,
-    "A10G": 8.6,
-    "L4": 8.9,
-    "L40S": 8.9,
-    "H100": 9.0,
-    "H200": 9.0,
-    "B200": 10.0,
-    "B300": 10.3,
-}
 _NEWEST_CAPABILITY = 12.0
 
 
@@ -50,7 +39,7 @@ class Hardware:
         uuids = [str(uuid.uuid4()) for _ in self.gpus]
         lines = [
             'DetectedGPUs="{}"'.format(", ".join(f"GPU-{each[:8]}" for each in uuids)),
-            f"Common=[ Capability={_CAPABILITIES.get(name, _NEWEST_CAPABILITY)}; "
+            f"Common=[ Capability={GPU_CAPABILITIES.get(name, _NEWEST_CAPABILITY)}; "
             f'DeviceName="NVIDIA {name}"; DriverVersion=12.40; ECCEnabled=true; '
             f"GlobalMemoryMb={memory_mb}; MaxSupportedVersion=12040; ]",
             *(f'GPU_{each[:8]}=[ id="GPU-{each[:8]}"; DeviceUuid="{each}"; ]' for each in uuids),

@@ -14,7 +14,7 @@ from ec2e.emulator import EmulatorError, accounts, installation
 from ec2e.emulator.guest.hardware import Hardware
 from ec2e.emulator.guest.image import OWN_DIRECTORY, Image
 from ec2e.emulator.keeper import Kept
-from ec2e.settings import AGENT_KNOBS
+from ec2e.settings.knobs import AGENT_KNOBS
 
 STOP_TIMEOUT = 90  # systemd's default
 
@@ -60,7 +60,7 @@ class Machine:
         (directory / "agent").mkdir()
         # Installed as provisioning would: pip may leave them without their run bits.
         (directory / "hooks").mkdir()
-        for hook in shipped.HOOKS.glob("*.py"):
+        for hook in shipped.HOOKS.glob("*.p[ly]"):
             shutil.copyfile(hook, directory / "hooks" / hook.name)
             (directory / "hooks" / hook.name).chmod(0o755)
         (directory / "gpus").write_text(hardware.gpu_discovery())

@@ -1,158 +1,16 @@
-"""The table of knobs, and how their text is read."""
+"""The settings, as loaded from HTCondor's configuration."""
 
 import contextlib
 import difflib
 import hashlib
-import math
 import re
-import shlex
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 from msgspec import Struct
 
 from ec2e.protocol.fleet import Market
-
-
-def _unquote(text: str) -> str:
-    text = text.strip()
-    quoted = len(text) > 1 and text[0] in "\"'" and text[-1] == text[0] and text[0] not in text[1:-1]
-    return text[1:-1].strip() if quoted else text
-
-
-def _words(text: str) -> tuple[str, ...]:
-    return tuple(word for word in re.split(r"[\s,\"']+", text.lower()) if word)
-
-
-def _matching(pattern: str, expected: str, fold: bool = True) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        value = _unquote(text).lower() if fold else _unquote(text)
-        if not re.fullmatch(pattern, value):
-            raise ValueError(f"expected {expected}")
-        return value
-
-    return parse
-
-
-def _list_of(pattern: str, expected: str) -> Callable[[str], tuple[str, ...]]:
-    return lambda text: tuple(dict.fromkeys(map(_matching(pattern, expected), _words(text))))
-
-
-def _at_least(least: int, unit: str) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        # Admins write times as products, like 12 * 3600, since HTCondor evaluates its own knobs.
-        factors = [factor.strip() for factor in _unquote(text).strip("()").split("*")]
-        if not all(re.fullmatch(r"[0-9]+", f) for f in factors) or math.prod(map(int, factors)) < least:
-            raise ValueError(f"expected a whole number of {unit}, at least {least}")
-        return math.prod(map(int, factors))
-
-    return parse
-
-
-def _dollars(text: str) -> float:
-    digits = _matching(r"\$?([0-9]+\.?[0-9]*|\.[0-9]+)", "dollars, like 2.50, with no comma")(text)
-    return float(digits.removeprefix("$"))
-
-
-def _money_limit(text: str) -> float | None:
-    return None if _unquote(text).lower() in ("none", "unlimited") else _dollars(text)
-
-
-def _boolean(text: str) -> bool:
-    return _matching("true|yes|1|false|no|0", "true or false")(text) in ("true", "yes", "1")
-
-
-def _markets(text: str) -> tuple[Market, ...]:
-    name = _matching("spot|on[-_ ]?demand|spot[-_ ]?first", "spot, on-demand or spot-first")(text)
-    if name.startswith("on"):
-        return (Market.ON_DEMAND,)
-    return (Market.SPOT,) if name == "spot" else (Market.SPOT, Market.ON_DEMAND)
-
-
-def _image(text: str) -> str:
-    value = _unquote(text).removeprefix("resolve:ssm:")
-    if value.startswith("/"):
-        return _matching(r"[\w./:-]+", "an SSM parameter's name", fold=False)(value)
-    return _matching(r"ami-\w+", "an AMI id, or an SSM alias that starts with /")(value)
-
-
-def _prices(text: str) -> dict[str, float]:
-    pairs = [word.partition("=") for word in _words(re.sub(r"\s*=\s*", "=", text))]
-    if not all(equals for _, equals, _ in pairs):
-        raise ValueError("expected TYPE=DOLLARS pairs, like m7i.large=0.10")
-    return {name: _dollars(price) for name, _, price in pairs}
-
-
-def _command(text: str) -> tuple[str, ...]:
-    return tuple(shlex.split(text))
-
-
-class Knob(NamedTuple):
-    parse: Callable[[str], Any]
-    default: str
-
-
-_REGION = Knob(_matching(r"[a-z]{2,4}(-[a-z]+)+-\d+", "a region, like us-east-1"), "")
-_seconds = _at_least(1, "seconds")
-
-BROKER_KNOBS = {
-    "BROKER_ID": Knob(_matching(r"([a-z0-9][a-z0-9-]{0,39})?", "up to 40 letters, digits and hyphens"), ""),
-    "REGION": _REGION,
-    "BUCKET": Knob(_matching(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]", "a bucket's name, with no s3://"), ""),
-    "SOCKET": Knob(_unquote, ""),
-    "DATABASE": Knob(_unquote, ""),
-    "BROKER_LOG": Knob(_unquote, ""),
-    "ADMINS": Knob(lambda text: tuple(re.findall(r"[^\s,\"']+", text)), "condor"),
-    "WATCHDOG_TIMEOUT": Knob(_seconds, "300"),
-}
-# EC2E_<KNOB> bounds all routes together, and EC2E_ROUTE_<route>_<KNOB> one route as well.
-LIMIT_KNOBS = {
-    "MAX_JOBS": Knob(_at_least(0, "jobs"), "200"),
-    "MAX_INSTANCES": Knob(_at_least(0, "instances"), "10"),
-    "MAX_HOURLY_COST": Knob(_money_limit, "5"),
-    "MONTHLY_BUDGET": Knob(_money_limit, "200"),
-    "OWNER_MONTHLY_BUDGET": Knob(_money_limit, "none"),
-}
-# EC2E_ROUTE_<route>_<KNOB> replaces EC2E_<KNOB> for one route.
-ROUTE_KNOBS = {
-    "REGION": _REGION,
-    "IMAGE": Knob(_image, "/aws/service/debian/release/13/latest/amd64"),
-    "MACHINE_ATTRS": Knob(str.strip, ""),
-    "INSTANCE_TYPES": Knob(
-        _list_of(r"[a-z0-9*?.-]+", "types or patterns, like c7i.* m7i.large"),
-        "c6a.* c6i.* c7i.* m6a.* m6i.* m7i.* r6a.* r6i.* r7i.*",
-    ),
-    "MARKET": Knob(_markets, "spot-first"),
-    "PRICES": Knob(_prices, ""),
-    "SUBNETS": Knob(_list_of(r"subnet-\w+", "subnet ids"), ""),
-    "SECURITY_GROUPS": Knob(_list_of(r"sg-\w+", "security group ids"), ""),
-    "INSTANCE_PROFILE": Knob(
-        _matching(r"[\w+=,.@:/-]+", "an instance profile's name or ARN", fold=False), ""
-    ),
-    "ALLOW": Knob(str.strip, "true"),
-    "OVERFLOW": Knob(_boolean, "false"),
-    "IDLE_TIMEOUT": Knob(_at_least(0, "seconds"), "120"),
-    "MAX_LIFETIME": Knob(_seconds, "86400"),
-    "BOOT_TIMEOUT": Knob(_seconds, "900"),
-    "HEARTBEAT_TIMEOUT": Knob(_seconds, "300"),
-    "MAX_RUNTIME": Knob(_seconds, "604800"),
-    "MAX_ATTEMPTS": Knob(_at_least(1, "attempts"), "3"),
-    "MAX_WAIT": Knob(_seconds, "21600"),
-}
-# Read on the instance, from the image's own HTCondor configuration.
-AGENT_KNOBS = {
-    "POWEROFF_COMMAND": Knob(_command, "systemctl poweroff"),
-    "METADATA_URL": Knob(_unquote, "http://169.254.169.254"),
-    "JOB_ACCOUNT_PREFIX": Knob(_unquote, "ec2e-job"),
-    "AGENT_DIR": Knob(_unquote, "/var/lib/ec2e"),
-    "SCRATCH_MB": Knob(_at_least(0, "megabytes"), "0"),
-    "CACHE_MB": Knob(_at_least(0, "megabytes"), "4096"),
-    "CHECK_METADATA_FIREWALL": Knob(_boolean, "true"),
-    "GPU_DISCOVERY": Knob(_command, ""),
-    "APPTAINER": Knob(_command, "apptainer"),
-}
-# Macros that the shipped configuration defines for its own use.
-SHIPPED_MACROS = ("BROKER", "BROKER_ARGS", "BROKER_ENVIRONMENT", "PYTHON", "HOOKS")
+from ec2e.settings.knobs import AGENT_KNOBS, BROKER_KNOBS, LIMIT_KNOBS, ROUTE_KNOBS, SHIPPED_MACROS, Knob
 
 
 class Problem(Struct, frozen=True):

@@ -1,0 +1,84 @@
+"""The table of knobs, each without its EC2E_ prefix."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ec2e.settings.syntax import (
+    at_least,
+    boolean,
+    command,
+    image,
+    list_of,
+    markets,
+    matching,
+    money_limit,
+    prices,
+    unquote,
+    words,
+)
+
+
+class Knob(NamedTuple):
+    parse: Callable[[str], Any]
+    default: str
+
+
+_REGION = Knob(matching(r"[a-z]{2,4}(-[a-z]+)+-\d+", "a region, like us-east-1"), "")
+_seconds = at_least(1, "seconds")
+
+BROKER_KNOBS = {
+    "BROKER_ID": Knob(matching(r"([a-z0-9][a-z0-9-]{0,39})?", "up to 40 letters, digits and hyphens"), ""),
+    "REGION": _REGION,
+    "BUCKET": Knob(matching(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]", "a bucket's name, with no s3://"), ""),
+    "SOCKET": Knob(unquote, ""),
+    "DATABASE": Knob(unquote, ""),
+    "BROKER_LOG": Knob(unquote, ""),
+    "ADMINS": Knob(words, "condor"),
+    "WATCHDOG_TIMEOUT": Knob(_seconds, "300"),
+}
+# EC2E_<KNOB> bounds all routes together, and EC2E_ROUTE_<route>_<KNOB> one route as well.
+LIMIT_KNOBS = {
+    "MAX_JOBS": Knob(at_least(0, "jobs"), "200"),
+    "MAX_INSTANCES": Knob(at_least(0, "instances"), "10"),
+    "MAX_HOURLY_COST": Knob(money_limit, "5"),
+    "MONTHLY_BUDGET": Knob(money_limit, "200"),
+    "OWNER_MONTHLY_BUDGET": Knob(money_limit, "none"),
+}
+# EC2E_ROUTE_<route>_<KNOB> replaces EC2E_<KNOB> for one route.
+ROUTE_KNOBS = {
+    "REGION": _REGION,
+    "IMAGE": Knob(image, "/aws/service/debian/release/13/latest/amd64"),
+    "MACHINE_ATTRS": Knob(str.strip, ""),
+    "INSTANCE_TYPES": Knob(
+        list_of(r"[a-z0-9*?.-]+", "types or patterns, like c7i.* m7i.large"),
+        "c6a.* c6i.* c7i.* m6a.* m6i.* m7i.* r6a.* r6i.* r7i.*",
+    ),
+    "MARKET": Knob(markets, "spot-first"),
+    "PRICES": Knob(prices, ""),
+    "SUBNETS": Knob(list_of(r"subnet-\w+", "subnet ids"), ""),
+    "SECURITY_GROUPS": Knob(list_of(r"sg-\w+", "security group ids"), ""),
+    "INSTANCE_PROFILE": Knob(matching(r"[\w+=,.@:/-]+", "an instance profile's name or ARN", fold=False), ""),
+    "ALLOW": Knob(str.strip, "true"),
+    "OVERFLOW": Knob(boolean, "false"),
+    "IDLE_TIMEOUT": Knob(at_least(0, "seconds"), "120"),
+    "MAX_LIFETIME": Knob(_seconds, "86400"),
+    "BOOT_TIMEOUT": Knob(_seconds, "900"),
+    "HEARTBEAT_TIMEOUT": Knob(_seconds, "300"),
+    "MAX_RUNTIME": Knob(_seconds, "604800"),
+    "MAX_ATTEMPTS": Knob(at_least(1, "attempts"), "3"),
+    "MAX_WAIT": Knob(_seconds, "21600"),
+}
+# Read on the instance, from the image's own HTCondor configuration.
+AGENT_KNOBS = {
+    "POWEROFF_COMMAND": Knob(command, "systemctl poweroff"),
+    "METADATA_URL": Knob(unquote, "http://169.254.169.254"),
+    "JOB_ACCOUNT_PREFIX": Knob(unquote, "ec2e-job"),
+    "AGENT_DIR": Knob(unquote, "/var/lib/ec2e"),
+    "SCRATCH_MB": Knob(at_least(0, "megabytes"), "0"),
+    "CACHE_MB": Knob(at_least(0, "megabytes"), "4096"),
+    "CHECK_METADATA_FIREWALL": Knob(boolean, "true"),
+    "GPU_DISCOVERY": Knob(command, ""),
+    "APPTAINER": Knob(command, "apptainer"),
+}
+# Macros that the shipped configuration defines for its own use.
+SHIPPED_MACROS = ("BROKER", "BROKER_ARGS", "BROKER_ENVIRONMENT", "PYTHON", "HOOKS")

@@ -1,0 +1,81 @@
+"""How a knob's text is read. Each parser raises ValueError, saying what it expected."""
+
+import math
+import re
+import shlex
+from collections.abc import Callable
+
+from ec2e.protocol.fleet import Market
+
+
+def unquote(text: str) -> str:
+    text = text.strip()
+    quoted = len(text) > 1 and text[0] in "\"'" and text[-1] == text[0] and text[0] not in text[1:-1]
+    return text[1:-1].strip() if quoted else text
+
+
+def words(text: str) -> tuple[str, ...]:
+    return tuple(re.findall(r"[^\s,\"']+", text))
+
+
+def matching(pattern: str, expected: str, fold: bool = True) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        value = unquote(text).lower() if fold else unquote(text)
+        if not re.fullmatch(pattern, value):
+            raise ValueError(f"expected {expected}")
+        return value
+
+    return parse
+
+
+def list_of(pattern: str, expected: str) -> Callable[[str], tuple[str, ...]]:
+    return lambda text: tuple(dict.fromkeys(map(matching(pattern, expected), words(text))))
+
+
+def at_least(least: int, unit: str) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        # Admins write times as products, like 12 * 3600, since HTCondor evaluates its own knobs.
+        factors = [factor.strip() for factor in unquote(text).strip("()").split("*")]
+        if not all(re.fullmatch(r"[0-9]+", f) for f in factors) or math.prod(map(int, factors)) < least:
+            raise ValueError(f"expected a whole number of {unit}, at least {least}")
+        return math.prod(map(int, factors))
+
+    return parse
+
+
+def _dollars(text: str) -> float:
+    digits = matching(r"\$?([0-9]+\.?[0-9]*|\.[0-9]+)", "dollars, like 2.50, with no comma")(text)
+    return float(digits.removeprefix("$"))
+
+
+def money_limit(text: str) -> float | None:
+    return None if unquote(text).lower() in ("none", "unlimited") else _dollars(text)
+
+
+def boolean(text: str) -> bool:
+    return matching("true|yes|1|false|no|0", "true or false")(text) in ("true", "yes", "1")
+
+
+def markets(text: str) -> tuple[Market, ...]:
+    name = matching("spot|on[-_ ]?demand|spot[-_ ]?first", "spot, on-demand or spot-first")(text)
+    if name.startswith("on"):
+        return (Market.ON_DEMAND,)
+    return (Market.SPOT,) if name == "spot" else (Market.SPOT, Market.ON_DEMAND)
+
+
+def image(text: str) -> str:
+    value = unquote(text).removeprefix("resolve:ssm:")
+    if value.startswith("/"):
+        return matching(r"[\w./:-]+", "an SSM parameter's name", fold=False)(value)
+    return matching(r"ami-\w+", "an AMI id, or an SSM alias that starts with /")(value)
+
+
+def prices(text: str) -> dict[str, float]:
+    pairs = [word.partition("=") for word in words(re.sub(r"\s*=\s*", "=", text.lower()))]
+    if not all(equals for _, equals, _ in pairs):
+        raise ValueError("expected TYPE=DOLLARS pairs, like m7i.large=0.10")
+    return {name: _dollars(price) for name, _, price in pairs}
+
+
+def command(text: str) -> tuple[str, ...]:
+    return tuple(shlex.split(text))
