@@ -263,7 +263,7 @@ class Scenario:
         pasts = world.records.pasts.values()
         kept = {world.names.result(past.kept) for past in pasts}
         kept |= {world.names.checkpoint(attempt) for past in pasts for attempt in past.checkpoints}
-        return held and set(world.leftovers) <= kept
+        return held and set(world.records.pasts) <= set(world.schedd.queue) and set(world.leftovers) <= kept
 
     def run(self):
         world = self.world
@@ -284,6 +284,5 @@ class Scenario:
             else:
                 assert word != "hold" and job.completions == 1, f"job {job.id} is neither complete nor held"
                 assert not logged or events[-1] == 5, f"job {job.id} has no terminate event"
-        assert set(world.records.pasts) <= set(world.schedd.queue), "a record outlived its job"
         assert not world.records.attempts, "an attempt outlived its instance"
         return world
