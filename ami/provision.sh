@@ -53,7 +53,7 @@ install_agent() {
     rm -rf "$installed"
     mv "$installed.new" "$installed"
     chmod -R u=rwX,go=rX "$installed"
-    chmod 755 "$installed"/data/hooks/*.py
+    chmod 755 "$installed"/data/hooks/*.p[ly]
     "$PREFIX/bin/python3" -m compileall -q "$installed"
     "$PREFIX/bin/python3" -P -c 'import ec2e.admin.boot'
     sh "$installed/data/ami/configure.sh"

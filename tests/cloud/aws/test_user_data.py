@@ -68,4 +68,4 @@ def test_the_bundle_is_a_package_that_finds_its_own_hooks(tmp_path):
     code = "from ec2e import shipped; print(shipped.HOOKS)"
     found = subprocess.run([sys.executable, "-S", "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert found.stdout.strip() == str(tmp_path / "ec2e/data/hooks")
-    assert (tmp_path / "ec2e/data/hooks/relay.py").stat().st_mode & 0o100
+    assert (tmp_path / "ec2e/data/hooks/relay.pl").stat().st_mode & 0o100
