@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.pool import parity, web
+from tests.fakes import web
+from tests.pool import parity
 from tests.pool.rig import COMPLETED
 
 CASES = parity.load("files") | parity.load("process")

@@ -6,7 +6,8 @@ import re
 import htcondor2
 import pytest
 
-from tests.pool import parity, web
+from tests.fakes import web
+from tests.pool import parity
 from tests.pool.rig import COMPLETED, Job, wait_for
 from tests.pool.streams import streamed
 

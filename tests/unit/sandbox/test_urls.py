@@ -1,42 +1,18 @@
 """With HTCondor's own plugins, and a web server on loopback."""
 
 import errno
-import http.server
 import subprocess
-import threading
 
 import pytest
 
+from tests.fakes.web import serve
 from tests.unit.sandbox.rig import ACCOUNT, Rig, failure_of, mode, tree
-
-
-class Handler(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.answer(b"body")
-
-    def do_PUT(self):
-        self.server.uploads[self.path] = self.rfile.read(int(self.headers["Content-Length"]))
-        self.answer(b"")
-
-    def answer(self, body):
-        self.send_response(self.server.statuses.pop(0) if self.server.statuses else 200)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-    protocol_version = "HTTP/1.1"
 
 
 @pytest.fixture
 def web():
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.statuses, server.uploads, server.url = [], {}, f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    with serve() as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture
@@ -50,23 +26,21 @@ def test_url_inputs_arrive_as_the_jobs_account_and_are_not_output(rig, web):
     job = rig.job(
         inputs=(f"{web.url}/d/a?token=1", f'file://{rig.iwd}/q"é'), executable=f"{web.url}/job"
     ).start()
-    assert tree(job.scratch) == {"a": "body", 'q"é': "local", "job": "body"}
-    assert ((job.scratch / "a").owner(), mode(job.scratch / "job"), job.size) == (ACCOUNT, 0o755, 13)
+    assert tree(job.scratch) == {"a": "a?token=1", 'q"é': "local", "job": "job"}
+    assert ((job.scratch / "a").owner(), mode(job.scratch / "job"), job.size) == (ACCOUNT, 0o755, 17)
     job.finish()
     assert tree(rig.iwd) == {'q"é': "local"}
 
 
 def test_a_url_that_fails_for_a_moment_is_retried(rig, web):
-    web.statuses = [503]
-    assert tree(rig.job(inputs=(f"{web.url}/a",)).start().scratch) == {"a": "body"}
+    assert tree(rig.job(inputs=(f"{web.url}/shaky/a",)).start().scratch) == {"a": "a"}
 
 
 def test_a_dead_url_is_held_at_once_by_name_without_its_secrets(rig, web):
-    web.statuses = [404]
     url = web.url.replace("//", "//me:secret@")
-    failure = failure_of(rig.job(inputs=(f"{url}/gone.dat?key=secret",)).start)
+    failure = failure_of(rig.job(inputs=(f"{url}/gone/a.dat?key=secret",)).start)
     assert (failure.code, failure.subcode) == (13, 256)
-    assert f"{web.url}/gone.dat" in failure.reason
+    assert f"{web.url}/gone/a.dat" in failure.reason
     assert "secret" not in failure.reason
 
 
@@ -99,7 +73,6 @@ def test_output_destination_takes_all_but_stdout_with_their_paths(rig, web):
 
 
 def test_a_refused_upload_holds_the_job_and_the_rest_return(rig, web):
-    web.statuses = [403]
-    collected = rig.job(remaps=f"a={web.url}/up").start().run("printf a >a; printf b >b").finish()
+    collected = rig.job(remaps=f"a={web.url}/gone/up").start().run("printf a >a; printf b >b").finish()
     assert (collected.failure.code, collected.failure.subcode) == (12, 1)
     assert tree(rig.iwd) == {"b": "b"}

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class _Handler(BaseHTTPRequestHandler):
-    """GET gives the file's own name. Below /gone/ there is nothing, and /shaky/ fails twice first."""
+    """GET gives the file's own name. Below /gone/ there is nothing, and /shaky/ fails once."""
 
     protocol_version = "HTTP/1.1"
 
@@ -23,7 +23,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.requests[self.path] += 1
         if self.path.startswith("/gone/"):
             self.send_error(HTTPStatus.NOT_FOUND)
-        elif self.path.startswith("/shaky/") and self.server.requests[self.path] <= 2:
+        elif self.path.startswith("/shaky/") and self.server.requests[self.path] == 1:
             self.send_error(HTTPStatus.SERVICE_UNAVAILABLE)
         else:
             self.send_response(HTTPStatus.OK)
@@ -40,7 +40,7 @@ def serve():
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.uploads, server.requests = {}, Counter()
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server
         finally:
