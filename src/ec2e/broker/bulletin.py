@@ -32,10 +32,15 @@ class Bulletin:
         self._rerouted = {job: when for job, when in self._rerouted.items() if c.now < when + timings.REROUTE}
         stale, self.stale = self.stale | dict.fromkeys(self._reasons.replanned()), {}
         for job_id in stale:
-            if job_id in self._writing:
+            if job_id in self._writing or self._was_just_placed(job_id):
                 self.stale[job_id] = None
             elif job := c.jobs.get(job_id):
                 self._publish(job)
+
+    def _was_just_placed(self, job: JobId) -> bool:
+        records = self._c.records
+        attempt = records.attempts.get(records.claims[job].attempt) if job in records.claims else None
+        return attempt is not None and self._c.now < attempt.placed + timings.QUICK_START
 
     def _publish(self, job: SourceJob) -> None:
         reason, route = self._reasons.of(job), self._c.settings.routes.get(job.route)

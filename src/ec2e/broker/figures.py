@@ -1,5 +1,7 @@
 """What the broker writes in a job's ad as it starts, runs and ends."""
 
+import math
+
 import msgspec
 
 from ec2e.broker.records import Attempt, Claim
@@ -45,17 +47,19 @@ def running(attempt: Attempt, now: float) -> Attributes:
 
 def of_usage(claim: Claim, attempt: Attempt, usage: Usage) -> Attributes:
     before = claim.totals
+    # In whole megabytes, as MemoryUsage is: jobs with equal figures share one call to the schedd.
+    rss_kb = math.ceil(usage.rss_kb / 1024) * 1024
     figures: Attributes = {
         "RemoteUserCpu": usage.user_cpu,
         "RemoteSysCpu": usage.system_cpu,
         "CumulativeRemoteUserCpu": before.user_cpu + usage.user_cpu,
         "CumulativeRemoteSysCpu": before.system_cpu + usage.system_cpu,
         "EC2Cost": round(before.cost + attempt.cost, 8),
-        "ResidentSetSize": usage.rss_kb,
+        "ResidentSetSize": rss_kb,
         "MemoryUsage": Expression("((ResidentSetSize + 1023) / 1024)"),
     }
-    if usage.rss_kb:
-        figures["ImageSize"] = usage.rss_kb
+    if rss_kb:
+        figures["ImageSize"] = rss_kb
     if usage.wall >= 1:
         figures["CpusUsage"] = round((usage.user_cpu + usage.system_cpu) / usage.wall, 2)
     if usage.disk_kb:
