@@ -33,11 +33,11 @@ endif
 """
 
 
-def requirements(extra: str = "") -> list[str]:
+def requirements() -> list[str]:
     """Like boto3>=1.37, from setup.cfg."""
     setup = configparser.ConfigParser()
     setup.read(CHECKOUT / "setup.cfg")
-    return (setup["options.extras_require"][extra] if extra else setup["options"]["install_requires"]).split()
+    return setup["options"]["install_requires"].split()
 
 
 def script(name: str, site_packages: str) -> str:

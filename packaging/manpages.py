@@ -21,7 +21,7 @@ def pages() -> Iterator[tuple[str, str]]:
 
 def _page(context: click.Context, summary: str, *ending: str) -> str:
     command, name = context.command, context.command_path.replace(" ", "-")
-    options = filter(None, (parameter.get_help_record(context) for parameter in command.get_params(context)))
+    options = [each for each in command.get_params(context) if isinstance(each, click.Option)]
     lines = [
         f'.TH {name.upper()} 1 "" "EC2E {__version__}" "EC2E manual"',
         ".SH NAME",
@@ -32,7 +32,7 @@ def _page(context: click.Context, summary: str, *ending: str) -> str:
         ".SH DESCRIPTION",
         *_paragraphs(command.help),
         ".SH OPTIONS",
-        *_terms(options),
+        *_terms(filter(None, (option.get_help_record(context) for option in options))),
         *_paragraphs(command.epilog),
         *ending,
     ]

@@ -5,6 +5,7 @@ So these packages carry their wheels, in an environment in /opt/ec2e, and declar
 """
 
 import importlib.metadata
+import shutil
 import string
 import subprocess
 import sys
@@ -21,9 +22,9 @@ class _Spec(string.Template):
     delimiter = "@"
 
 
-def build(work: Path, version: str, release: int, arch: str) -> list[Path]:
+def build(work: Path, version: str, release: int, arch: str, bindings: str) -> list[Path]:
     root = work / "root"
-    wheels = _add_wheels(place(root, SITE_PACKAGES), arch)
+    wheels = _add_wheels(place(root, SITE_PACKAGES), arch, bindings)
     place(root, "/opt/ec2e/pyvenv.cfg").write_text("home = /usr/bin\ninclude-system-site-packages = false\n")
     place(root, PRIVATE_PYTHON).symlink_to("/usr/bin/python3.11")
     contents.stage_common(root, PRIVATE_PYTHON, SITE_PACKAGES)
@@ -38,6 +39,7 @@ def build(work: Path, version: str, release: int, arch: str) -> list[Path]:
         version=version,
         release=release,
         root=root,
+        bindings=bindings,
         bundled="\n".join(f"Provides: bundled(python3.11dist({w.name})) = {w.version}" for w in wheels),
         common_summary=contents.SUMMARIES[COMMON],
         submit_summary=contents.SUMMARIES[SUBMIT],
@@ -49,9 +51,10 @@ def build(work: Path, version: str, release: int, arch: str) -> list[Path]:
     return sorted(work.glob("RPMS/*/*.rpm"))
 
 
-def _add_wheels(target: Path, arch: str) -> list[importlib.metadata.Distribution]:
+def _add_wheels(target: Path, arch: str, bindings: str) -> list[importlib.metadata.Distribution]:
     platforms = [f"manylinux2014_{arch}", *(f"manylinux_2_{minor}_{arch}" for minor in _GLIBC_MINORS)]
     command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", f"--target={target}"]
     command += ["--only-binary=:all:", "--python-version=3.11", *(f"--platform={name}" for name in platforms)]
-    subprocess.run([*command, *contents.requirements(), *contents.requirements("bindings")], check=True)
+    subprocess.run([*command, *contents.requirements(), f"htcondor=={bindings}"], check=True)
+    shutil.rmtree(target / "bin")  # their #! lines name the Python of this build
     return sorted(importlib.metadata.distributions(path=[str(target)]), key=lambda wheel: wheel.name)

@@ -16,7 +16,7 @@ def shell(script, cwd):
 @pytest.fixture(scope="module")
 def rpms(build):
     """With their files unpacked beside them."""
-    directory = build("rpm")
+    directory = build("rpm", "--bindings", "25.0.14")
     shell("for rpm in *.rpm; do rpm2archive - <$rpm | tar -xz; done", directory)
     return directory
 

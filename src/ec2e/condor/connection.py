@@ -89,6 +89,21 @@ class Connection:
     def __init__(self, on_call: Callable[[], None]) -> None:
         self._on_call = on_call
         self._schedd = local_schedd()
+        self._require_writing()
+
+    def _require_writing(self) -> None:
+        """Recent bindings reject an older schedd's FS authentication: jobs would lose their exit codes."""
+        self._on_call()
+        try:
+            with refusals():
+                self._schedd.edit("false", "EC2Edit", "undefined")
+        except Refused as error:  # It also fails because no job matches.
+            if "connect" in str(error):
+                self.ids("false")
+                raise Refused(
+                    f"it answers queries, but the Python bindings ({htcondor2.version().split()[1]}) cannot "
+                    "authenticate to it. Install the bindings of HTCondor's own release"
+                ) from error
 
     def ids(self, constraint: str) -> list[JobId]:
         return [id_of(classad) for classad in self._query(constraint, ["ClusterId", "ProcId"])]
