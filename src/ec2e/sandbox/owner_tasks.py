@@ -7,6 +7,7 @@ import os
 import pwd
 import stat
 import subprocess
+import tempfile
 from collections.abc import Iterator
 
 from msgspec import Struct
@@ -247,16 +248,16 @@ class Run(Struct, frozen=True, tag=True):
             "LOGNAME": user.pw_name,
         }
         # Not a pipe: a mailer may leave a process behind that holds it open.
-        errors = os.memfd_create("stderr")
-        with blame(Cause.INTERNAL, "running", self.command[0]):
-            ended = subprocess.run(
-                self.command, input=self.stdin, stderr=errors, env=environment, check=False
-            )
-        if ended.returncode:
-            complaint = os.pread(errors, _MAX_COMPLAINT_BYTES, 0).decode(errors="replace")
-            raise fault(
-                Cause.INTERNAL, f"{self.command[0]} ended with status {ended.returncode}: {complaint}"
-            )
+        with tempfile.TemporaryFile() as errors:
+            with blame(Cause.INTERNAL, "running", self.command[0]):
+                ended = subprocess.run(
+                    self.command, input=self.stdin, stderr=errors, env=environment, check=False
+                )
+            if ended.returncode:
+                complaint = os.pread(errors.fileno(), _MAX_COMPLAINT_BYTES, 0).decode(errors="replace")
+                raise fault(
+                    Cause.INTERNAL, f"{self.command[0]} ended with status {ended.returncode}: {complaint}"
+                )
 
 
 OwnerTask = PackInput | HashLarge | SendLarge | Deliver | WriteChunk | Append | Run
