@@ -15,6 +15,7 @@ from ec2e.sandbox import linux
 from ec2e.sandbox.errors import WRITING, describe
 
 _FEW_FILES = 16  # past this, one sync of the file system is cheaper than one for each file
+_BLOCKS_BETWEEN_WRITEBACKS = 16  # the disk then works during the download, not only after it
 
 
 class Landing:
@@ -161,7 +162,10 @@ class Delivery(Landing):
 
     def _stage(self, directory: str, path: str, mode: int, data: Iterable[bytes], group: int | None) -> None:
         with self._temporary(directory, path) as out:
-            out.writelines(data)
+            for count, block in enumerate(data, 1):
+                out.write(block)
+                if not count % _BLOCKS_BETWEEN_WRITEBACKS:
+                    linux.start_writing_back(out.fileno())
             out.flush()
             if group is not None:
                 with contextlib.suppress(PermissionError):

@@ -5,6 +5,7 @@ import os
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_DUMPABLE = 4
+_SYNC_FILE_RANGE_WRITE = 2
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _prctl, _syncfs = _libc.prctl, _libc.syncfs
@@ -23,6 +24,11 @@ def forbid_tracing() -> None:
 
 def signal_when_orphaned(number: int) -> None:
     _check(_prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number)))
+
+
+def start_writing_back(fd: int) -> None:
+    """Does not wait. It is only a hint, so any error is left for fsync to report."""
+    _libc.sync_file_range(fd, ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)
 
 
 def sync_file_system(fd: int) -> None:
