@@ -126,8 +126,7 @@ def outcome(case, jobs, ads):
 
     def attributes(ad):
         # A local ad may also show the signal that stopped the job.
-        exited = not case.get("stopped") and ad.get("HoldReasonCode") not in (12, 33)
-        names = (*ATTRIBUTES, *case.get("attributes", ()), *(EXIT if exited else ()))
+        names = (*ATTRIBUTES, *case.get("attributes", ()), *(() if case.get("stopped") else EXIT))
         seen = {name: ad.get(name) for name in names if name not in ignored}
         if "reason" in case:
             seen["HoldReason"] = bool(re.search(case["reason"], ad.get("HoldReason", ""))) or ad

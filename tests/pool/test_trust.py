@@ -75,7 +75,7 @@ def test_a_users_text_stays_text_in_the_ad_and_the_log(rig):
     job = rig.submit(f'on_exit_hold = true\non_exit_hold_reason = "{reason}"', script="true")
     assert job.held()["HoldReason"].startswith('a "quote"')
     wait_for(lambda: job.event_names()[-1] == "JOB_HELD")
-    assert job.event_names() == ["SUBMIT", "EXECUTE", "JOB_EVICTED", "JOB_HELD"]
+    assert job.event_names() == ["SUBMIT", "EXECUTE", "JOB_HELD"]
 
 
 def test_no_secret_is_in_a_job_its_ad_user_data_or_a_log(rig):

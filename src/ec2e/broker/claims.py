@@ -16,6 +16,7 @@ from ec2e.broker.records import Attempt, Change, Claim, Past, Phase
 from ec2e.broker.transfers import Transfers
 from ec2e.protocol.events import Evicted, Held
 from ec2e.protocol.failures import Failure, Response
+from ec2e.protocol.messages import Exit
 from ec2e.protocol.source import Annotate, Answer, Attributes, Edit, FinishRemoval, Request, SourceJob, Status
 from ec2e.protocol.work import JobId
 
@@ -65,6 +66,10 @@ class Claims:
         if claim.started and attempt.usage.wall >= 1 and self._published.get(claim.job) != usage:
             self._published[claim.job] = usage
             self._link.ask(Annotate(claim.job, usage))
+
+    def publish_outcome(self, claim: Claim, exit: Exit) -> None:
+        """A local job that is held for its output shows how it exited, and periodic_release may ask."""
+        self._link.ask(Annotate(claim.job, figures.of_outcome(exit)))
 
     def fail(self, claim: Claim, failure: Failure, past: Past | None = None) -> None:
         c = self._c

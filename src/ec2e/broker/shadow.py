@@ -112,6 +112,8 @@ class Shadow:
             attempt = c.records.attempts.update(
                 attempt.id, taken=True, slot=attempt.slot or 1, usage=collected.exit.usage
             )
+        if collected.failure:
+            self._claims.publish_outcome(claim, collected.exit)
         if collected.failure and collected.retry_delivery:
             self._claims.close(claim, endings.held_for(collected.failure), replace(past, kept=claim.attempt))
         elif collected.failure:

@@ -117,12 +117,11 @@ class _Pack(Struct, frozen=True, tag=True):
     scratch: str
     files: Files
     catalog: Catalog  # as it was before the job, and before a checkpoint was restored
-    private: frozenset[str]  # the agent's files
 
     def _list(self, listing: Listing, paths: Iterable[str], preserve: bool) -> list[Item]:
         for path in paths:
             listing.add(path, preserve)
-        hidden = rules.STARTER_FILES | self.private | {rules.STDOUT, rules.STDERR}
+        hidden = rules.STARTER_FILES | {rules.STDOUT, rules.STDERR}
         return [item for item in listing.items.values() if item.name not in hidden]
 
     def _outputs(self) -> Iterable[str]:
@@ -224,14 +223,4 @@ class ReadRange(Struct, frozen=True, tag=True):
         return Range(0, b"")
 
 
-class WriteFile(Struct, frozen=True, tag=True):
-    path: str
-    data: bytes
-
-    def run(self, channel: Channel) -> None:
-        with Landing(Cause.INTERNAL, "file") as landing:
-            landing.file(self.path, 0o644, [self.data])
-            _commit(landing)
-
-
-AccountTask = Discover | Unpack | Restore | PackResult | PackCheckpoint | ReadRange | WriteFile
+AccountTask = Discover | Unpack | Restore | PackResult | PackCheckpoint | ReadRange

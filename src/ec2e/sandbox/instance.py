@@ -29,7 +29,6 @@ from ec2e.sandbox.account_tasks import (
     Restore,
     Unpack,
     Unpacked,
-    WriteFile,
 )
 from ec2e.sandbox.cache import Cache
 from ec2e.sandbox.helper import Helper
@@ -93,7 +92,6 @@ class Sandbox:
         self._account = self._scratch = ""
         self._plugins: dict[str, Plugin] = {}
         self._catalog: Catalog = {}
-        self._private: frozenset[str] = frozenset()
         self._pushing = threading.Lock()
         self._pushed: dict[Stream, int] = {}
         self._chunks = itertools.count()
@@ -120,21 +118,13 @@ class Sandbox:
         self._whole, self._catalog = None, unpacked.catalog
         return unpacked.size + self._restore(progress)
 
-    def write_file(self, name: str, data: bytes) -> None:
-        """Replaces a small file, such as .machine.ad. It is never taken for output."""
-        self._private |= {name}
-        with self._side.helper.start(
-            self._account, WriteFile(os.path.join(self._scratch, name), data)
-        ) as task:
-            task.wait()
-
     def upload_result(self, exit: Exit, progress: Progress) -> int:
         """Puts the exit and the output in S3, and returns the output's bytes. It can be repeated.
 
         Missing output is no Fault here: it travels in the result, and the broker holds the job.
         """
         side, attempt = self._side, self._placement.attempt
-        pack = PackResult(self._scratch, self.work.files, self._catalog, self._private, exit, self._plugins)
+        pack = PackResult(self._scratch, self.work.files, self._catalog, exit, self._plugins)
         with side.helper.start(self._account, pack, progress) as task:
             side.store.put(side.names.result(attempt), task.reading(manifest.encode(Result(attempt, exit))))
             return task.receive(int)
@@ -142,7 +132,7 @@ class Sandbox:
     def upload_checkpoint(self, progress: Progress, *, evicted: bool) -> None:
         """Replaces the attempt's checkpoint, whole or not at all. The job must not be running."""
         side, attempt = self._side, self._placement.attempt
-        pack = PackCheckpoint(self._scratch, self.work.files, self._catalog, self._private, evicted)
+        pack = PackCheckpoint(self._scratch, self.work.files, self._catalog, evicted)
         with side.helper.start(self._account, pack, progress) as task:
             side.store.put(side.names.checkpoint(attempt), task.reading(manifest.encode(Checkpoint(attempt))))
             task.wait()

@@ -38,7 +38,6 @@ def test_outputs_land_where_htcondor_puts_them(rig, commands, expected):
 def test_only_new_and_changed_files_return(rig):
     rig.setup("mkdir in; cd in; for name in same changed job x509; do echo old >$name; done")
     job = rig.job(inputs=("in/same", "in/changed"), executable="in/job", proxy="in/x509").start()
-    job.sandbox.write_file("agents", b"")
     job.run("for name in changed new job x509 .job.ad .starter.log; do echo more >>$name; done")
     job.run("ln -s new link; ln -s gone dangling; ln -s . loop").finish()
     returned = {name: text for name, text in tree(rig.iwd).items() if not name.startswith("in")}
