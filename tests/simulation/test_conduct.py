@@ -218,6 +218,14 @@ def test_an_edit_that_the_schedd_keeps_refusing_is_not_sent_in_a_tight_loop(monk
     assert 1 < len(edits) <= 11
 
 
+def test_a_damaged_copy_of_the_ledger_is_named_and_nothing_is_spent():
+    world = World()
+    world.store.objects[world.names.ledger("2026-01")] = b"{"
+    job = submit(world)
+    run_to(world, job, Status.HELD)
+    assert "ledger/2026-01" in job.ad["HoldReason"] and not world.ec2.all
+
+
 def test_with_no_jobs_the_broker_makes_few_requests():
     world = World(HEARTBEAT_TIMEOUT=300)
     submit(world)

@@ -14,7 +14,7 @@ from ec2e.broker.records import Entry, Spend
 from ec2e.condor import eventlog, mail
 from ec2e.condor.schedd import Rules, Schedd
 from ec2e.protocol.events import Held, Terminated
-from ec2e.protocol.failures import Failure, Fault
+from ec2e.protocol.failures import Cause, Failure, Fault, fault
 from ec2e.protocol.messages import encode
 from ec2e.protocol.names import Names
 from ec2e.protocol.ports import Cancelled, NoSuchQueue, Queues, Received, Store, SubmitFiles
@@ -138,8 +138,14 @@ class Performer:
         rows: list[Spend] = []
         for key in self._store.keys(self._names.ledger("")):
             body = io.BytesIO()
-            if self._store.get(key, body):
-                rows += msgspec.json.decode(body.getvalue(), type=_LedgerCopy).rows
+            try:
+                if self._store.get(key, body):
+                    rows += msgspec.json.decode(body.getvalue(), type=_LedgerCopy).rows
+            except msgspec.DecodeError as error:
+                advice = "restore it, or delete it to forget that month's spend"
+                raise fault(
+                    Cause.SETTING, f"the ledger {key} in EC2E_BUCKET is damaged ({error}): {advice}"
+                ) from error
         return rows
 
     def _write_events(
@@ -154,8 +160,8 @@ class Performer:
         for path, records in by_path.items():
             try:
                 self._files.append(owner, path, list(records.values()), unless_present)
-            except Fault as fault:
-                failures.update(dict.fromkeys(records, fault.failure))
+            except Fault as error:
+                failures.update(dict.fromkeys(records, error.failure))
         for entry in entries:
             if entry.number not in failures:
                 self._mail(entry)
@@ -167,5 +173,5 @@ class Performer:
         if letter := mail.compose(entry.job, entry.notify, entry.event, self._config()):
             try:
                 self._files.run(entry.owner, *letter)
-            except Fault as fault:
-                log.warning("job %s: no mail was sent: %s", entry.job, fault.failure.detail)
+            except Fault as error:
+                log.warning("job %s: no mail was sent: %s", entry.job, error.failure.detail)

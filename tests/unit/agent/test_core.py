@@ -1,5 +1,6 @@
 import random
 from signal import SIGKILL, SIGTERM, SIGUSR1
+from unittest.mock import ANY
 
 import pytest
 from msgspec.structs import replace
@@ -75,7 +76,7 @@ def test_it_says_hello_only_once_its_inbox_exists():
     assert not instance.wait(100).reports
     instance.has_inbox = True
     assert instance.wait(3).reports == [
-        Report(version=VERSION, instance="i-1", sequence=1, capacity=HARDWARE.capacity)
+        Report(version=VERSION, instance="i-1", sequence=1, capacity=HARDWARE.capacity, time=ANY)
     ]
 
 
