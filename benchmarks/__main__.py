@@ -1,23 +1,37 @@
 """`./dev python -m benchmarks [NAME...]`. docs/performance.md gives the methods and the last figures."""
 
 import argparse
+import multiprocessing
 import os
 import time
+from concurrent.futures import ProcessPoolExecutor
 
-from benchmarks import boot, latency, planner, queue_size, throughput, transfers
+from benchmarks import bills, boot, latency, planner, rest, throughput, transfers
 
-BENCHMARKS = {
+TIMED = {
     "throughput": throughput.warm_slots,
     "instant": throughput.instant_workers,
     "latency": latency.one_job,
     "boot": boot.first_jobs,
-    "queue": queue_size.at_rest,
     "large": transfers.large_file,
     "small": transfers.small_files,
-    "shared": transfers.shared_input,
-    "scale": planner.at_scale,
-    "bills": planner.bills,
+    "pass": planner.passes,
 }
+# These count requests, bytes, CPU seconds or simulated time, so they can share the machine.
+COUNTED = {
+    "queue": rest.long_queue,
+    "idle": rest.no_jobs,
+    "shared": transfers.shared_input,
+    "ramp": planner.ramp,
+    "bills": bills.compare,
+}
+BENCHMARKS = TIMED | COUNTED
+
+
+def report(name: str, scale: float) -> str:
+    began = time.monotonic()
+    figures = [str(figure) for figure in BENCHMARKS[name](scale)]
+    return "\n".join([f"\n{name} ({time.monotonic() - began:.0f} s)", *figures])
 
 
 def main() -> None:
@@ -25,17 +39,18 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(BENCHMARKS)} (default: all)")
     parser.add_argument("--percent", type=int, default=100, help="of each stated size, for a quick look")
     arguments = parser.parse_args()
-    if unknown := [name for name in arguments.names if name not in BENCHMARKS]:
+    names, scale = arguments.names or BENCHMARKS, arguments.percent / 100
+    if unknown := [name for name in names if name not in BENCHMARKS]:
         parser.error(f"there is no benchmark called {unknown[0]}: choose from {', '.join(BENCHMARKS)}")
     if arguments.percent < 1:
         parser.error("--percent must be at least 1")
     print(f"{os.cpu_count()} cores, load average {os.getloadavg()[0]:.1f}, sizes at {arguments.percent}%")
-    for name in arguments.names or BENCHMARKS:
-        began = time.monotonic()
-        print(f"\n{name}", flush=True)
-        for figure in BENCHMARKS[name](arguments.percent / 100):
-            print(figure, flush=True)
-        print(f"  ({time.monotonic() - began:.0f} s)")
+    for name in names:
+        if name in TIMED:
+            print(report(name, scale), flush=True)
+    with ProcessPoolExecutor(len(COUNTED), multiprocessing.get_context("fork")) as processes:
+        for running in [processes.submit(report, name, scale) for name in names if name in COUNTED]:
+            print(running.result(), flush=True)
 
 
 main()

@@ -11,7 +11,7 @@ class Figure(NamedTuple):
     at_most: float | None = None
 
     def __str__(self) -> str:
-        digits = 0 if isinstance(self.value, int) or self.value >= 100 else 2 if self.value >= 0.1 else 3
+        digits = 0 if isinstance(self.value, int) or self.value >= 100 else 1 if self.value >= 10 else 3
         line = f"  {self.what:46}{self.value:8,.{digits}f} {self.unit}"
         if self.at_least is not None:
             return f"{line:63} >= {self.at_least:<5g} {'met' if self.value >= self.at_least else 'MISSED'}"

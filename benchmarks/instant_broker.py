@@ -31,9 +31,8 @@ SQS_BATCH = 10
 
 
 def _usage() -> Usage:
-    """As varied as trivial jobs' figures are, since equal ones are cheaper to write."""
-    cpu, wall = random.uniform(0, 0.01), random.uniform(0.02, 0.1)
-    return Usage(cpu, cpu, random.randrange(1500, 9000), 24, wall, 50, 21)
+    """As varied as a real trivial job's, since equal figures are cheaper to write."""
+    return Usage(0.0, 0.0, random.randrange(1500, 9000), 24, random.uniform(0.02, 0.1), 50, 21)
 
 
 class InstantCloud:

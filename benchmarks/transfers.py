@@ -4,6 +4,7 @@ import filecmp
 import os
 import statistics
 import subprocess
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -50,6 +51,13 @@ def _boto3_seconds(emulator: Emulator, path: Path) -> float:
     return 2 * seconds
 
 
+def _tar_seconds(files: Path) -> float:
+    """What the file system alone takes: no network, no checksum and no sync."""
+    with tempfile.TemporaryDirectory(dir=files.parent) as copy:
+        command = ["sh", "-c", 'tar c . | tar x -C "$0"', copy]
+        return 2 * _timed(lambda: subprocess.run(command, cwd=files, check=True))
+
+
 def _against(baseline: float, times: float, emulator: Emulator, job: Batch) -> Iterator[Figure]:
     empty = statistics.median(Batch(emulator.pool, commands=_DISK).run() for _ in range(3))
     before = usage.cpu_seconds(emulator.pool, emulator)
@@ -59,7 +67,7 @@ def _against(baseline: float, times: float, emulator: Emulator, job: Batch) -> I
     yield Figure("EC2E, less the time of a trivial job", seconds, "s")
     yield Figure("  against boto3", seconds / baseline, "times", at_most=times)
     yield Figure("  largest EC2E process", max(peaks), "MB", at_most=200)
-    yield Figure("  CPU of EC2E", sum(value for part, value in used.items() if usage.is_ec2e(part)), "s")
+    yield Figure("  CPU of EC2E", usage.of_ec2e(used), "s")
     yield Figure("  CPU of the emulated AWS", used["emulated AWS"], "s")
 
 
@@ -87,9 +95,7 @@ def small_files(scale: float) -> Iterator[Figure]:
         os.sync()
         baseline = _boto3_seconds(emulator, whole)
         yield Figure(f"boto3, {count:,} files' bytes as one object", baseline, "s")
-        tar = ["sh", "-ec", "for copy in a b; do mkdir $copy; tar c input | tar x -C $copy; done; sync -f ."]
-        copying = _timed(lambda: subprocess.run(tar, cwd=job.directory, check=True))
-        yield Figure("tar, copying the files twice on one disk", copying, "s")
+        yield Figure("tar, copying the files there and back", _tar_seconds(files), "s")
         yield from _against(baseline, 3, emulator, job)
         if {path.name: path.read_bytes() for path in (job.directory / "output").iterdir()} != contents:
             raise RuntimeError("the files came back changed")
@@ -101,13 +107,12 @@ def shared_input(scale: float) -> Iterator[Figure]:
         megabytes = max(10, round(SHARED_MB * scale))
         batch = Batch(emulator.pool, SHARING_JOBS, f"test $(stat -c %s input) = {megabytes * MB}")
         _fill(batch.directory / "input", megabytes)
-        seconds = batch.run()
+        batch.run()
         calls = [call for call in emulator.cloud.calls() if "/shared/" in call.resource]
     parts = sum(call.operation == "UploadPart" for call in calls)
     uploads = sum(call.operation in ("CreateMultipartUpload", "PutObject") for call in calls)
     reads = Counter(call.who for call in calls if call.operation == "GetObject")
-    yield Figure(f"{SHARING_JOBS} jobs with one {megabytes} MB input, from cold", seconds, "s")
-    yield Figure("uploads", uploads, at_most=1)
+    yield Figure(f"uploads of {megabytes} MB that {SHARING_JOBS} jobs share", uploads, at_most=1)
     yield Figure(
         f"most downloads by one of {len(reads)} instances", max(reads.values()) * uploads / parts, at_most=1
     )

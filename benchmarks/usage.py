@@ -51,11 +51,15 @@ def cpu_seconds(pool: Pool, emulator: Emulator | None = None) -> Counter[str]:
     return used
 
 
-def is_ec2e(part: str) -> bool:
+def _is_ec2e(part: str) -> bool:
     return part.startswith(("broker", "file helpers", "agent"))
 
 
-def peak_mb(process: psutil.Process) -> float:
+def of_ec2e(figures: Counter[str]) -> float:
+    return sum(value for part, value in figures.items() if _is_ec2e(part))
+
+
+def _peak_mb(process: psutil.Process) -> float:
     """The most that it has ever had resident. Nothing, once it has ended."""
     with contextlib.suppress(OSError):
         if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
@@ -64,7 +68,7 @@ def peak_mb(process: psutil.Process) -> float:
 
 
 def peaks_mb(pool: Pool, emulator: Emulator | None = None) -> list[tuple[str, float]]:
-    return [(part, peak_mb(process)) for part, process in _processes(pool, emulator)]
+    return [(part, _peak_mb(process)) for part, process in _processes(pool, emulator)]
 
 
 @contextlib.contextmanager
@@ -77,7 +81,7 @@ def watching_memory(emulator: Emulator) -> Iterator[list[float]]:
         last = False
         while not last:
             last = over.wait(1)
-            peaks.extend(mb for part, mb in peaks_mb(emulator.pool, emulator) if is_ec2e(part))
+            peaks.extend(mb for part, mb in peaks_mb(emulator.pool, emulator) if _is_ec2e(part))
 
     watcher = threading.Thread(target=watch)
     watcher.start()

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from benchmarks.planner import Job, Simulation
+from benchmarks.simulation import Job, Simulation
 from ec2e.broker.plan.model import HostState, Readiness, Situation
 from ec2e.broker.plan.planner import plan
 from ec2e.broker.plan.prices import price_of
