@@ -153,7 +153,7 @@ def test_a_new_bucket_waits_until_nothing_is_out():
     job = submit(world, 30)
     run_to(world, job, Status.RUNNING)
     world.post(Reconfigured(configured(BUCKET="another")))
-    world.run_until(lambda: world.broker.wants_restart)
+    world.run_until(lambda: world.broker.finished)
     assert job.completions and not world.ec2.alive
 
 

@@ -45,8 +45,7 @@ class Daemon:
         own = (problem for problem in found if problem.knob.startswith("EC2E_"))
         return replace(loaded, problems=(*loaded.problems, *own))
 
-    def run(self) -> bool:
-        """Says whether to start again, with settings that cannot change in place."""
+    def run(self) -> None:
         log_to(settings.load(self._config).broker_log)
         start = self._settings()
         log.info("EC2E %s broker %s starting, pid %d", __version__, start.broker_id, os.getpid())
@@ -68,7 +67,6 @@ class Daemon:
         self._database.close()
         schedd.close()
         helper.close()
-        return self._core.wants_restart
 
     def _reconfigure(self, *_: object) -> None:
         try:
@@ -90,8 +88,7 @@ def main() -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     status = 0
     try:
-        if Daemon().run():
-            os.execv(sys.executable, sys.orig_argv)
+        Daemon().run()
     except CannotOpen as error:
         log.error("%s", error)
         print(f"ec2e broker: {error}", file=sys.stderr)

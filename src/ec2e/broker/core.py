@@ -38,7 +38,6 @@ FIXED_AT_START = ("broker_id", "region", "bucket", "socket", "database", "broker
 class Broker:
     def __init__(self, settings: Settings, records: Records, new_id: Callable[[], str], now: float) -> None:
         self.finished = False
-        self.wants_restart = False
         self._restart_due = False  # for new settings; it waits until nothing is out
         self._c = c = Context(settings, records, new_id, now)
         self._link = link = ScheddLink(c)
@@ -129,7 +128,7 @@ class Broker:
             self._bulletin.tick()
         out = records.claims or records.journal or records.instances or records.launches
         if self._restart_due and not out:
-            self.finished = self.wants_restart = True
+            self.finished = True  # condor_master starts the next broker
 
     def _reconfigure(self, new: Settings) -> None:
         c, old = self._c, self._c.settings

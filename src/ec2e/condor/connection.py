@@ -102,7 +102,8 @@ class Connection:
                 self.ids("false")
                 raise Refused(
                     f"it answers queries, but the Python bindings ({htcondor2.version().split()[1]}) cannot "
-                    "authenticate to it. Install the bindings of HTCondor's own release"
+                    "authenticate to it. Install the bindings of HTCondor's own release, or see HTCondor's "
+                    "SEC_FS_ENFORCE_CHANNEL_BINDING"
                 ) from error
 
     def ids(self, constraint: str) -> list[JobId]:
