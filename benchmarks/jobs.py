@@ -10,7 +10,7 @@ from ec2e.emulator.host import Host
 from ec2e.emulator.pool import Pool
 
 SLOTS = 4
-TIMEOUT = 900
+TIMEOUT = 400
 _SUBMIT = """
 executable = job.sh
 output = out.$(Process)

@@ -13,7 +13,7 @@ from ec2e.emulator.pool import Pool
 
 JOBS, INSTANT_JOBS = 500, 2000
 _INSTANT = f"""
-EC2E_BROKER_ARGS = -P {Path(__file__).with_name("instant_broker.py")}
+EC2E_BROKER_ARGS = $(EC2E_PYTHON) -P {Path(__file__).with_name("instant_broker.py")}
 EC2E_REGION = us-east-1
 EC2E_BUCKET = unused
 EC2E_INSTANCE_PROFILE = unused
