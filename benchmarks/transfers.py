@@ -1,6 +1,7 @@
 """Files in and out of a job on a warm instance, against boto3's managed transfer to the same server."""
 
 import filecmp
+import math
 import os
 import statistics
 import subprocess
@@ -16,6 +17,7 @@ from benchmarks import usage
 from benchmarks.figure import Figure
 from benchmarks.jobs import Batch, fleet_of, warm_instance
 from benchmarks.usage import MB
+from ec2e.aws.s3 import PART_BYTES
 from ec2e.emulator import records
 from ec2e.emulator.emulator import Emulator
 
@@ -102,17 +104,15 @@ def small_files(scale: float) -> Iterator[Figure]:
 
 
 def shared_input(scale: float) -> Iterator[Figure]:
-    """S3 is read in ranges, so each caller's downloads are counted against those of a single copy."""
+    """Counted in parts, so a transfer that is broken off shows as a fraction."""
     with Emulator(fleet_of(SHARING_INSTANCES)) as emulator:
         megabytes = max(10, round(SHARED_MB * scale))
         batch = Batch(emulator.pool, SHARING_JOBS, f"test $(stat -c %s input) = {megabytes * MB}")
         _fill(batch.directory / "input", megabytes)
         batch.run()
         calls = [call for call in emulator.cloud.calls() if "/shared/" in call.resource]
-    parts = sum(call.operation == "UploadPart" for call in calls)
-    uploads = sum(call.operation in ("CreateMultipartUpload", "PutObject") for call in calls)
+    parts = math.ceil(megabytes * MB / PART_BYTES)
+    sent = sum(call.operation == "UploadPart" for call in calls)
     reads = Counter(call.who for call in calls if call.operation == "GetObject")
-    yield Figure(f"uploads of {megabytes} MB that {SHARING_JOBS} jobs share", uploads, at_most=1)
-    yield Figure(
-        f"most downloads by one of {len(reads)} instances", max(reads.values()) * uploads / parts, at_most=1
-    )
+    yield Figure(f"uploads of {megabytes} MB that {SHARING_JOBS} jobs share", sent / parts, at_most=1)
+    yield Figure(f"most downloads by one of {len(reads)} instances", max(reads.values()) / parts, at_most=1)
