@@ -226,6 +226,18 @@ def test_a_damaged_copy_of_the_ledger_is_named_and_nothing_is_spent():
     assert "ledger/2026-01" in job.ad["HoldReason"] and not world.ec2.all
 
 
+def test_an_upload_under_way_is_not_broken_off_when_an_earlier_job_takes_the_room():
+    world = World(MAX_JOBS=1)
+    uploading = Job("2.0", stage_seconds=60)
+    world.schedd.submit(uploading)
+    world.run_until(lambda: "Stage" in world.calls)
+    world.schedd.submit(Job("1.0", script=Script(500)))
+    world.run_for(30)
+    assert uploading.claimed
+    world.run_for(50)
+    assert not uploading.claimed
+
+
 def test_with_no_jobs_the_broker_makes_few_requests():
     world = World(HEARTBEAT_TIMEOUT=300)
     submit(world)

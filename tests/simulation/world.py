@@ -161,6 +161,7 @@ class World:
             seconds = self.random.uniform(0.001, 0.9 if slow else 0.05)
             if isinstance(action, act.Stage):
                 seconds += self.schedd.all[action.work.job].stage_seconds
+                action.progress.done_bytes = int(seconds)
             if isinstance(action, act.Survey):
                 seconds += self.ec2.describe_seconds.get(action.region, 0)
             if isinstance(action, act.Receive):

@@ -39,6 +39,10 @@ class Claims:
     def is_busy(self, job: JobId) -> bool:
         return job in self.asking or self._table[job].change is not None
 
+    def is_uploading(self, job: JobId) -> bool:
+        transfer = self._transfers.active.get(self._table[job].attempt)
+        return transfer is not None and transfer.progress.done_bytes > 0
+
     def take(self, job: SourceJob, failure: Failure | None = None) -> None:
         """With a failure, the job is claimed only so that it can be held."""
         c = self._c

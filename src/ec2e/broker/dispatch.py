@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from ec2e.broker import retries, timings
 from ec2e.broker.claims import Claims
 from ec2e.broker.context import Context
-from ec2e.broker.fleet import Fleet
+from ec2e.broker.fleet import STARTING, Fleet
 from ec2e.broker.plan.model import Group, Readiness, Wait, WaitKind
 from ec2e.broker.plan.planner import plan
 from ec2e.broker.plan.queue import Queue
@@ -33,6 +33,7 @@ class Dispatcher:
         self.waits: dict[Group, Wait] = {}
         self.roomless: dict[JobId, float] = {}  # claimed jobs with no room in sight, and since when
         self._unshaped: dict[JobId, str] = {}  # the routes of jobs that wait for a catalog
+        self.starting: set[str] = set()  # routes with an instance on its way
         self._last_served: dict[str, float] = {}
 
     def wanted_routes(self) -> set[str]:
@@ -93,6 +94,8 @@ class Dispatcher:
             group: UNSETTLED if wait.kind is WaitKind.NO_CAPACITY and group.route in unsettled else wait
             for group, wait in decided.waits.items()
         }
+        self.starting = {host.route for host in situation.hosts if host.state in STARTING}
+        self.starting.update(launch.route for launch in decided.launch)
         for job, instance in decided.place:
             self._place(c.jobs[job], c.records.instances[instance])
         for job in decided.claim:
@@ -106,7 +109,8 @@ class Dispatcher:
             if group.route not in situation.offers and readiness is not Readiness.UNCLAIMED
             for _, job in lane
         ]
-        self._release(decided.release + unoffered)
+        # Other jobs may be waiting on an upload that is under way, so its job is released only afterwards.
+        self._release([job for job in decided.release if not self._claims.is_uploading(job)] + unoffered)
 
     def _release(self, jobs: list[JobId]) -> None:
         c = self._c

@@ -87,7 +87,8 @@ class Reasons:
             return Reason(Why("starting", f"Starting on {instance}", WAIT))
         if claim.phase is Phase.REDELIVERING:
             return Reason(Why("delivering", "Delivering the output of its last run", WAIT))
-        if claim.phase is Phase.READY and job.id not in self._dispatcher.roomless:
+        has_room = claim.phase is Phase.READY and job.id not in self._dispatcher.roomless
+        if has_room and job.route in self._dispatcher.starting:
             return Reason(BOOTING)
         return self._of_queued(job)
 

@@ -77,7 +77,7 @@ def try_command(
     say = functools.partial(click.echo, err=bool(command))
     try:
         emulator = Emulator(
-            "\n".join(config.read_text(errors="replace") for config in configs),
+            "\n".join(config.read_text("utf-8-sig", "replace") for config in configs),
             faults=[faults.parse(text) for text in fault_texts],
             shared=[Path.cwd(), file.parent] if file else [Path.cwd()],
             image_files=dict(map(_image_file, in_image)),
