@@ -108,7 +108,8 @@ def test_lifetime_ends_new_work_and_runtime_ends_the_job(rig):
 
 def test_a_release_loop_stops_launching_until_the_job_changes(rig):
     job = rig.submit(
-        '+Route = "ec2e"\nexecutable = /opt/absent\ntransfer_executable = false\nperiodic_release = NumHolds < 4'
+        '+Route = "ec2e"\nexecutable = /opt/absent\ntransfer_executable = false\n'
+        "periodic_release = NumHolds < 4"
     )
     ad = job.wait(JobStatus=HELD, NumHolds=4)
     assert (ad["EC2RunAttempts"], ad["HoldReasonCode"]) == (2, 6)
