@@ -12,6 +12,7 @@ A case is a table in cases/*.toml:
     reason      a pattern that both hold reasons must have. Without it they must be equal
 """
 
+import itertools
 import re
 import tempfile
 import tomllib
@@ -19,7 +20,7 @@ from pathlib import Path
 
 import htcondor2
 
-from tests.pool.rig import HELD, wait_for
+from tests.pool.rig import HELD, IDLE, wait_for
 
 LOCAL = "+WantAWS = False"
 ON_EC2 = "requirements = TARGET.IsEC2 is true"
@@ -63,11 +64,16 @@ def submit_both(rig, case, server=""):
 def settle(rig, jobs, timeout=240):
     """The ads by job id, once each job has left the queue or is held for good, and its log says so."""
 
+    priorities = itertools.count()
+
     def queued():
         return {f"{ad['ClusterId']}.{ad['ProcId']}": ad for ad in rig.pool.queue()}
 
     def busy():
         ads = queued()
+        # A 23.9 schedd can overlook a job whose slot refused it, until some job's priority is written.
+        for id in [id for id, ad in ads.items() if ad["JobStatus"] == IDLE and not ad.get("WantAWS")][:1]:
+            rig.run(["condor_qedit", id, "JobPrio", str(next(priorities) % 2)], check=False)
         return [job.id for job in jobs if not _has_ended(job, ads.get(job.id))]
 
     wait_for(lambda: not busy(), lambda: f"these jobs to end: {busy()}", timeout, interval=1)

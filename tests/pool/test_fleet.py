@@ -63,7 +63,7 @@ def test_another_owners_job_and_then_the_highest_priority_take_the_next_free_slo
     blocker.running()
     crowd = rig.submit_many('+Route = "full"', script="sleep 600", count=200, user=alice)
     urgent = crowd[150]
-    urgent.run("condor_qedit", "JobPrio", "5")
+    rig.run(["condor_prio", "-p", "5", urgent.id], alice)
     newcomer = rig.submit('+Route = "full"', script="sleep 600", user=bob)
     newcomer.wait(lambda ad: "MAX_JOBS" in (ad.get("EC2WaitReason") or ""))
     assert newcomer.ad().get("Managed") != "External"
@@ -117,7 +117,8 @@ def test_a_large_input_is_uploaded_once_downloaded_once_and_then_deleted(rig):
 
 def test_beside_local_slots_a_job_runs_in_one_place_and_overflow_is_never_held(start_rig):
     rig = start_rig(
-        routes("none", "overflow") + "EC2E_ROUTE_none_MAX_JOBS = 0\nEC2E_ROUTE_overflow_OVERFLOW = true",
+        routes("none", "overflow", "spare")
+        + "EC2E_ROUTE_none_MAX_JOBS = 0\nEC2E_ROUTE_overflow_OVERFLOW = true",
         slots=2,
     )
     racing = rig.submit_many("should_transfer_files = YES", script="sleep 1", count=10)
@@ -129,5 +130,10 @@ def test_beside_local_slots_a_job_runs_in_one_place_and_overflow_is_never_held(s
         wait_for(lambda job=job: job.event_names().count("JOB_TERMINATED") == 1)
         assert job.event_names().count("EXECUTE") == 1
     assert "EC2InstanceId" not in waiting.finished()
+    with rig.fault("outage=ec2:CreateFleet"):
+        returned = rig.submit(
+            '+Route = "spare"\nrequirements = TARGET.IsEC2 is true || EC2Edit isnt undefined', script="true"
+        )
+        assert "EC2InstanceId" not in returned.finished()
     ad = refused.wait(lambda ad: "HasCVMFS" in (ad.get("EC2WaitReason") or ""))
     assert ad["JobStatus"] != HELD

@@ -34,7 +34,10 @@ def start(directory, *arguments, files=None, **options):
     for name, text in (files or {}).items():
         (directory / name).write_text(text)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([*TRY, *arguments], cwd=directory, **pipes, **options)
+    # A shell that runs the tests in the background has them ignore SIGINT.
+    return subprocess.Popen(
+        ["env", "--default-signal=INT", *TRY, *arguments], cwd=directory, **pipes, **options
+    )
 
 
 def finish(process):

@@ -143,6 +143,9 @@ def _outcome(ending: Ending, taken: bool, totals: Totals) -> Attributes:
 
 def yielding(job: SourceJob, reroute: bool, stamp: str) -> Change:
     changes: Attributes = {"Managed": "Schedd"}
+    if job.status is Status.IDLE:
+        # Without this write the schedd may leave the job out of local matchmaking for 20 minutes.
+        changes["JobStatus"] = int(Status.IDLE)
     if reroute:
         changes["EC2Route"] = None
     return Change(Edit(job.id, stamp, (job.status,), changes), None)
