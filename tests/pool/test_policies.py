@@ -69,6 +69,8 @@ def calls(rig):
     instance = job.running()["EC2InstanceId"]
     wait_for(lambda: (job.directory / "out").exists() and job.read("out"))
     rig.run(["ec2e", "logs", instance])
+    # The agent deletes its messages in batches, some seconds late.
+    wait_for(lambda: any(c.who == instance and "DeleteMessage" in c.operation for c in rig.cloud.calls()))
     rig.cloud.shut_down(instance)
     job.finished()
     with rig.fault("dead-boot"):
