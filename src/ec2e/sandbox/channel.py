@@ -1,4 +1,4 @@
-"""The two pipes between a daemon and one task: values, streams of bytes, and a failure that ends them."""
+"""The two pipes between a daemon and a worker: values, streams of bytes, and a failure that ends them."""
 
 import contextlib
 import enum
@@ -24,6 +24,7 @@ class Frame(enum.IntEnum):
     VALUE = 1
     DATA = 2  # an empty one ends the stream
     FAILURE = 3
+    ANSWER = 4  # the value that ends a task
 
 
 class Channel:
@@ -31,11 +32,15 @@ class Channel:
 
     def __init__(self, incoming: int, outgoing: int, tick: Callable[[int], None] = lambda _: None) -> None:
         self._incoming, self._outgoing, self._tick = incoming, outgoing, tick
+        self.answered = False
         os.set_blocking(incoming, False)
         os.set_blocking(outgoing, False)
 
     def send(self, value: object) -> None:
         self._send(Frame.VALUE, msgspec.msgpack.encode(value))
+
+    def finish(self, answer: object) -> None:
+        self._send(Frame.ANSWER, msgspec.msgpack.encode(answer))
 
     def fail(self, failure: Failure) -> None:
         self._send(Frame.FAILURE, msgspec.msgpack.encode(failure))
@@ -43,9 +48,15 @@ class Channel:
     def receive(self, kind: type[T]) -> T:
         return self._decode(self.expect(Frame.VALUE), kind)
 
+    def answer(self, kind: type[T]) -> T:
+        """Waits for the task's end."""
+        answer = self._decode(self.expect(Frame.ANSWER), kind)
+        self.answered = True
+        return answer
+
     def wait(self) -> None:
         """For a task that answers nothing."""
-        self.receive(type(None))
+        self.answer(type(None))
 
     def write(self, data: bytes) -> int:
         if data:

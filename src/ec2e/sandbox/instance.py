@@ -76,7 +76,7 @@ class InstanceSide:
         with self._discovery:
             if self._plugins is None:
                 with self.helper.start(account, Discover(self._programs), progress) as task:
-                    self._plugins = task.receive(dict[str, Plugin])
+                    self._plugins = task.answer(dict[str, Plugin])
             return self._plugins
 
 
@@ -114,7 +114,7 @@ class Sandbox:
             for shared in self._shared:
                 with task.writing() as sink:
                     side.cache.copy(side.names.shared(self.work.owner, shared.sha256), shared, sink, progress)
-            unpacked = task.receive(Unpacked)
+            unpacked = task.answer(Unpacked)
         self._whole, self._catalog = None, unpacked.catalog
         return unpacked.size + self._restore(progress)
 
@@ -127,7 +127,7 @@ class Sandbox:
         pack = PackResult(self._scratch, self.work.files, self._catalog, exit, self._plugins)
         with side.helper.start(self._account, pack, progress) as task:
             side.store.put(side.names.result(attempt), task.reading(manifest.encode(Result(attempt, exit))))
-            return task.receive(int)
+            return task.answer(int)
 
     def upload_checkpoint(self, progress: Progress, *, evicted: bool) -> None:
         """Replaces the attempt's checkpoint, whole or not at all. The job must not be running."""
@@ -158,7 +158,7 @@ class Sandbox:
             try:
                 with side.helper.start(self._account, Restore(self._scratch), progress) as task:
                     if task.download(side.store, side.names.checkpoint(attempt)):
-                        return task.receive(int)
+                        return task.answer(int)
             except Fault as error:
                 if error.failure.cause is not Cause.BAD_RESULT:
                     raise
@@ -170,7 +170,7 @@ class Sandbox:
             return Range(0, b"")
         path = os.path.join(self._scratch, self.layout.stdout if stream == "stdout" else self.layout.stderr)
         with self._side.helper.start(self._account, ReadRange(path, offset, limit)) as task:
-            return task.receive(Range)
+            return task.answer(Range)
 
     def _push(self, stream: Stream) -> bool:
         """The first chunk goes even if it is empty: it clears what an earlier attempt streamed."""

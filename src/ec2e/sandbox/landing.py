@@ -123,6 +123,11 @@ class Delivery(Landing):
         self._touched: set[str] = set()  # directories
         self._files = 0
 
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        for fd in self._file_systems.values():
+            os.close(fd)
+
     def file(self, path: str, mode: int, data: Iterable[bytes], *, in_place: bool = False) -> None:
         with self.noting(path):
             if path.endswith("/"):

@@ -220,19 +220,25 @@ class Append(Struct, frozen=True, tag=True):
     unless_present: bool
 
     def run(self, channel: Channel) -> None:
-        access = os.O_RDWR if self.unless_present else os.O_WRONLY
+        flags = os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY
         with blame(Cause.USER_LOG, path=self.path):
-            fd = os.open(self.path, access | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY, 0o664)
-            found = os.fstat(fd)
-            missing = self.records
-            if self.unless_present and found.st_size:
-                with mmap.mmap(fd, 0, prot=mmap.PROT_READ) as log:
-                    missing = [record for record in self.records if log.rfind(record) < 0]
-            for record in missing:
-                while record:  # after a short write, the next one gives the reason
-                    record = record[os.write(fd, record) :]
-            if stat.S_ISREG(found.st_mode):
-                os.fsync(fd)
+            fd = os.open(self.path, flags | (os.O_RDWR if self.unless_present else os.O_WRONLY), 0o664)
+            try:
+                self._append(fd)
+            finally:
+                os.close(fd)
+
+    def _append(self, fd: int) -> None:
+        found = os.fstat(fd)
+        missing = self.records
+        if self.unless_present and found.st_size:
+            with mmap.mmap(fd, 0, prot=mmap.PROT_READ) as log:
+                missing = [record for record in self.records if log.rfind(record) < 0]
+        for record in missing:
+            while record:  # after a short write, the next one gives the reason
+                record = record[os.write(fd, record) :]
+        if stat.S_ISREG(found.st_mode):
+            os.fsync(fd)
 
 
 class Run(Struct, frozen=True, tag=True):

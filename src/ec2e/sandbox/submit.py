@@ -50,7 +50,7 @@ class SubmitSide:
             with self._helper.start(owner, Deliver(attempt, files), progress) as task:
                 if not task.download(self._store, self._names.result(attempt)):
                     return None
-                collected = task.receive(Collected)
+                collected = task.answer(Collected)
             if rules.streamed(files):  # a late pull would write old pieces over the whole file
                 self._store.delete(self._store.keys(self._names.streams(attempt)))
         return collected

@@ -1,4 +1,4 @@
-"""The process that forks for each task. It sees user names and pipes, and never what goes through them."""
+"""The process that forks the workers. It sees user names and pipes, and never what goes through them."""
 
 import contextlib
 import gc
@@ -17,39 +17,45 @@ from ec2e.protocol.failures import Cause, Fault, fault
 from ec2e.sandbox import linux
 from ec2e.sandbox.account_tasks import AccountTask
 from ec2e.sandbox.channel import Channel
-from ec2e.sandbox.owner_tasks import OwnerTask
+from ec2e.sandbox.owner_tasks import OwnerTask, Run
 
 GRACE_SECONDS = 2
 MAX_USER_LENGTH = 256
 _MAX_ORDER_BYTES = 4096
 
-Task = OwnerTask | AccountTask
+
+class Greet(Struct, frozen=True, tag=True):
+    def run(self, channel: Channel) -> None:
+        """The answer is all that is wanted."""
+
+
+Task = OwnerTask | AccountTask | Greet
 
 
 class Start(Struct, frozen=True, tag=True):
-    """Comes with the task's two pipes."""
+    """Comes with the worker's two pipes."""
 
-    task: int
+    worker: int
     user: str
 
 
 class Stop(Struct, frozen=True, tag=True):
-    task: int
+    worker: int
     force: bool
 
 
 class Forget(Struct, frozen=True, tag=True):
-    task: int
+    worker: int
 
 
 Order = Start | Stop | Forget
 
 
 class Zygote:
-    """A task is not reaped until it is forgotten, so a signal never reaches a reused pid."""
+    """A worker is not reaped until it is forgotten, so a signal never reaches a reused pid."""
 
     def __init__(self) -> None:
-        self._tasks: dict[int, int] = {}
+        self._workers: dict[int, int] = {}
         self._forgotten: set[int] = set()
 
     def serve(self, orders: socket.socket) -> None:
@@ -60,16 +66,16 @@ class Zygote:
             if not message:
                 return
             match decoder.decode(message):
-                case Start(task, user):
-                    self._fork(task, user, pipes)
-                case Stop(task, force) if task in self._tasks:
-                    _stop(self._tasks[task], force)
-                case Forget(task) if task in self._tasks:
-                    self._forgotten.add(self._tasks.pop(task))
+                case Start(worker, user):
+                    self._fork(worker, user, pipes)
+                case Stop(worker, force) if worker in self._workers:
+                    _stop(self._workers[worker], force)
+                case Forget(worker) if worker in self._workers:
+                    self._forgotten.add(self._workers.pop(worker))
             self._reap()
 
-    def end_tasks(self) -> None:
-        running = [*self._tasks.values(), *self._forgotten]
+    def end_workers(self) -> None:
+        running = [*self._workers.values(), *self._forgotten]
         for pid in running:
             _stop(pid, force=False)
         deadline = time.monotonic() + GRACE_SECONDS
@@ -78,14 +84,14 @@ class Zygote:
                 if time.monotonic() > deadline:
                     break
                 time.sleep(0.005)
-        for pid in self._tasks.values():
+        for pid in self._workers.values():
             _stop(pid, force=True)
 
-    def _fork(self, task: int, user: str, pipes: list[int]) -> None:
+    def _fork(self, worker: int, user: str, pipes: list[int]) -> None:
         with contextlib.suppress(BlockingIOError):  # out of processes: the daemon sees the pipes close
             if not (pid := os.fork()):
                 _child(user, *pipes)
-            self._tasks[task] = pid
+            self._workers[worker] = pid
         for pipe in pipes:
             os.close(pipe)
 
@@ -123,6 +129,16 @@ def _unwind(*_: object) -> NoReturn:
     raise SystemExit
 
 
+def _work(channel: Channel) -> None:
+    """Until a task fails, or the daemon closes the pipes."""
+    while True:
+        task: Task = channel.receive(cast(Any, Task))
+        channel.finish(task.run(channel))
+        if isinstance(task, Run):  # stopping a later task would kill what a mailer leaves to send the mail
+            return
+        os.chdir("/")
+
+
 def _child(user: str, incoming: int, outgoing: int) -> NoReturn:
     try:
         os.setsid()
@@ -134,8 +150,7 @@ def _child(user: str, incoming: int, outgoing: int) -> NoReturn:
         channel = Channel(incoming, outgoing)
         try:
             _become(user)
-            task: Task = channel.receive(cast(Any, Task))
-            channel.send(task.run(channel))
+            _work(channel)
         except Fault as error:
             channel.fail(error.failure)
         except Exception as error:
@@ -153,4 +168,4 @@ def main() -> None:
     try:
         zygote.serve(socket.socket(fileno=sys.stdin.fileno()))
     finally:
-        zygote.end_tasks()
+        zygote.end_workers()
