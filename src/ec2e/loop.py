@@ -1,5 +1,6 @@
 """Runs a daemon's loop: its core decides, and bounded workers perform what it decided."""
 
+import ctypes
 import logging
 import logging.handlers
 import queue
@@ -11,6 +12,8 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 from ec2e.protocol.failures import Cause, Failure, Fault
 
 log = logging.getLogger(__name__)
+
+_M_ARENA_MAX = -8
 
 
 class Action(Protocol):
@@ -60,6 +63,8 @@ class Loop:
 
     def run(self, after_step: Callable[[], None] = lambda: None) -> None:
         """`after_step` runs before the step's actions start: the place to save what they rely on."""
+        # Or each worker would keep, in an arena of its own, the memory of its last large transfer.
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
         # Daemon threads, unlike an executor's, do not hold up exit for a long poll.
         for lane, workers in self._lanes.items():
             for _ in range(workers):

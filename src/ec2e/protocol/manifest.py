@@ -1,16 +1,19 @@
 """The sandbox format: how files lie in S3.
 
-An object starts with MAGIC, the version and a sealed manifest. An archive may follow, as one zstd frame of
-sealed records. A File's record is followed by its data, in blocks with their lengths, an empty block, and the
-data's SHA-256. End is the last record. Sealed means: a length, MessagePack, and a SHA-256 of the latter.
+An object starts with MAGIC, the version and a sealed manifest. An archive may follow, as sealed blocks. Each
+is a list of records in a zstd frame of its own, so several can be worked on at once. A File is followed by
+its Data, and End is the last record.
+
+Values are MessagePack. Sealed means: a length, the bytes, and a SHA-256 of their place and themselves. The
+manifest's place is 0, and the first block's is 1.
 
 Baked images outlive releases, so a new field needs a default, and unknown fields are ignored.
 """
 
 import hashlib
 import struct
-from collections.abc import Callable
-from typing import Annotated, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Annotated, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -26,8 +29,8 @@ OLDEST_VERSION = 1
 MB = 1024 * 1024
 MAX_FILES = 200_000  # files and directories, in each direction
 MAX_MANIFEST_BYTES = 32 * MB
-MAX_RECORD_BYTES = 64 * 1024
-BLOCK_BYTES = MB
+BLOCK_BYTES = MB  # the most in one Data; a block ends once it holds this much
+MAX_BLOCK_BYTES = 3 * BLOCK_BYTES
 MAX_CHUNK_BYTES = 4 * MB
 DIGEST_BYTES = 32
 LENGTH = struct.Struct(">I")
@@ -47,12 +50,15 @@ class Directory(Struct, frozen=True, tag=True):
     mode: Mode
 
 
+class Data(Struct, frozen=True, tag=True):
+    data: Annotated[bytes, Meta(min_length=1, max_length=BLOCK_BYTES)]
+
+
 class End(Struct, frozen=True, tag=True):
-    records: Count  # before this one
     failure: Failure | None = None  # why the archive lacks something
 
 
-Record = File | Directory | End
+Record = File | Data | Directory | End
 
 
 class Shared(Struct, frozen=True):
@@ -60,7 +66,7 @@ class Shared(Struct, frozen=True):
 
     file: File
     size: Count
-    sha256: Digest
+    digest: Digest  # the SHA-256 of the SHA-256s of its pieces of BLOCK_BYTES
 
 
 class Input(Struct, frozen=True, tag=True):
@@ -85,22 +91,32 @@ class Chunk(Struct, frozen=True, tag=True):
     data: Annotated[bytes, Meta(max_length=MAX_CHUNK_BYTES)]
 
 
+class Sealed(NamedTuple):
+    body: bytes
+    checksum: bytes
+
+
 Manifest = Input | Result | Checkpoint | Chunk
 Read = Callable[[int], bytes]  # gives fewer bytes than asked for only at the end
 M = TypeVar("M", bound=Manifest)
 
-_RECORD: "msgspec.msgpack.Decoder[Record]" = msgspec.msgpack.Decoder(Record)
+_RECORDS = msgspec.msgpack.Decoder(list[Record])
 _MANIFEST: "msgspec.msgpack.Decoder[Manifest]" = msgspec.msgpack.Decoder(Manifest)
 T = TypeVar("T")
 
 
-def seal(value: Manifest | Record) -> bytes:
-    body = msgspec.msgpack.encode(value)
-    return LENGTH.pack(len(body)) + body + hashlib.sha256(body).digest()
+def _checksum(place: int, body: bytes) -> bytes:
+    sha256 = hashlib.sha256(LENGTH.pack(place))
+    sha256.update(body)
+    return sha256.digest()
+
+
+def seal(place: int, body: bytes) -> bytes:
+    return b"".join((LENGTH.pack(len(body)), body, _checksum(place, body)))
 
 
 def encode(manifest: Manifest) -> bytes:
-    return MAGIC + LENGTH.pack(VERSION) + seal(manifest)
+    return MAGIC + LENGTH.pack(VERSION) + seal(0, msgspec.msgpack.encode(manifest))
 
 
 def encoded_size(start: memoryview) -> int:
@@ -110,44 +126,51 @@ def encoded_size(start: memoryview) -> int:
     return at + LENGTH.size + min(size, MAX_MANIFEST_BYTES) + DIGEST_BYTES
 
 
-def exactly(read: Read, size: int) -> bytes:
-    data = read(size)
+def _whole(data: bytes, size: int) -> bytes:
     if len(data) != size:
         raise fault(Cause.BAD_RESULT, "the sandbox is cut short")
     return data
 
 
-def read_block(read: Read, limit: int) -> bytes:
-    (size,) = LENGTH.unpack(exactly(read, LENGTH.size))
-    if size > limit:
-        raise fault(Cause.BAD_RESULT, f"a part of the sandbox has {size} bytes, and the limit is {limit}")
-    return exactly(read, size)
+def _number(data: bytes) -> int:
+    return int(LENGTH.unpack(_whole(data, LENGTH.size))[0])
 
 
-def _unseal(read: Read, limit: int, decoder: "msgspec.msgpack.Decoder[T]") -> T:
-    body = read_block(read, limit)
-    if exactly(read, DIGEST_BYTES) != hashlib.sha256(body).digest():
-        raise fault(Cause.BAD_RESULT, "a record of the sandbox fails its SHA-256 check")
+def read_sealed(read: Read, limit: int) -> Iterator[Sealed]:
+    while length := read(LENGTH.size):
+        if (size := _number(length)) > limit:
+            raise fault(Cause.BAD_RESULT, f"a part of the sandbox has {size} bytes, and the limit is {limit}")
+        yield Sealed(_whole(read(size), size), _whole(read(DIGEST_BYTES), DIGEST_BYTES))
+
+
+def unseal(place: int, sealed: Sealed) -> bytes:
+    if sealed.checksum != _checksum(place, sealed.body):
+        raise fault(Cause.BAD_RESULT, "a part of the sandbox fails its SHA-256 check")
+    return sealed.body
+
+
+def _decode(body: bytes, decoder: "msgspec.msgpack.Decoder[T]") -> T:
     try:
         return decoder.decode(body)
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise fault(Cause.BAD_RESULT, f"a record of the sandbox is malformed: {error}") from None
 
 
-def read_record(read: Read) -> Record:
-    return _unseal(read, MAX_RECORD_BYTES, _RECORD)
+def decode_records(body: bytes) -> list[Record]:
+    return _decode(body, _RECORDS)
 
 
 def read_manifest(read: Read, kind: type[M]) -> M:
-    if exactly(read, len(MAGIC)) != MAGIC:
+    if read(len(MAGIC)) != MAGIC:
         raise fault(Cause.BAD_RESULT, "the object is not a sandbox")
-    (version,) = LENGTH.unpack(exactly(read, LENGTH.size))
+    version = _number(read(LENGTH.size))
     if not OLDEST_VERSION <= version <= VERSION:
         raise fault(
             Cause.BAD_RESULT,
             f"the sandbox has format {version}, and this side reads {OLDEST_VERSION} to {VERSION}",
         )
-    manifest = _unseal(read, MAX_MANIFEST_BYTES, _MANIFEST)
+    sealed = next(read_sealed(read, MAX_MANIFEST_BYTES), Sealed(b"", b""))
+    manifest = _decode(unseal(0, sealed), _MANIFEST)
     if not isinstance(manifest, kind):
         raise fault(Cause.BAD_RESULT, f"expected {kind.__name__}, and found {type(manifest).__name__}")
     return manifest

@@ -37,8 +37,8 @@ class Names:
     def input(self, attempt: str) -> str:
         return f"{self.jobs}in/{attempt}"
 
-    def shared(self, owner: str, sha256: str) -> str:
-        return f"{self.jobs}shared/{owner}/{sha256}"
+    def shared(self, owner: str, digest: str) -> str:
+        return f"{self.jobs}shared/{owner}/{digest}"
 
     def result(self, attempt: str) -> str:
         return f"{self.jobs}out/{attempt}"

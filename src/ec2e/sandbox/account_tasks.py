@@ -76,7 +76,7 @@ class Unpack(Struct, frozen=True, tag=True):
         source = channel.reading()
         contents = manifest.read_manifest(source.read, Input)
         reader = archive.Reader(source)
-        with Landing(Cause.INPUT, "input") as landing:
+        with Landing(Cause.INPUT) as landing:
             _extract(reader, landing)
             for shared in contents.shared:
                 data = iter(functools.partial(channel.reading().read, BLOCK_BYTES), b"")
@@ -159,6 +159,8 @@ class PackResult(_Pack, frozen=True):
 
     def _upload(self, items: list[Item]) -> tuple[list[Item], Failure | None]:
         """Returns the items that are left."""
+        if not rules.uses_urls(self.files):
+            return items, None
         destinations = rules.Destinations(self.files)
         transfers, left = [], []
         for item in items:

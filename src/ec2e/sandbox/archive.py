@@ -1,20 +1,22 @@
 """Writes and reads the archive that protocol.manifest describes, a block at a time."""
 
-import hashlib
 import os
 from collections.abc import Iterable, Iterator
 from typing import IO
 
+import msgspec
 import zstandard
 
 from ec2e.protocol import manifest
 from ec2e.protocol.failures import Cause, Failure, fault
-from ec2e.protocol.manifest import BLOCK_BYTES, DIGEST_BYTES, LENGTH, MAX_FILES, Directory, End, File
+from ec2e.protocol.manifest import BLOCK_BYTES, MAX_BLOCK_BYTES, MAX_FILES, Data, Directory, End, File, Record
+from ec2e.sandbox import parallel
 from ec2e.sandbox.listing import Item
 
 _LEVEL = 1  # faster than the network, also on data that does not compress
-_MAX_WINDOW_BYTES = 8 * manifest.MB
-_MAX_RECORDS = MAX_FILES + 2  # with stdout and stderr
+_RECORD_BYTES = 64  # more than a record takes besides its name or its data
+_MAX_ITEMS = MAX_FILES + 2  # with stdout and stderr
+_NOT_NAMES = frozenset({"", ".", ".."})
 
 
 def blocks(path: str, size: int, offset: int = 0) -> Iterator[bytes]:
@@ -32,60 +34,76 @@ def blocks(path: str, size: int, offset: int = 0) -> Iterator[bytes]:
 
 
 def write(sink: IO[bytes], items: Iterable[Item], failure: Failure | None = None) -> None:
-    out = zstandard.ZstdCompressor(level=_LEVEL).stream_writer(sink, closefd=False)
-    records = 0
+    for block in parallel.in_order(_pack, map(msgspec.msgpack.encode, _batches(items, failure))):
+        sink.write(block)
+
+
+def _batches(items: Iterable[Item], failure: Failure | None) -> Iterator[list[Record]]:
+    batch: list[Record] = []
+    size = 0
+    for record, bulk in _records(items):
+        batch.append(record)
+        size += bulk + _RECORD_BYTES
+        if size >= BLOCK_BYTES:
+            yield batch
+            batch, size = [], 0
+    yield [*batch, End(failure)]
+
+
+def _records(items: Iterable[Item]) -> Iterator[tuple[Record, int]]:
     for item in items:
-        records += 1
-        out.write(manifest.seal(item.record))
-        if item.is_directory:
-            continue
-        digest = hashlib.sha256()
-        for block in blocks(item.source, item.size):
-            digest.update(block)
-            out.write(LENGTH.pack(len(block)))
-            out.write(block)
-        out.write(LENGTH.pack(0) + digest.digest())
-    out.write(manifest.seal(End(records, failure)))
-    out.flush(zstandard.FLUSH_FRAME)
+        record = item.record
+        yield record, len(record.name)
+        if not item.is_directory:
+            for block in blocks(item.source, item.size):
+                yield Data(block), len(block)
+
+
+def _pack(number: int, records: bytes) -> bytes:
+    return manifest.seal(number + 1, zstandard.compress(records, _LEVEL))
+
+
+def _unpack(number: int, sealed: manifest.Sealed) -> bytes:
+    frame = manifest.unseal(number + 1, sealed)
+    try:
+        if not 0 < zstandard.frame_content_size(frame) <= MAX_BLOCK_BYTES:
+            raise fault(
+                Cause.BAD_RESULT, f"a block of the archive is past the limit of {MAX_BLOCK_BYTES} bytes"
+            )
+        return zstandard.decompress(frame)
+    except zstandard.ZstdError as error:
+        raise fault(Cause.BAD_RESULT, f"the archive cannot be decompressed: {error}") from None
 
 
 class Reader:
     """Trusts nothing. Only when iteration has ended is the archive known to be whole."""
 
     def __init__(self, source: IO[bytes]) -> None:
-        decompressor = zstandard.ZstdDecompressor(max_window_size=_MAX_WINDOW_BYTES)
-        self._stream = decompressor.stream_reader(source, read_across_frames=True, closefd=False)
+        unpacked = parallel.in_order(_unpack, manifest.read_sealed(source.read, MAX_BLOCK_BYTES))
+        self._records = (record for block in unpacked for record in manifest.decode_records(block))
+        self._next: Record | None = None
         self.failure: Failure | None = None
         self.size = 0  # of the files so far
 
     def __iter__(self) -> Iterator[tuple[str, File | Directory, Iterator[bytes]]]:
-        records = 0
-        while not isinstance(record := manifest.read_record(self._read), End):
-            records += 1
-            if records > _MAX_RECORDS:
+        items, self._next = 0, next(self._records, None)
+        while isinstance(record := self._next, File | Directory):
+            items += 1
+            if items > _MAX_ITEMS:
                 raise fault(Cause.BAD_RESULT, f"the archive has more than {MAX_FILES} files")
             name = os.fsdecode(record.name)
-            if "\0" in name or not {"", ".", ".."}.isdisjoint(name.split("/")):
+            if "\0" in name or not _NOT_NAMES.isdisjoint(name.split("/")):
                 raise fault(Cause.BAD_RESULT, f"{name} is not a path inside the sandbox")
-            data = self._data(name) if isinstance(record, File) else iter(())
+            data = self._data()
             yield name, record, data
             for _ in data:  # what the caller could not store
                 pass
-        if record.records != records or self._read(1):
+        if not isinstance(record, End) or next(self._records, None):
             raise fault(Cause.BAD_RESULT, "the archive does not end where it says")
         self.failure = record.failure
 
-    def _data(self, name: str) -> Iterator[bytes]:
-        digest = hashlib.sha256()
-        while block := manifest.read_block(self._read, BLOCK_BYTES):
-            digest.update(block)
-            self.size += len(block)
-            yield block
-        if manifest.exactly(self._read, DIGEST_BYTES) != digest.digest():
-            raise fault(Cause.BAD_RESULT, f"{name} fails its SHA-256 check")
-
-    def _read(self, size: int) -> bytes:
-        try:
-            return self._stream.read(size) if size else b""
-        except zstandard.ZstdError as error:
-            raise fault(Cause.BAD_RESULT, f"the archive cannot be decompressed: {error}") from None
+    def _data(self) -> Iterator[bytes]:
+        while isinstance(record := next(self._records, None), Data):
+            self.size += len(record.data)
+            yield record.data
+        self._next = record

@@ -13,6 +13,7 @@ from ec2e.protocol.failures import Cause, fault
 from ec2e.protocol.manifest import BLOCK_BYTES, Shared
 from ec2e.protocol.ports import Progress, Store
 from ec2e.sandbox.locks import Locks
+from ec2e.sandbox.parallel import SharedDigest
 
 _SUFFIX = ".shared"
 
@@ -92,18 +93,18 @@ class Cache:
         name = shared.file.name.decode(errors="replace")
         if not self._store.get(key, cast(IO[bytes], tee)):
             raise fault(Cause.LOST, f"the input {name} is no longer in S3")
-        if tee.digest.hexdigest() != shared.sha256:
+        if tee.digest.hexdigest() != shared.digest:
             raise fault(Cause.BAD_RESULT, f"the input {name} fails its SHA-256 check")
 
 
 class _Tee:
     def __init__(self, sink: IO[bytes], copy: IO[bytes] | None) -> None:
         self._sink, self._copy = sink, copy
-        self.digest = hashlib.sha256()
+        self.digest = SharedDigest()
 
     def write(self, data: bytes) -> int:
-        self._sink.write(data)
         self.digest.update(data)
+        self._sink.write(data)
         if self._copy:
             with contextlib.suppress(OSError):  # a full disk leaves the copy short, and it is dropped
                 self._copy.write(data)

@@ -28,7 +28,7 @@ from ec2e.sandbox.channel import Channel
 from ec2e.sandbox.zygote import GRACE_SECONDS, MAX_USER_LENGTH, Forget, Greet, Order, Start, Stop, Task
 
 PATIENCE_SECONDS = 60.0  # with a task that nobody can cancel
-# A fork costs several times what a small task does. But a worker has the groups that its user had at the fork.
+# A fork costs several times what a small task does, but a worker keeps the groups that it started with.
 SHIFT_SECONDS = 3.0
 
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; from ec2e.sandbox.zygote import main; main()"

@@ -113,7 +113,7 @@ class Sandbox:
                 raise _gone()
             for shared in self._shared:
                 with task.writing() as sink:
-                    side.cache.copy(side.names.shared(self.work.owner, shared.sha256), shared, sink, progress)
+                    side.cache.copy(side.names.shared(self.work.owner, shared.digest), shared, sink, progress)
             unpacked = task.answer(Unpacked)
         self._whole, self._catalog = None, unpacked.catalog
         return unpacked.size + self._restore(progress)

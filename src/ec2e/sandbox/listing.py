@@ -66,7 +66,7 @@ class Listing:
             with os.scandir(path) as found:
                 # HTCondor passes over a dangling link, unless the list names it.
                 inside = [
-                    (entry.path, os.path.join(name, entry.name))
+                    (entry.path, f"{name}/{entry.name}" if name else entry.name)
                     for entry in found
                     if not entry.is_symlink() or os.path.exists(entry.path)
                 ]

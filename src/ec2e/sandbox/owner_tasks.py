@@ -1,7 +1,6 @@
 """What the helper does on the submit host, as a job's owner."""
 
 import errno
-import hashlib
 import mmap
 import os
 import pwd
@@ -21,9 +20,11 @@ from ec2e.protocol.ports import Collected
 from ec2e.protocol.work import Files
 from ec2e.sandbox import archive, rules
 from ec2e.sandbox.channel import Channel
+from ec2e.sandbox.delivery import Delivery
 from ec2e.sandbox.errors import READING, WRITING, blame
-from ec2e.sandbox.landing import Delivery
+from ec2e.sandbox.landing import write_all
 from ec2e.sandbox.listing import Item, Listing
+from ec2e.sandbox.parallel import SharedDigest
 from ec2e.sandbox.plugins import SEARCH_PATH
 
 LARGE_BYTES = 4 * MB  # from here up an input is worth requests of its own, for jobs to share it
@@ -113,14 +114,14 @@ def _unchanged(large: Large) -> Iterator[bytes]:
 
 
 class Hashed(Struct, frozen=True):
-    sha256: Digest
+    digest: Digest
 
 
 class HashLarge(Struct, frozen=True, tag=True):
     large: Large
 
     def run(self, channel: Channel) -> Hashed:
-        digest = hashlib.sha256()
+        digest = SharedDigest()
         for block in _unchanged(self.large):
             digest.update(block)
         return Hashed(digest.hexdigest())
@@ -147,7 +148,7 @@ class Deliver(Struct, frozen=True, tag=True):
         if result.attempt != self.attempt:
             raise fault(Cause.BAD_RESULT, f"the result of attempt {self.attempt} is that of {result.attempt}")
         reader = archive.Reader(source)
-        with Delivery(self.attempt) as delivery:
+        with Delivery(self.attempt, remapped=bool(self.files.remaps)) as delivery:
             with delivery.noting(self.files.iwd):
                 os.chdir(self.files.iwd)
             if delivery.failure:
@@ -173,7 +174,7 @@ class Deliver(Struct, frozen=True, tag=True):
         for name, record, data in reader:
             if not destinations.allows(name, isinstance(record, Directory), result.exit):
                 raise fault(Cause.BAD_RESULT, f"{name} is not among the job's outputs")
-            with delivery.noting(name):
+            try:
                 path = destinations.path(name)
                 if rules.scheme(path):
                     raise OSError(errno.EPERM, "The remap gives a URL")
@@ -183,6 +184,8 @@ class Deliver(Struct, frozen=True, tag=True):
                     delivery.directory(path, record.mode)
                 else:
                     delivery.file(path, record.mode, self._limited(reader, data), in_place=name in streamed)
+            except OSError as error:
+                delivery.note(name, error)
             if "/" not in name and name not in streams and name.isprintable():
                 names.append(name)
         return names
@@ -234,9 +237,7 @@ class Append(Struct, frozen=True, tag=True):
         if self.unless_present and found.st_size:
             with mmap.mmap(fd, 0, prot=mmap.PROT_READ) as log:
                 missing = [record for record in self.records if log.rfind(record) < 0]
-        for record in missing:
-            while record:  # after a short write, the next one gives the reason
-                record = record[os.write(fd, record) :]
+        write_all(fd, missing)
         if stat.S_ISREG(found.st_mode):
             os.fsync(fd)
 

@@ -1,5 +1,6 @@
 """What a job's files are called in its sandbox, and where its output may go. No I/O."""
 
+import itertools
 import os
 import re
 
@@ -71,7 +72,7 @@ def place(path: str, preserve: bool) -> str:
 
 def parents(name: str) -> list[str]:
     """From the top down."""
-    return [name[:index] for index, letter in enumerate(name) if letter == "/"]
+    return list(itertools.accumulate(name.split("/")[:-1], "{}/{}".format))
 
 
 def input_urls(files: Files) -> list[str]:

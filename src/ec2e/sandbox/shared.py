@@ -84,7 +84,7 @@ class SharedInputs:
                 tick = _FINE_TICK_SECONDS if large.version.changed_ns % 10**9 else _COARSE_TICK_SECONDS
                 progress.cancelled.wait(seen + tick - time.monotonic())
                 with self._helper.start(owner, HashLarge(large), progress) as task:
-                    digest = task.answer(Hashed).sha256
+                    digest = task.answer(Hashed).digest
             with self._lock:
                 self._digests[identity] = digest
                 if len(self._digests) > _MAX_DIGESTS:

@@ -42,7 +42,7 @@ class SubmitSide:
             self._store.put(self._names.input(attempt), task.reading(head))
             task.wait()
         progress.done_bytes = progress.total_bytes
-        keys = {self._names.shared(work.owner, entry.sha256) for entry in shared}
+        keys = {self._names.shared(work.owner, entry.digest) for entry in shared}
         return Staged(tuple(sorted(keys)), hashlib.sha256(repr(survey.programs).encode()).hexdigest()[:16])
 
     def collect(self, attempt: str, owner: str, files: Files, progress: Progress) -> Collected | None:

@@ -3,12 +3,13 @@
 import io
 import os
 
+import msgspec
 import pytest
 import zstandard
 
 from ec2e.protocol import manifest
 from ec2e.protocol.failures import Cause, Failure
-from ec2e.protocol.manifest import LENGTH, MB, Checkpoint, Chunk, End, File, Result
+from ec2e.protocol.manifest import LENGTH, MB, Checkpoint, Chunk, Data, Directory, End, File, Result
 from ec2e.sandbox import archive
 from ec2e.sandbox.channel import Channel
 from ec2e.sandbox.listing import Item
@@ -74,21 +75,40 @@ def test_another_attempts_result_or_another_kind_of_object_is_refused(rig):
     assert "limit" in refusal(job, manifest.MAGIC + LENGTH.pack(1) + LENGTH.pack(2**31))
 
 
+def block(place, *records):
+    return manifest.seal(place, zstandard.compress(msgspec.msgpack.encode(records)))
+
+
+A, X = File(b"a", 0o644), Data(b"x")
+
+
 @pytest.mark.parametrize(
-    ("records", "complaint"),
+    ("blocks", "complaint"),
     [
-        (manifest.seal(File(b"a", 0o4755)), "malformed"),
-        (manifest.seal(File(b"a", 0o644)) + LENGTH.pack(2**30), "limit"),
-        (manifest.seal(File(b"a", 0o644)) + LENGTH.pack(0) + bytes(32), "a fails its SHA-256"),
-        (manifest.seal(End(1)), "does not end"),
-        (manifest.seal(End(0)) + b"more", "does not end"),
+        (block(1, File(b"a", 0o4755), End()), "malformed"),
+        (block(1, A, Data(bytes(MB + 1)), End()), "malformed"),
+        (block(1, A, *[Data(bytes(MB))] * 3, End()), "limit"),
+        (LENGTH.pack(2**30), "limit"),
+        (manifest.seal(1, b"not zstd"), "cannot be decompressed"),
+        (block(1, A, End())[:-32] + bytes(32), "fails its SHA-256"),
+        (block(1, A) + block(3, X) + block(2, X) + block(4, End()), "fails its SHA-256"),
+        (block(1, A) + block(3, End()), "fails its SHA-256"),
+        (block(1, A, X), "does not end"),
+        (block(1, X, End()), "does not end"),
+        (block(1, A, End(), X), "does not end"),
+        (block(1, A, End()) + b"x", "cut short"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_malformed_archive_is_refused(rig, records, complaint):
+def test_a_malformed_archive_is_refused(rig, blocks, complaint):
     job = rig.job()
-    assert complaint in refusal(
-        job, manifest.encode(Result(job.attempt, SUCCESS)) + zstandard.compress(records)
-    )
+    assert complaint in refusal(job, manifest.encode(Result(job.attempt, SUCCESS)) + blocks)
+
+
+def test_a_new_directory_in_a_result_that_breaks_off_leaves_nothing(rig):
+    job = rig.job(outputs=("d",))
+    records = Directory(b"d", 0o755), Directory(b"d/e", 0o500), File(b"d/e/a", 0o644), X
+    assert "does not end" in refusal(job, manifest.encode(Result(job.attempt, SUCCESS)) + block(1, *records))
 
 
 def test_a_chunk_of_a_file_that_is_not_streamed_is_refused(rig):

@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import os
 import pwd
@@ -15,15 +16,20 @@ from ec2e.sandbox.helper import Helper
 from tests.unit.sandbox.rig import ACCOUNT, OWNER, ROOT, Rig, ended, failure_of, tree, wait_for
 
 
+@contextlib.contextmanager
+def helper_and_zygote():
+    before = set(psutil.Process().children())
+    with contextlib.closing(Helper()) as helper:
+        (zygote,) = set(psutil.Process().children()) - before
+        yield helper, zygote
+
+
 @pytest.fixture
 def own_helper(monkeypatch):
-    """With its zygote."""
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "secret")
-    before = set(psutil.Process().children())
-    helper = Helper()
-    (zygote,) = set(psutil.Process().children()) - before
-    yield helper, zygote
-    helper.close()
+    monkeypatch.setattr("ec2e.sandbox.helper.SHIFT_SECONDS", 600)
+    with helper_and_zygote() as both:
+        yield both
 
 
 def stuck_delivery(rig, pool, progress):
@@ -45,6 +51,40 @@ def test_a_program_runs_as_the_owner_with_their_groups_and_none_of_the_daemons_e
     assert set(map(int, seen["groups"].split())) == set(groups)
     assert "secret" not in seen["env"]
     assert own_helper[1].environ() == {}
+
+
+def idle_worker(rig, zygote):
+    rig.submit.append(OWNER, os.devnull, [], False)
+    (worker,) = (child for child in zygote.children() if not ended(child.pid))
+    return worker
+
+
+def test_a_users_tasks_share_a_worker_that_keeps_nothing_of_them(top, own_helper):
+    rig = Rig(own_helper[0], top)
+    worker = idle_worker(rig, own_helper[1])
+    descriptors = ROOT and worker.num_fds()
+    rig.job(stdout="out").start().run("echo a >a").finish()
+    rig.submit.append(OWNER, f"{rig.iwd}/log", [b"x"], True)
+    assert len(own_helper[1].children()) == len({OWNER, ACCOUNT})
+    if ROOT:  # nobody else may look
+        assert (worker.num_fds(), worker.cwd()) == (descriptors, "/")
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_an_idle_worker_that_its_user_kills_or_stops_is_replaced(top, own_helper, number):
+    rig = Rig(own_helper[0], top)
+    worker = idle_worker(rig, own_helper[1])
+    worker.send_signal(number)
+    rig.submit.append(OWNER, f"{rig.iwd}/log", [b"x"], False)
+    assert tree(rig.iwd) == {"log": "x"}
+    wait_for(lambda: ended(worker.pid))
+
+
+def test_workers_end_with_their_shift(top, monkeypatch):
+    monkeypatch.setattr("ec2e.sandbox.helper.SHIFT_SECONDS", 0.05)
+    with helper_and_zygote() as (helper, zygote):
+        Rig(helper, top).job().start()
+        wait_for(lambda: all(ended(child.pid) for child in zygote.children()))
 
 
 def test_a_task_is_closed_to_its_users_other_processes(rig):

@@ -1,12 +1,13 @@
 """The expected trees and codes are those of a local HTCondor pool."""
 
 import errno
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from ec2e.protocol.failures import Cause, fault
 from ec2e.protocol.messages import Exit, Usage
-from tests.unit.sandbox.rig import NAMES, failure_of, mode, tree
+from tests.unit.sandbox.rig import NAMES, failure_of, mode, tree, wait_for
 
 TREE = "mkdir -p d/e; printf x >d/x; printf y >d/e/y; printf a >a"
 ALL_OF_D = {"d": "/", "d/e": "/", "d/x": "x", "d/e/y": "y"}
@@ -133,6 +134,34 @@ def test_output_over_the_jobs_limit_is_held_and_what_fits_arrives(rig):
 def test_many_files_arrive(rig):
     rig.job().start().run("for n in $(seq 100); do printf $n >$n; done").finish()
     assert tree(rig.iwd) == {str(n): str(n) for n in range(1, 101)}
+
+
+def test_jobs_that_deliver_one_new_directory_at_once_fill_it_together(rig):
+    rig.setup("mkfifo z")
+    slow = rig.job(outputs=("d", "z")).start().run("mkdir -p d/e; printf 1 >d/e/one; printf 1 >d/both; >z")
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(slow.upload().collect)
+        wait_for(lambda: list(rig.iwd.glob(".ec2e-*/e/one")))
+        assert not (rig.iwd / "d").exists()
+        rig.job(outputs=("d",)).start().run("mkdir -p d/e; printf 2 >d/e/two; printf 2 >d/both").finish()
+        (rig.iwd / "z").read_bytes()
+        assert waiting.result().failure is None
+    (rig.iwd / "z").unlink()
+    assert tree(rig.iwd) == {"d": "/", "d/e": "/", "d/e/one": "1", "d/e/two": "2", "d/both": "1"}
+
+
+def test_a_remap_can_lead_into_a_directory_that_the_same_result_brings(rig):
+    job = rig.job(outputs=("d", "a"), remaps=f"a={rig.iwd}/d/a").start().run(TREE)
+    assert job.finish().failure is None
+    assert tree(rig.iwd) == ALL_OF_D | {"d/a": "a"}
+
+
+def test_a_second_delivery_clears_away_what_a_killed_one_left(rig):
+    job = rig.job(outputs=("a", "d")).start().run(f"{TREE}; chmod 500 d/e")
+    rig.setup(f"touch .ec2e-{job.attempt}-0; mkdir -p .ec2e-{job.attempt}-1.d/old")
+    assert job.finish().failure is None
+    assert tree(rig.iwd) == ALL_OF_D | {"a": "a"}
+    assert mode(rig.iwd / "d/e") == 0o500
 
 
 def test_a_spooled_job_learns_the_names_that_condor_transfer_data_needs(rig):
