@@ -11,6 +11,7 @@ import pytest
 
 from ec2e import settings, shipped
 from ec2e.condor import config, eventlog, queue
+from ec2e.condor.mirror import REVIEW_JOBS
 from ec2e.condor.schedd import Rules, Schedd
 from ec2e.emulator.host import Host
 from ec2e.emulator.pool import Pool
@@ -276,6 +277,31 @@ def test_a_dags_nodes_are_listed(driver):
     dag = driver.submit()
     node = driver.submit(f'+DAGManJobId = {dag.removesuffix(".0")}\n+DAGNodeName = "A"\nhold = true')
     assert [(job.id, job.dag_node, job.hold.code) for job in queue.dag_nodes(dag)] == [(node, "A", 15)]
+
+
+def test_a_long_queue_is_judged_again_a_part_at_a_time_and_edits_go_on_meanwhile(driver):
+    cluster = driver.submit(count=3 * REVIEW_JOBS).removesuffix("0")
+    jobs = [f"{cluster}{proc}" for proc in range(3 * REVIEW_JOBS)]
+    assert driver.sync(driver.edit(jobs[-1]), rules=rules(EC2E_ALLOW="false")) == (True,)
+    assert driver.jobs[jobs[-1]].refusal and not driver.jobs[jobs[-2]].refusal
+    driver.until(lambda: all(driver.jobs[job].refusal for job in jobs))
+    assert driver.sync(driver.edit(jobs[-1], Status.IDLE, Managed="Schedd"), rules=driver.rules) == (True,)
+    driver.run("condor_rm", cluster.rstrip("."))
+    driver.until(lambda: driver.jobs.keys().isdisjoint(jobs))
+
+
+def test_no_change_is_missed_when_the_schedd_compacts_its_log(driver):
+    claimed, removed = driver.start(), driver.submit()
+    log = driver.pool.directory / "spool" / "job_queue.log"
+    before = log.stat().st_ino
+    driver.pool.reconfigure("QUEUE_CLEAN_INTERVAL = 1")
+    wait_for(lambda: log.stat().st_ino != before)
+    driver.run("condor_hold", claimed)
+    driver.run("condor_rm", removed)
+    new = driver.submit()
+    driver.pool.reconfigure("QUEUE_CLEAN_INTERVAL = 86400")
+    driver.until(lambda: removed not in driver.jobs)
+    assert (driver.jobs[claimed].status, new in driver.jobs) == (Status.HELD, True)
 
 
 def test_new_rules_judge_every_job_again(driver):

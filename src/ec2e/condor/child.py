@@ -2,7 +2,6 @@
 
 import logging
 import signal
-import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection as Channel
 
@@ -20,34 +19,27 @@ from ec2e.protocol.source import Request, Synced
 
 log = logging.getLogger(__name__)
 
-# Admission may depend on the time, and this repairs whatever the journal did not tell.
-RESYNC_INTERVAL = 900
-
 
 class Session:
     """One whole reading of the queue, and what has changed since."""
 
     def __init__(self, rules: Rules, knobs: dict[str, str], on_call: Callable[[], None]) -> None:
-        schedd, reader = Connection(on_call), Reader(rules, knobs)
+        schedd = Connection(on_call)
         path = (
             knobs.get("SCHEDD.JOB_QUEUE_LOG")
             or knobs.get("JOB_QUEUE_LOG")
             or f"{knobs['SPOOL']}/job_queue.log"
         )
-        self._journal = Journal(path)
-        self._mirror = Mirror(schedd, self._journal, reader)
-        self._requests = Requests(schedd, self._mirror, reader)
-        self._expires = time.monotonic() + RESYNC_INTERVAL
+        self.mirror = Mirror(schedd, Journal(path), Reader(rules, knobs))
+        self._requests = Requests(schedd, self.mirror)
         self._first = True
 
-    def stale(self) -> bool:
-        return time.monotonic() > self._expires or self._journal.replaced()
-
     def sync(self, requests: Sequence[Request]) -> Synced:
-        self._mirror.update()
+        self.mirror.review()
+        self.mirror.update()
         answers = self._requests.answer(requests)
         complete, self._first = self._first, False
-        return Synced(answers, *self._mirror.report(), complete)
+        return Synced(answers, *self.mirror.report(), complete)
 
 
 class Server:
@@ -58,7 +50,7 @@ class Server:
         self._session: Session | None = None
 
     def configure(self, rules: Rules) -> None:
-        self._rules, self._session = rules, None
+        self._rules = rules
         try:
             self._knobs = config.read()
         except Fault as error:
@@ -67,15 +59,15 @@ class Server:
             log.warning("Keeping the configuration that was in use. %s", error.failure.detail)
         else:
             htcondor2.reload_config()
+        if self._session:
+            self._session.mirror.read_with(Reader(rules, self._knobs))
 
     def sync(self, requests: Sequence[Request]) -> Synced | str:
         """The answer, or why there is none."""
         # The first call after the schedd restarts fails, on a security session that it has forgotten.
         for _ in range(2):
             try:
-                if not self._session or self._session.stale():
-                    self._session = None  # Frees its jobs before they are read again.
-                    self._session = Session(self._rules, self._knobs, self._on_call)
+                self._session = self._session or Session(self._rules, self._knobs, self._on_call)
                 return self._session.sync(requests)
             except (Refused, OSError) as error:
                 self._session, reason = None, str(error)

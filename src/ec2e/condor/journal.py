@@ -17,14 +17,14 @@ class Journal:
     """Starts at the log's end. Read the whole queue after making one, and nothing is missed."""
 
     def __init__(self, path: str) -> None:
-        self._path = path
+        self.path = path
         self._file = io.FileIO(path)
         self._file.seek(0, os.SEEK_END)
         self._partial = b""
 
     def replaced(self) -> bool:
         """The schedd writes a new, compacted log when it starts, and once a day."""
-        return not os.path.samestat(os.stat(self._path), os.fstat(self._file.fileno()))
+        return not os.path.samestat(os.stat(self.path), os.fstat(self._file.fileno()))
 
     def changes(self, known: Container[JobId]) -> set[JobId]:
         """Of the ads written since the last call: known jobs, those that may now be ours, and clusters."""

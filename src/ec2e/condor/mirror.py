@@ -19,6 +19,9 @@ log = logging.getLogger(__name__)
 POLICY_INTERVAL = 1
 # The journal of a dead schedd looks like that of an idle one.
 PROBE_INTERVAL = 5
+# Admission may depend on the time, and a review repairs whatever the journal did not tell.
+REVIEW_INTERVAL = 900
+REVIEW_JOBS = 100
 # A query's ads are all in memory at once.
 BATCH_JOBS = 400
 BATCH_BYTES = 4 << 20
@@ -30,14 +33,34 @@ class Mirror:
     def __init__(self, schedd: Connection, journal: Journal, reader: Reader) -> None:
         self._schedd = schedd
         self._journal = journal
-        self._reader = reader
+        self.reader = reader
         self.jobs: dict[JobId, SourceJob] = {}
         self.claimed: dict[JobId, Ad] = {}
         self._timed: set[JobId] = set()  # claimed jobs whose policy time alone may fire
         self._unreported: set[JobId] = set()
         self._next_policy = self._next_probe = 0.0
         self._batch = BATCH_JOBS // 10
+        self._unreviewed: list[JobId] = []  # the last is next
+        self._next_review = time.monotonic() + REVIEW_INTERVAL
         self._refresh(schedd.ids(_OURS), ())
+
+    def read_with(self, reader: Reader) -> None:
+        self.reader, self._next_review = reader, 0.0
+
+    def review(self) -> None:
+        """Reads every ad again from time to time, a few at each call, so that no edit waits for a long queue.
+
+        A job that has not had its turn is still safe to claim, since the claim reads its ad.
+        """
+        if self._journal.replaced():
+            self._journal, self._next_review = Journal(self._journal.path), 0.0
+        if time.monotonic() >= self._next_review:
+            self._next_review = time.monotonic() + REVIEW_INTERVAL
+            listed = set(self._schedd.ids(_OURS))
+            self._refresh({*self.claimed, *listed.symmetric_difference(self.jobs)}, ())
+            self._unreviewed = ordered(listed.difference(self.claimed))[::-1]
+        self._refresh(self._unreviewed[-REVIEW_JOBS:], ())
+        del self._unreviewed[-REVIEW_JOBS:]
 
     def update(self, edited: Collection[JobId] = ()) -> dict[JobId, str]:
         """Catches up with the schedd. Returns the EC2Edit of each edited job that is still in the queue."""
@@ -97,7 +120,7 @@ class Mirror:
             self._record(job, self._read(job, ad))
             if is_claimed(ad):
                 self.claimed[job] = ad
-                if self._reader.policy.may_fire(ad):
+                if self.reader.policy.may_fire(ad):
                     self._timed.add(job)
         for job in absent:
             self._record(job, None)
@@ -105,7 +128,7 @@ class Mirror:
 
     def _read(self, job: JobId, ad: Ad) -> SourceJob | None:
         try:
-            return self._reader.source_job(job, ad, time.time())
+            return self.reader.source_job(job, ad, time.time())
         except Exception as error:  # One owner's ad must not stop the whole queue.
             log.exception("Cannot read the ad of job %s", job)
             refusal = Failure(Cause.UNSUPPORTED, f"its ad cannot be read: {error!r}")
@@ -125,7 +148,7 @@ class Mirror:
 
     def _apply_policy(self) -> None:
         for job in self._timed:
-            verdict = self._reader.policy.periodic(self.claimed[job], time.time())
+            verdict = self.reader.policy.periodic(self.claimed[job], time.time())
             if verdict != self.jobs[job].policy:
                 self.jobs[job] = replace(self.jobs[job], policy=verdict)
                 self._unreported.add(job)

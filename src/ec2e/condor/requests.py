@@ -11,7 +11,7 @@ from ec2e.condor import policy
 from ec2e.condor.ads import quote, unparse
 from ec2e.condor.connection import Connection, Refused, among, batches
 from ec2e.condor.mirror import Mirror
-from ec2e.condor.reader import MANAGER, Reader
+from ec2e.condor.reader import MANAGER
 from ec2e.protocol.failures import one_line
 from ec2e.protocol.source import (
     Annotate,
@@ -68,10 +68,9 @@ def _won(edit: Edit, stamp: str | None) -> bool:
 
 
 class Requests:
-    def __init__(self, schedd: Connection, mirror: Mirror, reader: Reader) -> None:
+    def __init__(self, schedd: Connection, mirror: Mirror) -> None:
         self._schedd = schedd
         self._mirror = mirror
-        self._reader = reader
 
     def answer(self, requests: Sequence[Request]) -> tuple[Answer, ...]:
         """Each job's requests take effect in order: round N has the Nth request of every job."""
@@ -126,9 +125,9 @@ class Requests:
         for job, ad in self._mirror.ads(by_job):
             request = by_job[job]
             if isinstance(request, Judge):
-                answers[job] = self._reader.policy.at_exit(ad, request, time.time())
+                answers[job] = self._mirror.reader.policy.at_exit(ad, request, time.time())
             else:
-                answers[job] = self._reader.work(job, ad)
+                answers[job] = self._mirror.reader.work(job, ad)
         return answers
 
     def _write_figures(self, requests: Sequence[Edit | Annotate], durable: bool) -> None:
