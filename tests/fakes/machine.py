@@ -28,6 +28,7 @@ class Script:
     ignores_signal: bool = False
     prepare_seconds: float = 0.0
     upload_seconds: float = 0.0
+    clean_seconds: float = 0.0
     prepare_failure: Failure | None = None
     run_failure: Failure | None = None
 
@@ -42,6 +43,7 @@ class FakeMachine:
     def __init__(self, boot, instance, hardware, script, send, now=0.0):
         self.agent = Agent(boot, instance, now)
         self.instance = instance
+        self.capacity = hardware.capacity
         self.now = now
         self.has_inbox = True
         self.outage = None  # the Failure of every AWS call, while set
@@ -126,6 +128,8 @@ class FakeMachine:
                 return self._script(attempt).seconds
             case act.UploadResult(attempt):
                 return self._script(attempt).upload_seconds
+            case act.Clean(attempt):
+                return self._script(attempt).clean_seconds
         return 0
 
     def _exit(self, attempt, by_signal, value):

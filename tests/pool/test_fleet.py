@@ -7,11 +7,13 @@ import pytest
 
 from tests.pool.rig import COMPLETED, HELD, IDLE, routes, wait_for
 
-CONFIG = routes("sizes", "shared", "full", "poor", "market", "grow")
+CONFIG = routes("sizes", "shared", "full", "poor", "market", "grow", "short")
 CONFIG += """
 EC2E_IDLE_TIMEOUT = 10
 EC2E_ROUTE_full_INSTANCE_TYPES = m7i.large
 EC2E_ROUTE_full_MAX_JOBS = 1
+EC2E_ROUTE_short_INSTANCE_TYPES = m7i.large
+EC2E_ROUTE_short_MAX_INSTANCES = 1
 EC2E_ROUTE_poor_PRICES = m7i.large=3.6
 EC2E_ROUTE_poor_INSTANCE_TYPES = m7i.large
 EC2E_ROUTE_poor_OWNER_MONTHLY_BUDGET = 0.0001
@@ -30,6 +32,15 @@ def test_jobs_of_three_two_and_one_gigabytes_in_turn_share_one_instance(rig):
     assert len({ad["EC2InstanceId"] for ad in ads}) == 1
     together = rig.submit_many('+Route = "sizes"\nrequest_memory = $(gb)GB\nqueue gb in 1 2 3', script="true")
     assert [job.finished()["NumJobStarts"] for job in together] == [1, 1, 1]
+
+
+def test_a_stream_of_short_jobs_never_runs_more_at_once_than_the_instance_has_cpus(rig):
+    jobs = rig.submit_many('+Route = "short"', script="date +%s.%N; sleep 0.05; date +%s.%N", count=40)
+    wait_for(lambda: not rig.pool.queue(str(jobs[0].cluster)), timeout=120)
+    ads = rig.pool.history(str(jobs[0].cluster))
+    assert [(ad["EC2RunAttempts"], ad["NumJobStarts"], ad["ExitCode"]) for ad in ads] == [(1, 1, 0)] * 40
+    spans = [tuple(map(float, job.read(f"out.{job.proc}").split())) for job in jobs]
+    assert max(sum(start <= moment < end for start, end in spans) for moment, _ in spans) <= 2
 
 
 def test_a_job_that_no_type_fits_is_held_at_once_with_both_figures(rig):

@@ -42,7 +42,7 @@ class Worker:
 
     def run(self, *command, **options):
         run, scratch = self.job(*command, **options)
-        return self.slots.run(1, run), scratch
+        return self.slots.run(run), scratch
 
 
 def until(condition):
@@ -126,7 +126,7 @@ def test_a_script_with_no_interpreter_names_it(worker):
 
 def test_every_slot_runs_at_once_and_a_signal_reaches_only_its_job(worker, threads):
     runs = [worker.job("/bin/sh", "-c", "echo > up; exec /bin/sleep 100") for _ in range(SLOTS)]
-    exits = [threads.submit(worker.slots.run, slot, run) for slot, (run, _) in enumerate(runs, 1)]
+    exits = [threads.submit(worker.slots.run, run) for run, _ in runs]
     until(lambda: all((scratch / "up").exists() for _, scratch in runs))
     numbers = [signal.SIGTERM, signal.SIGUSR1, signal.SIGKILL, signal.SIGHUP]
     for (run, _), number, exit in zip(runs, numbers, exits, strict=True):
@@ -138,7 +138,7 @@ def test_every_slot_runs_at_once_and_a_signal_reaches_only_its_job(worker, threa
 def test_a_job_that_is_signalled_first_never_starts(worker):
     run, scratch = worker.job("/bin/true")
     run.signal(signal.SIGTERM)
-    assert worker.slots.run(1, run) is None
+    assert worker.slots.run(run) is None
     assert worker.run("/bin/true")[0].value == 0
     assert not (scratch / "out").exists()
 
@@ -148,7 +148,7 @@ def test_a_job_that_is_signalled_first_never_starts(worker):
 )
 def test_a_job_whose_starter_is_ended_is_never_taken_as_finished(worker, threads, number, cause):
     run, scratch = worker.job("/bin/sh", "-c", "trap 'exit 0' TERM; echo > up; /bin/sleep 100 & wait")
-    exit = threads.submit(worker.slots.run, 2, run)
+    exit = threads.submit(worker.slots.run, run)
     until((scratch / "up").exists)
     run.main.parent().send_signal(number)
     assert exit.exception(60).failure.cause is cause

@@ -30,6 +30,8 @@ def check_promises(world):
     for instance in alive:
         record = records.instances.get(instance.info.id)
         if instance.machine and record and record.life is not Life.TERMINATING:
+            needs = (world.files.job_of[id].need for id in instance.machine.running)
+            assert sum(needs, Resources()).fits_in(instance.machine.capacity), "an instance runs too much"
             for id in instance.machine.running:
                 attempt = records.attempts.get(id)
                 assert attempt, f"attempt {id} runs with no record"
@@ -69,6 +71,10 @@ class Scenario:
         self.lost_events = set()  # jobs whose events were in a database that was lost
         for number in range(random.randint(1, 8)):
             world.later(random.uniform(0, STORM / 2), world.schedd.submit, self._job(number))
+        if random.random() < 0.25:  # enough short jobs for some to be sent ahead, with long ones among them
+            flurry = random.uniform(0, STORM / 2)
+            for number in range(10, 50):
+                world.later(flurry, world.schedd.submit, self._short_job(number))
         faults = [getattr(self, name) for name in sorted(dir(self)) if name.startswith("fault_")]
         for _ in range(random.randint(0, 14)):
             world.later(random.uniform(0, STORM), random.choice(faults))
@@ -89,6 +95,11 @@ class Scenario:
         missing = choice([None] * 15 + [Failure(Cause.INPUT, "gone.dat", 2)])
         owner, route = choice(["alice", "bob"]), choice(["ec2", "ec2", "far"])
         return Job(f"{number + 1}.0", owner, need, script, route, choice([0, 2]), missing)
+
+    def _short_job(self, number):
+        choice = self.random.choice
+        script = Script(choice([0.05] * 9 + [8]), clean_seconds=choice([0] * 9 + [2]))
+        return Job(f"{number}.0", "alice", Resources(choice([1] * 9 + [2]), 500, 100), script, "ec2")
 
     def _calm(self):
         self.world.lost_replies = self.world.crashes = 0

@@ -9,8 +9,9 @@ from ec2e.aws.metadata import Metadata
 from ec2e.condor import config
 from ec2e.protocol.failures import Fault
 from ec2e.protocol.messages import BOOT_MARK, BadMessage, Boot, decode_boot
+from ec2e.settings.knobs import job_accounts
 
-_FIRST_UID = 20000  # clear of system accounts and of people's
+_FIRST_UID = 20001  # clear of system accounts and of people's
 # The last job's transfers do not count as run time, and the agent retries a result for hours.
 _TRANSFER_ALLOWANCE = 12 * 3600
 
@@ -25,7 +26,8 @@ def commands(user_data: str, account_prefix: str, cpus: int) -> list[list[str]]:
     if BOOT_MARK not in user_data:
         return []
     backstop = backstop_seconds(decode_boot(user_data))
-    accounts = [f'u {account_prefix}{n} {_FIRST_UID + n} "EC2E job" /nonexistent' for n in range(1, cpus + 1)]
+    names = job_accounts(account_prefix, cpus)
+    accounts = [f'u {name} {uid} "EC2E job" /nonexistent' for uid, name in enumerate(names, _FIRST_UID)]
     return [
         ["systemd-run", "--unit=ec2e-backstop", f"--on-boot={backstop}", "systemctl", "poweroff"],
         ["nft", "--file", str(shipped.AMI / "metadata-firewall.nft")],

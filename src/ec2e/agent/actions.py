@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from ec2e.protocol.messages import Exit, Placement, Report, TailRequest
 from ec2e.protocol.work import Resources
+from ec2e.settings.knobs import ACCOUNTS_PER_CPU
 
 
 class Hardware(Struct, frozen=True):
@@ -104,7 +105,7 @@ class Prepare(Step, frozen=True):
 
 
 class Run(Step, frozen=True):
-    """Has the slot run the job's process. Gives its Exit, once its stray processes are dead too."""
+    """Has a slot run the job's process. Gives its Exit, once its stray processes are dead too."""
 
 
 class UploadCheckpoint(Step, frozen=True):
@@ -158,6 +159,6 @@ Action = (
 )  # fmt: skip
 
 
-def lanes(slots: int) -> dict[str, int]:
+def lanes(cpus: int) -> dict[str, int]:
     single = dict.fromkeys(("inbox", "reports", "notices", "memory", "usage", "signals"), 1)
-    return single | {"steps": slots, "streams": 4, "errands": 4}
+    return single | {"steps": cpus * ACCOUNTS_PER_CPU, "streams": 4, "errands": 4}

@@ -29,6 +29,8 @@ class Attempt:
         self.terms = act.Terms()
         self.status = AttemptStatus(self.id, Stage.TAKEN)
         self.stopped = False
+        self.has_disk = self.has_cpus = False  # until room.share_out gives them
+        self._give_back_at = now + timings.ROOM_WAIT
         self._boot = boot
         # The first is in flight, or waits for its timer.
         self._steps: list[act.Step] = [act.Prepare(self.id, placement, slot, gpus)]
@@ -46,15 +48,35 @@ class Attempt:
     def running(self) -> bool:
         return self._step_timer.busy and isinstance(self._steps[0], act.Run)
 
+    @property
+    def waiting(self) -> bool:
+        return not self.has_cpus and not self.stopped
+
+    @property
+    def uses_cpus(self) -> bool:
+        return self.has_cpus and any(isinstance(step, act.Prepare | act.Run) for step in self._steps)
+
+    @property
+    def ended(self) -> bool:
+        """All that is left is to clean, which the broker need not wait for."""
+        return self.status.stage is Stage.ENDED
+
+    @property
+    def cleaned(self) -> bool:
+        return not self._steps
+
     def next_wake(self) -> float:
         if not self.running:
-            return self._step_timer.wake
+            step = NEVER if self._lacks_room else self._step_timer.wake
+            return min(step, self._give_back_at if self.waiting else NEVER)
         return min(self._kill_at, self._overdue_at, self._streams.wake, self._usage.wake)
 
     def actions(self, now: float) -> Iterator[act.Action]:
-        if self._step_timer.fires(now):
+        if not self._lacks_room and self._step_timer.fires(now):
             if self.running and self._started == NEVER:
                 self._begin(now)
+            elif isinstance(self._steps[0], act.Clean):
+                self.status = replace(self.status, stage=Stage.ENDED)
             yield self._steps[0]
         if self.running and now >= self._overdue_at:
             self.stop(
@@ -94,6 +116,12 @@ class Attempt:
                 self._urgent.append(act.Interrupt(self.id))
         self._fail(failure)
 
+    def give_back(self, now: float, closed: bool) -> None:
+        """One that has waited too long for cpus ends as if it had been refused, and so runs elsewhere."""
+        if self.waiting and (closed or now >= self._give_back_at):
+            log.info("%s: given back", self.id)
+            self.stop(None, (0, 0), now)
+
     def on_done(self, done: Done, now: float) -> None:
         match done.action:
             case act.PushStreams():
@@ -111,6 +139,13 @@ class Attempt:
                 self._steps.pop(0)
                 self._advance(done)
                 self._step_timer.done(now if self._steps else NEVER)
+
+    @property
+    def _lacks_room(self) -> bool:
+        step = self._steps[0]
+        return (isinstance(step, act.Run) and not self.has_cpus) or (
+            isinstance(step, act.Prepare) and not self.has_disk
+        )
 
     @property
     def _overdue_at(self) -> float:
@@ -136,7 +171,7 @@ class Attempt:
     def _advance(self, done: Done) -> None:
         match done.action:
             case act.Clean():
-                self.status = replace(self.status, stage=Stage.ENDED)
+                pass
             case act.FlushStreams():
                 self._count_stream(done.result)
             case act.UploadCheckpoint() if done.failure and done.failure.response is Response.WAIT:

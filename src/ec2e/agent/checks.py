@@ -13,6 +13,8 @@ from ec2e.agent.actions import Hardware
 from ec2e.protocol.failures import Cause, fault
 from ec2e.protocol.work import Resources
 from ec2e.settings import AgentSettings
+from ec2e.settings.knobs import job_accounts
+from ec2e.settings.syntax import words
 
 TIMEOUT = 120.0  # the first call to a GPU's driver can be slow
 
@@ -21,8 +23,8 @@ def check_machine(settings: AgentSettings, config: Mapping[str, str]) -> Hardwar
     if settings.problems:
         raise fault(Cause.BOOT, "; ".join(problem.message for problem in settings.problems))
     cpus = int(config["NUM_CPUS"])
-    accounts = [account(f"{settings.job_account_prefix}{slot}") for slot in range(1, cpus + 1)]
-    if accounts[0].dedicated and len({each.uid for each in accounts}) < cpus:
+    accounts = list(map(account, job_accounts(settings.job_account_prefix, cpus)))
+    if accounts[0].dedicated and len({each.uid for each in accounts}) < len(accounts):
         raise fault(Cause.BOOT, f"the image's accounts {settings.job_account_prefix}N share a uid")
     for each in {accounts[0], accounts[-1]}:
         _probe(each, settings, config["EC2E_HOOKS"])
@@ -58,4 +60,4 @@ def _discover_gpus(command: Sequence[str]) -> tuple[str, ...]:
         raise fault(Cause.BOOT, f"GPU discovery ({shlex.join(command)}) failed: {error}") from error
     # With none, the value is 0 and has no quotes.
     listed = re.search(r'^DetectedGPUs\s*=\s*"(.*)"', found, re.M)
-    return tuple(re.findall(r"[^\s,]+", listed[1])) if listed else ()
+    return words(listed[1]) if listed else ()

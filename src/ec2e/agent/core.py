@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 
 from ec2e.agent import actions as act
-from ec2e.agent import memory, timings
+from ec2e.agent import memory, room, timings
 from ec2e.agent.attempt import Attempt
 from ec2e.agent.inbox import Inbox
 from ec2e.agent.reporter import Reporter, fit
@@ -48,6 +48,8 @@ class Agent:
     def step(self, events: Sequence[Event], now: float) -> list[act.Action]:
         for event in events:
             self._on_event(event, now)
+        if now >= self._born + self._boot.max_lifetime:
+            self._close("its lifetime is over", now)
         actions = list(self._attempt_actions(now))
         self._consider_leaving(now)
         actions += [*self._errands, *self._inbox.actions(now)]
@@ -130,7 +132,7 @@ class Agent:
 
     def _obey(self, orders: Orders, now: float) -> None:
         for id in orders.forget:
-            if id not in self._attempts:
+            if id not in self._attempts or self._attempts[id].ended:
                 self._statuses.pop(id, None)
         for id in orders.cancel:
             if id in self._attempts:
@@ -148,14 +150,12 @@ class Agent:
             self._send_logs()
 
     def _take(self, placement: Placement, now: float) -> None:
-        id, others = placement.attempt, self._attempts.values()
-        need = sum((attempt.need for attempt in others), placement.need)
-        slots = set(range(1, self._hardware.capacity.cpus + 1)) - {attempt.slot for attempt in others}
-        if id in self._seen or self._closed or not slots or not need.fits_in(self._hardware.capacity):
+        id = placement.attempt
+        seat = room.seat(placement.need, self._attempts.values(), self._hardware)
+        if id in self._seen or self._closed or not seat:
             self._report_again(id, now)
             return
-        gpus = [gpu for gpu in self._hardware.gpus if not any(gpu in attempt.gpus for attempt in others)]
-        attempt = Attempt(self._boot, placement, min(slots), tuple(gpus[: placement.need.gpus]), now)
+        attempt = Attempt(self._boot, placement, *seat, now)
         log.info("%s: taken, for slot %d", id, attempt.slot)
         self._seen.add(id)
         self._attempts[id], self._statuses[id] = attempt, attempt.status
@@ -174,26 +174,29 @@ class Agent:
                 self._idle_timeout = 0
             elif done.failure.cause in (Cause.LOST, Cause.SHUT_DOWN, Cause.INTERNAL):
                 self._close("a slot is broken", now, done.failure)
-        if attempt.status.stage is Stage.ENDED:
+        if attempt.cleaned:
             failure = attempt.status.failure
             log.info("%s: ended%s", attempt.id, f": {failure.reason}" if failure else "")
-            self._publish(attempt, now)
             del self._attempts[attempt.id]
             self._idle_until = now + self._idle_timeout
 
     def _attempt_actions(self, now: float) -> Iterator[act.Action]:
         for attempt in self._attempts.values():
+            attempt.give_back(now, self._closed)
+        room.share_out(self._attempts.values(), self._hardware.capacity)
+        for attempt in self._attempts.values():
             yield from attempt.actions(now)
             self._publish(attempt, now)
 
     def _publish(self, attempt: Attempt, now: float) -> None:
-        if attempt.status is not self._statuses[attempt.id]:
+        if attempt.status is not self._statuses.get(attempt.id, attempt.status):
             self._reporter.note(self._statuses[attempt.id], attempt.status, now)
             self._statuses[attempt.id] = attempt.status
 
     def _evict(self, failure: Failure, now: float) -> None:
         self._close("it must stop", now, failure)
         for attempt in self._attempts.values():
+            attempt.give_back(now, closed=True)
             attempt.stop(failure, timings.EVICT_GRACE, now)
 
     def _close(self, why: str, now: float, failure: Failure | None = None) -> None:
@@ -203,8 +206,6 @@ class Agent:
             self._reporter.by(now)
 
     def _consider_leaving(self, now: float) -> None:
-        if now >= self._born + self._boot.max_lifetime:
-            self._close("its lifetime is over", now)
         if self._attempts:
             return
         if now >= self._idle_until and not self._closed:

@@ -15,6 +15,7 @@ from ec2e.agent.actions import Terms
 from ec2e.agent.containers import Containers
 from ec2e.agent.process import Process, Seat
 from ec2e.agent.slots import Run, Slots
+from ec2e.protocol.manifest import MB
 from ec2e.protocol.messages import Exit, Stream, Usage
 from ec2e.protocol.ports import Progress
 from ec2e.sandbox.instance import Sandbox
@@ -58,7 +59,7 @@ class Job:
         self._run_began = time.monotonic()
         run = self._run = Run(self._account, self._describe, contained=self._work.container is not None)
         try:
-            exit = None if self._signalled else slots.run(self._seat.slot, run)
+            exit = None if self._signalled else slots.run(run)
         finally:
             self._run, wall = None, time.monotonic() - self._run_began
             if run.main:
@@ -81,9 +82,9 @@ class Job:
         if not (run := self._run) or not run.main:
             return 0
         members = processes.family(run.main, self._account, census)
-        held = processes.held_bytes(members, self._work.need.memory_mb * processes.MB)
+        held = processes.held_bytes(members, self._work.need.memory_mb * MB)
         self._peak_kb = max(self._peak_kb, held // 1024)
-        return held // processes.MB
+        return held // MB
 
     def measure_usage(self) -> Usage | None:
         if not (run := self._run) or not run.main:

@@ -1,7 +1,6 @@
 """Performs the core's actions, on the real machine and the real AWS clients."""
 
 import io
-import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from ec2e.protocol.ports import Cancelled, NoSuchQueue, Progress, Queues, Receiv
 from ec2e.sandbox.helper import Helper
 from ec2e.sandbox.instance import InstanceSide
 from ec2e.settings import AgentSettings
+from ec2e.settings.syntax import words
 
 
 class Performer:
@@ -41,14 +41,14 @@ class Performer:
         self._queues = queues
         self._store = store
         self._slots = slots
-        threads = _listed(config, "STARTER_NUM_THREADS_ENV_VARS")
+        threads = words(config.get("STARTER_NUM_THREADS_ENV_VARS", ""))
         self.host = Host(metadata.instance_id(), metadata.instance_type(), threads)
         self._inbox = names.inbox(self.host.instance)
         home = Path(settings.agent_dir)
         self._scratch, images = home / "scratch", home / "images"
         for directory in (self._scratch, images):
             directory.mkdir(0o711, exist_ok=True)
-        plugins = _listed(config, "FILETRANSFER_PLUGINS")
+        plugins = words(config.get("FILETRANSFER_PLUGINS", ""))
         self._sandboxes = InstanceSide(helper, store, names, home / "cache", settings.cache_mb, plugins)
         self._containers = Containers(settings.apptainer, images)
         self._jobs: dict[str, Job] = {}
@@ -148,7 +148,3 @@ class Performer:
 
     def _send(self, message: Report | TailReply) -> None:
         self._queues.send(self._names.status_queue, [encode(message)])
-
-
-def _listed(config: Mapping[str, str], knob: str) -> tuple[str, ...]:
-    return tuple(re.findall(r"[^\s,]+", config.get(knob, "")))

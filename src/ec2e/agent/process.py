@@ -34,7 +34,7 @@ class Seat(Struct, frozen=True):
     """Where an attempt runs."""
 
     host: Host
-    slot: int
+    slot: int  # as the job and its log know it; also the number of its account
     scratch: str
     gpus: tuple[str, ...]
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import subprocess
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -10,8 +11,10 @@ from pathlib import Path
 import psutil
 
 from ec2e.agent.accounts import Account
+from ec2e.protocol.failures import Cause, fault
 
-MB = 1024 * 1024
+_KILL_TRIES = 3
+_KILL_TIMEOUT = 20.0
 
 
 def census() -> dict[int, list[int]]:
@@ -100,5 +103,11 @@ def kill_tree(root: psutil.Process) -> None:
 
 def kill_account(account: Account) -> None:
     """One kill(-1) reaches them all at once, so no process escapes by forking."""
-    if account.dedicated:
-        account.run(["/bin/sh", "-c", "kill -KILL -1"])
+    if not account.dedicated:
+        return
+    # The killer shares the account, so a stray process can stop or kill it first.
+    for _ in range(_KILL_TRIES):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            if account.run(["/bin/sh", "-c", "kill -KILL -1"], timeout=_KILL_TIMEOUT).returncode >= 0:
+                return
+    raise fault(Cause.LOST, f"the processes of {account.name} cannot be ended")

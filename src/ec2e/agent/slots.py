@@ -1,4 +1,4 @@
-"""Runs one process at a time on each of the startd's slots, by answering the hooks."""
+"""Runs each process on whichever of the startd's slots is idle, by answering the hooks."""
 
 import contextlib
 import os
@@ -77,19 +77,20 @@ class Slots:
         self.startd_pid = 0
         self.address = ""
         self._launcher = launcher
-        self._waiting: dict[int, SimpleQueue[Run]] = {slot: SimpleQueue() for slot in range(1, count + 1)}
+        self._slots = range(1, count + 1)
+        self._waiting: SimpleQueue[Run] = SimpleQueue()
         self._given: dict[int, Run] = {}
         self._runs: dict[str, Run] = {}
 
-    def run(self, slot: int, run: Run) -> Exit | None:
+    def run(self, run: Run) -> Exit | None:
         """None if it was signalled before it started."""
         self._runs[run.ticket] = run
-        self._waiting[slot].put(run)
+        self._waiting.put(run)
         try:
             with contextlib.suppress(TimeoutError):
                 run.outcome.result(START_TIMEOUT)
             if run.main is None:
-                run.end(fault(Cause.LOST, f"slot {slot} did not start the job in {START_TIMEOUT:.0f} s"))
+                run.end(fault(Cause.LOST, f"no slot started the job in {START_TIMEOUT:.0f} s"))
             return run.outcome.result()
         finally:
             del self._runs[run.ticket]
@@ -127,13 +128,13 @@ class Slots:
     def _fetch(self, call: Call) -> bytes:
         ad = _attributes(call.body)
         slot = int(ad.get("slotid", ""))
-        if _parent(call.pid) != self.startd_pid or slot not in self._waiting or ad.get("activity") != "Idle":
+        if _parent(call.pid) != self.startd_pid or slot not in self._slots or ad.get("activity") != "Idle":
             raise ValueError("only an idle slot of the startd may fetch")
         self.fetching.set()
         # A starter waits for its exit hook, and a slot for its starter. No other hook tells of a death.
         if last := self._given.pop(slot, None):
             last.end(fault(Cause.LOST, f"the starter of slot {slot} died"))
-        while (run := self._waiting[slot].get()).outcome.done():
+        while (run := self._waiting.get()).outcome.done():
             pass
         self._given[slot] = run
         name = run.account.name

@@ -9,6 +9,8 @@ TAKEN_DELAY = 2.0
 RUNNING_DELAY = 0.3
 USAGE_DELAY = 1.0
 
+ROOM_WAIT = 4.0  # a job that was sent ahead is given back if those before it turn out to be long
+
 LONG_POLL = 20  # the most that SQS allows
 ACKNOWLEDGE_DELAY = 5.0  # fills a batch, well within the time for which SQS hides a message
 INBOX_GONE = 5.0  # SQS may deny a new queue for a moment

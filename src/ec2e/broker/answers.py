@@ -74,7 +74,7 @@ class Answers:
                 state="draining" if instance.draining and instance.life is Life.UP else instance.life.value,
                 jobs=len(self._attempts.on(instance.id)),
                 cpus=instance.room.cpus,
-                used_cpus=self._attempts.used(instance.id).cpus,
+                used_cpus=min(instance.room.cpus, self._attempts.used(instance.id).cpus),
                 age=int(c.now - instance.launched),
                 dollars_per_hour=instance.price,
             )

@@ -1,7 +1,7 @@
 """Attempts on instances: placing and cancelling them, and following what their agents report."""
 
 import logging
-from collections import Counter, deque
+from collections import Counter
 
 import msgspec
 
@@ -11,6 +11,7 @@ from ec2e.broker.billing import Billing
 from ec2e.broker.context import Context
 from ec2e.broker.records import Attempt
 from ec2e.broker.routes import Routes
+from ec2e.broker.turnover import Turnover
 from ec2e.loop import Done
 from ec2e.protocol import messages
 from ec2e.protocol.failures import Cause, Failure, one_line
@@ -36,7 +37,7 @@ class Attempts:
         self._unanswered: dict[str, float] = {}  # when orders about an attempt were last sent
         self._outgoing: dict[str, list[Orders]] = {}
         self._forget: dict[str, tuple[str, ...]] = {}
-        self._endings: deque[tuple[float, str]] = deque()
+        self.turnover = Turnover()
         for attempt in self._table.values():
             self.of_job[attempt.job] = attempt.id
             if not attempt.ended:
@@ -49,11 +50,6 @@ class Attempts:
 
     def used(self, instance: str) -> Resources:
         return self._used.get(instance, Resources())
-
-    def turnover(self) -> Counter[str]:
-        while self._endings and self._endings[0][0] < self._c.now - timings.TURNOVER:
-            self._endings.popleft()
-        return Counter(route for _, route in self._endings)
 
     def bill(self, instance: str, until: float) -> None:
         self._billing.bill(instance, self.on(instance), until)
@@ -140,7 +136,7 @@ class Attempts:
         if attempt.streams:
             self.streamed[attempt.id] = status.streamed
         if status.stage is Stage.ENDED:
-            self._endings.append((self._c.now, attempt.route))
+            self.turnover.note(attempt, status.has_result, self._c.now)
             self._end(attempt, vetted(status.failure), status.has_result)
         self._c.touch(attempt.job)
 

@@ -130,7 +130,7 @@ class Dispatcher:
             # The oldest is the last that is known to be complete.
             unsure = resume[:-1][: MAX_RESUME - 2]
             c.records.update_past(job.id, checkpoints=(claim.attempt, *unsure, *resume[-1:]))
-        files = claim.files
+        files, need = claim.files, self.groups[job.id].shape.need
         self._last_served[job.owner] = c.now
         self._fleet.attempts.place(
             Attempt(
@@ -141,11 +141,12 @@ class Dispatcher:
                 route=claim.route,
                 instance=instance.id,
                 instance_type=instance.pool.type,
-                need=self.groups[job.id].shape.need,
+                need=need,
                 placed=c.now,
                 resume=resume,
                 shared=claim.shared,
                 streams=files if files and (files.stream_stdout or files.stream_stderr) else None,
+                behind_short=not need.fits_in(instance.room - self._fleet.attempts.used(instance.id)),
             )
         )
         c.touch(job.id)

@@ -61,8 +61,9 @@ def _is_eviction(verdict: Verdict, job: SourceJob) -> bool:
 
 
 def starting(claim: Claim, attempt: Attempt, stamp: str, now: float) -> Change:
-    changes, start = figures.running(attempt, now), figures.of_start(claim, attempt, now)
-    edit = Edit(claim.job, stamp, (Status.IDLE,), changes, start)
+    # As a figure, RemoteHost lets jobs on many instances share one edit. If that loses, `closing` clears it.
+    start = figures.of_start(claim, attempt, now) | {"RemoteHost": attempt.instance}
+    edit = Edit(claim.job, stamp, (Status.IDLE,), figures.running(now), start)
     return Change(edit, Phase.PLACED, (_executed(attempt, now),), starts=now)
 
 

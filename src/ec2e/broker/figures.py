@@ -31,14 +31,13 @@ def of_start(claim: Claim, attempt: Attempt, now: float) -> Attributes:
     }
 
 
-def running(attempt: Attempt, now: float) -> Attributes:
+def running(now: float) -> Attributes:
     """What only a running job has, so it is set with the status and never apart from it."""
     return {
         "JobStatus": int(Status.RUNNING),
         "EnteredCurrentStatus": int(now),
         # allowed_execute_duration counts only from a start that is later than this.
         "ShadowBday": int(now) - 1,
-        "RemoteHost": attempt.instance,
         "EC2JobStatus": int(Status.RUNNING),
         "EC2HookArg": ACCEPT,
         "EC2WaitReason": None,

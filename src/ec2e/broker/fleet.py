@@ -56,22 +56,28 @@ class Fleet:
 
     def situation(self, unsettled: set[str], last_served: Mapping[str, float]) -> Situation:
         c = self._c
-        hosts = [*map(self._host, c.records.instances.values()), *self._launching()]
+        ahead = self.attempts.turnover.ahead(c.now)
+        hosts = [*(self._host(i, ahead.get(i.id)) for i in c.records.instances.values()), *self._launching()]
         return Situation(
             hosts=hosts,
             offers=self._offers(hosts, unsettled),
             limits=c.settings.limits,
             placed=+self.attempts.placed,
             spent=self.billing.ledger.this_month(c.now),
-            turnover=self.attempts.turnover(),
+            turnover=self.attempts.turnover.by_route(c.now),
             last_served=last_served,
         )
 
-    def _host(self, instance: Instance) -> Host:
+    def _host(self, instance: Instance, ahead: Resources | None) -> Host:
         room, used = instance.room, self.attempts.used(instance.id)
         state = HostState.CLOSED if instance.draining else HOST_STATES.get(instance.life, HostState.CLOSED)
         kind = (instance.id, instance.route, instance.pool.type, instance.pool.market)
-        return Host(*kind, room, room - used, instance.price, state, idle=used == Resources())
+        host = Host(*kind, room, room - used, instance.price, state, idle=used == Resources())
+        if not ahead:
+            return host
+        return replace(
+            host, ahead=Resources(min(ahead.cpus, room.cpus), min(ahead.memory_mb, room.memory_mb))
+        )
 
     def _launching(self) -> Iterator[Host]:
         records = self._c.records

@@ -78,6 +78,7 @@ class Attempt(Struct, frozen=True, omit_defaults=True):
     resume: tuple[str, ...] = ()
     shared: tuple[str, ...] = ()
     streams: Files | None = None  # where streamed output goes
+    behind_short: bool = False  # it was sent ahead of its room, to an instance whose jobs were short
     taken: bool = False
     slot: int = 0
     usage: Usage = Usage()

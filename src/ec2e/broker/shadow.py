@@ -74,8 +74,7 @@ class Shadow:
 
     def _follow(self, claim: Claim, attempt: Attempt) -> None:
         c = self._c
-        just_ended = attempt.ended and c.now < attempt.ended + timings.LATE_START
-        if attempt.slot and not claim.started and not just_ended:
+        if attempt.slot and not claim.started and not self._may_end_unseen(attempt):
             self._claims.intend(claim.job, endings.starting(claim, attempt, c.stamp, c.now))
         elif attempt.may_have_result:
             self._collect(claim, attempt)
@@ -85,6 +84,16 @@ class Shadow:
             self._claims.publish_usage(claim, attempt)
         elif failure := self._routes.broken(claim.route):
             self._claims.fail(claim, failure)
+
+    def _may_end_unseen(self, attempt: Attempt) -> bool:
+        """A job that is over in a moment goes straight to its end, which saves the schedd an edit."""
+        c = self._c
+        if attempt.ended:
+            return c.now < attempt.ended + timings.LATE_START
+        if attempt.behind_short and c.now < attempt.placed + timings.QUICK_START:
+            c.touch_at(attempt.placed + timings.QUICK_START, attempt.job)
+            return True
+        return False
 
     def _collect(self, claim: Claim, attempt: Attempt | None) -> None:
         """There is no attempt when a kept result is delivered."""

@@ -21,7 +21,10 @@ def in_order(function: Callable[[int, T], R], blocks: Iterable[T]) -> Iterator[R
     """`function` is given each block's number too."""
     running: deque[Future[R]] = deque()
     for number, block in enumerate(blocks):
-        running.append(_THREADS.submit(function, number, block))
+        if number:
+            running.append(_THREADS.submit(function, number, block))
+        else:  # most transfers have no other, and need no thread
+            yield function(number, block)
         if len(running) >= _AHEAD:
             yield running.popleft().result()
     while running:

@@ -17,6 +17,7 @@ from msgspec import Struct
 from ec2e.protocol.failures import Cause, Failure, fault
 from ec2e.protocol.work import Files
 from ec2e.sandbox import rules
+from ec2e.settings.syntax import words
 
 SEARCH_PATH = "/usr/local/bin:/usr/bin:/bin"
 
@@ -61,7 +62,7 @@ def discover(programs: Iterable[str]) -> dict[str, Plugin]:
         except (OSError, subprocess.SubprocessError):
             continue
         plugin = Plugin(program, _attribute(ad, "MultipleFileSupport").lower() == "true")
-        table |= dict.fromkeys(re.findall(r"[^\s,]+", _attribute(ad, "SupportedMethods").lower()), plugin)
+        table |= dict.fromkeys(words(_attribute(ad, "SupportedMethods").lower()), plugin)
     return table
 
 

@@ -74,7 +74,7 @@ class Settings(Struct, frozen=True):
 class AgentSettings(Struct, frozen=True):
     poweroff_command: tuple[str, ...]
     metadata_url: str
-    job_account_prefix: str  # slot N runs jobs as <prefix>N, when the agent is root
+    job_account_prefix: str  # jobs run as <prefix>1, <prefix>2 and so on, when the agent is root
     agent_dir: str
     scratch_mb: int  # 0: measure it
     cache_mb: int

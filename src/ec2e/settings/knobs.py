@@ -80,5 +80,11 @@ AGENT_KNOBS = {
     "GPU_DISCOVERY": Knob(command, ""),
     "APPTAINER": Knob(command, "apptainer"),
 }
+# Each attempt on an instance has its own: one that runs, one sent ahead, and one that is being cleared away.
+ACCOUNTS_PER_CPU = 3
 # Macros that the shipped configuration defines for its own use.
 SHIPPED_MACROS = ("BROKER", "BROKER_ARGS", "BROKER_ENVIRONMENT", "PYTHON", "HOOKS")
+
+
+def job_accounts(prefix: str, cpus: int) -> list[str]:
+    return [f"{prefix}{number}" for number in range(1, cpus * ACCOUNTS_PER_CPU + 1)]

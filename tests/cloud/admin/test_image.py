@@ -17,14 +17,14 @@ def test_an_instance_that_no_broker_launched_is_left_alone():
     assert boot.commands("#cloud-config\n", "ec2e-job", 2) == []
 
 
-def test_the_agent_starts_last_behind_the_backstop_the_firewall_and_an_account_for_each_cpu():
+def test_the_agent_starts_last_behind_the_backstop_the_firewall_and_three_accounts_for_each_cpu():
     settings = configured(MAX_LIFETIME="1000000", MAX_RUNTIME="2000000")
     backstop, firewall, accounts, agent = boot.commands(
         user_data(settings, settings.routes["main"], "0"), "job", 3
     )
     assert 3_000_900 < int(backstop[2].removeprefix("--on-boot=")) < 3_100_000
     assert Path(firewall[-1]).is_file()
-    assert [line.split()[1] for line in accounts[2:]] == ["job1", "job2", "job3"]
+    assert [line.split()[1] for line in accounts[2:]] == [f"job{n}" for n in range(1, 10)]
     assert (shipped.AMI / agent[-1]).is_file()
 
 

@@ -20,7 +20,9 @@ def metadata():
 
 @pytest.fixture
 def check(metadata, tmp_path, monkeypatch):
-    monkeypatch.setattr(checks, "account", lambda _: account("nobody"))
+    user = account("nobody")
+    monkeypatch.setattr(checks, "account", lambda _: user)
+    monkeypatch.setattr("ec2e.settings.knobs.ACCOUNTS_PER_CPU", 1)
     base = {
         "NUM_CPUS": "1",
         "MEMORY": "900",

@@ -117,10 +117,53 @@ def test_a_cancel_that_overtakes_its_placement_wins(instance):
 
 
 @pytest.mark.parametrize(
-    "need", [Resources(4), Resources(1, 3901), Resources(1, 1, 9991), Resources(1, gpus=3)]
+    "need", [Resources(5), Resources(1, 4001), Resources(1, 1, 9991), Resources(1, gpus=3)]
 )
 def test_a_placement_that_does_not_fit_is_refused(instance, need):
     assert instance.place("a").place("b", need=need).status("b") == AttemptStatus("b", Stage.ENDED)
+
+
+@pytest.mark.parametrize("need", [Resources(4), Resources(1, 3901)])
+def test_a_job_sent_ahead_is_prepared_at_once_and_runs_while_the_last_result_goes_up(instance, need):
+    instance.place("a", Script(seconds=2, upload_seconds=10)).place("b", need=need)
+    assert (len(instance.did(act.Prepare)), list(instance.running)) == (2, ["a"])
+    assert list(instance.wait(2).running) == ["b"]
+    assert not instance.results
+
+
+def test_a_job_sent_behind_long_ones_is_given_back_as_if_refused(instance):
+    instance.place("a").place("b", need=Resources(4))
+    assert instance.wait(3).status("b").stage is Stage.TAKEN
+    assert instance.wait(1).status("b") == AttemptStatus("b", Stage.ENDED)
+    assert instance.did(act.Clean) == [act.Clean("b")]
+
+
+def test_a_small_job_does_not_pass_a_large_one_that_waits(instance):
+    instance.place("a", Script(seconds=2)).place("b", Script(seconds=1), Resources(4)).place("c").wait(3)
+    assert [run.attempt for run in instance.did(act.Run)] == ["a", "b", "c"]
+
+
+def test_a_checkpoint_does_not_hand_the_jobs_cpus_to_another(instance):
+    script = Script(seconds=0.5, codes=(85,), terms=act.Terms(checkpoint_exit_code=85))
+    instance.place("a", script).place("b", need=Resources(4)).wait(5)
+    assert {run.attempt for run in instance.did(act.Run)} == {"a"}
+
+
+@pytest.mark.parametrize("why", ["drain", "spot notice"])
+def test_an_instance_that_closes_gives_back_what_waits_and_it_costs_no_attempt(instance, why):
+    instance.place("a").place("b", need=Resources(4)).order(drain=why == "drain")
+    instance.notices = act.Notices(reclaim="now" if why == "spot notice" else "")
+    assert instance.wait(2).status("b") == AttemptStatus("b", Stage.ENDED)
+
+
+def test_an_end_is_reported_before_its_files_are_deleted_but_their_disk_and_account_wait(instance):
+    half = Resources(1, 100, 6000)
+    assert instance.place("a", Script(clean_seconds=20), half).status("a").has_result
+    instance.order(forget=("a",)).place("b", need=half).place("c")
+    assert not instance.wait(15).running
+    assert list(instance.wait(5).running) == ["b", "c"]
+    assert [prepare.slot for prepare in instance.did(act.Prepare)] == [1, 2, 3]
+    assert instance.wait(1).status("a") is None
 
 
 def test_jobs_have_their_own_slots_and_gpus_and_give_them_back(instance):

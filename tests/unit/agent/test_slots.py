@@ -26,7 +26,7 @@ def given():
     slots.startd_pid = os.getppid()
     run = Run(Account("job1", JOB, JOB), lambda starter: PROCESS)
     with ThreadPoolExecutor(1) as executor:
-        outcome = executor.submit(slots.run, 1, run)
+        outcome = executor.submit(slots.run, run)
         assert b'Owner = "job1"\nOsUser = "job1"\nUser = "job1@localhost"' in slots.answer(FETCH)
         slots.answer(Call(os.getpid(), JOB, "launch", f"{run.ticket}\n".encode()))
         yield slots, run, outcome

@@ -45,11 +45,20 @@ class Hosts:
         self._hosts = hosts
         self._menu = menu
         cpus, memory = min(n.cpus or 1 for n in needs), min(n.memory_mb for n in needs)
-        useful = [host for host in hosts if host.free.cpus >= cpus and host.free.memory_mb >= memory]
+        useful = [
+            host
+            for host in hosts
+            if host.free.cpus + host.ahead.cpus >= cpus
+            and host.free.memory_mb + host.ahead.memory_mb >= memory
+        ]
         self._vacancies = [
             _Vacancy(host, host.free.cpus, host.free.memory_mb, host.free.disk_mb, host.free.gpus)
             for host in sorted(useful, key=_packing_order)
         ]
+        # Free room first. A moment's wait behind short jobs is next best, and then an instance's boot.
+        up = [vacancy for vacancy in self._vacancies if vacancy.host.state is HostState.UP]
+        self._choices = [(vacancy, Resources()) for vacancy in self._vacancies]
+        self._choices[len(up) : len(up)] = [(v, v.host.ahead) for v in up if v.host.ahead.cpus]
         self._searches: dict[Shape, Iterator[Host]] = {}
         self._kinds: list[Host] | None = None
 
@@ -68,7 +77,7 @@ class Hosts:
 
     def reserve(self, shape: Shape) -> bool:
         """Keeps later jobs out of the room that is closest to being enough, if there is any to keep."""
-        suited = (v for v in self._vacancies if v.cpus > 0 and self._suits(v.host, shape))
+        suited = (v for v in self._vacancies if v.cpus + v.host.ahead.cpus > 0 and self._suits(v.host, shape))
         closest = min(suited, key=lambda vacancy: vacancy.shortfall(shape.need), default=None)
         if closest:
             closest.take(shape.need)
@@ -77,13 +86,14 @@ class Hosts:
     def close(self, host: Host) -> None:
         for vacancy in self._vacancies:
             if vacancy.host is host:
-                vacancy.cpus = 0
+                vacancy.cpus = -host.ahead.cpus
 
     def _search(self, shape: Shape) -> Iterator[Host]:
         # Room only shrinks during a pass, so a host that has been passed over needs no second look.
         need = shape.need
-        cpus, memory, disk, gpus = need.cpus or 1, need.memory_mb, need.disk_mb, need.gpus
-        for v in self._vacancies:
+        disk, gpus = need.disk_mb, need.gpus
+        for v, ahead in self._choices:
+            cpus, memory = (need.cpus or 1) - ahead.cpus, need.memory_mb - ahead.memory_mb
             if v.cpus >= cpus and v.memory_mb >= memory and self._suits(v.host, shape):
                 while v.cpus >= cpus and v.memory_mb >= memory and v.disk_mb >= disk and v.gpus >= gpus:
                     v.take(need)

@@ -45,6 +45,7 @@ class Host(Struct, frozen=True):
     state: HostState
     idle: bool  # it has no job
     types: frozenset[str] = frozenset()  # what it may turn out to be, while launching
+    ahead: Resources = Resources()  # what it may be sent beyond `free`, while its jobs are short
 
 
 class Offer(Struct, frozen=True):

@@ -1,7 +1,8 @@
 """One pass: goes through the waiting jobs in their fair order, and finds each the best room there is.
 
-That is a host that is up, then one that is starting, then a new instance. A group is dropped at its first
-job that gets none, so a pass costs what there is room for, however many jobs wait.
+That is a host that is up, then the line at one whose jobs are short, then one that is starting, then a new
+instance. A group is dropped at its first job that gets none, so a pass costs what there is room for, however
+many jobs wait.
 """
 
 from collections import defaultdict

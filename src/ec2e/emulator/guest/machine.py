@@ -14,7 +14,7 @@ from ec2e.emulator import EmulatorError, accounts, installation
 from ec2e.emulator.guest.hardware import Hardware
 from ec2e.emulator.guest.image import OWN_DIRECTORY, Image
 from ec2e.emulator.keeper import Kept
-from ec2e.settings.knobs import AGENT_KNOBS
+from ec2e.settings.knobs import AGENT_KNOBS, job_accounts
 
 STOP_TIMEOUT = 90  # systemd's default
 
@@ -121,11 +121,9 @@ class Machine:
             shutil.rmtree(self._directory / name, ignore_errors=True)
 
     def _isolation(self, image: Image, cpus: int) -> str:
-        prefix, ids = AGENT_KNOBS["JOB_ACCOUNT_PREFIX"].default, accounts.unused_ids(accounts.FIRST_JOB_ID)
-        added = [
-            accounts.Account(f"{prefix}{n}", uid, uid)
-            for n, uid in zip(range(1, cpus + 1), ids, strict=False)
-        ]
+        names = job_accounts(AGENT_KNOBS["JOB_ACCOUNT_PREFIX"].default, cpus)
+        ids = accounts.unused_ids(accounts.FIRST_JOB_ID)
+        added = [accounts.Account(name, uid, uid) for name, uid in zip(names, ids, strict=False)]
         databases = accounts.write_databases(self._directory, added)
         mounts = [("--bind", file, Path("/etc", file.name)) for file in databases] + image.mounts(
             self._directory

@@ -4,7 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from ec2e.broker.plan.model import HostState, WaitKind
+from ec2e.protocol.work import Resources
 from tests.unit.broker.plan.world import (
+    GB,
     ON_DEMAND,
     READY,
     STAGING,
@@ -89,6 +91,34 @@ def test_jobs_are_staged_ahead_as_fast_as_others_end_and_fairly(jobs):
     anns, bobs = jobs.add(9, UNCLAIMED), jobs.add(9, UNCLAIMED, owner="bob")
     decided = jobs.plan(host("i", used=4), placed={"ann": 3, "bob": 1}, turnover=4, max_instances=1)
     assert decided.claim == anns[:1] + bobs[:3]
+
+
+def brisk(id, used=4, ahead=2):
+    return replace(host(id, used=used), ahead=Resources(ahead, ahead * GB))
+
+
+def test_jobs_are_sent_ahead_to_a_host_of_short_jobs_after_free_room_and_before_a_boot(jobs):
+    ids = jobs.add(5)
+    decided = jobs.plan(
+        host("i-1", used=3), brisk("i-2", used=5, ahead=3), host("i-3", state=HostState.BOOTING)
+    )
+    assert decided.place == [(ids[0], "i-1"), (ids[1], "i-2"), (ids[2], "i-2")]
+    assert not decided.launch
+
+
+@pytest.mark.parametrize(("demand", "limits"), [({"disk_gb": 40}, {}), ({}, {"max_jobs": 5})])
+def test_sending_ahead_stretches_neither_the_disk_nor_the_limit_on_jobs(jobs, demand, limits):
+    ids = jobs.add(2, **demand)
+    assert placed(jobs.plan(brisk("i-1"), placed={"ann": 4}, **limits)) == ids[:1]
+
+
+def test_the_line_at_a_host_of_short_jobs_is_kept_for_a_large_job_or_a_poorer_owner(jobs):
+    jobs.add(cpus=4)
+    jobs.add(5)
+    assert not jobs.plan(brisk("i-1"), max_instances=1).place
+    newcomer = jobs.add(2, UNCLAIMED, owner="bob")
+    decided = jobs.plan(brisk("i-1"), placed={"ann": 4}, max_instances=1)
+    assert (decided.place, decided.claim) == ([], newcomer)
 
 
 def test_a_ready_job_passes_one_whose_large_input_is_still_staging(jobs):
