@@ -17,7 +17,7 @@ from benchmarks import usage
 from benchmarks.figure import Figure
 from benchmarks.jobs import Batch, fleet_of, warm_instance
 from benchmarks.usage import MB
-from ec2e.aws.s3 import PART_BYTES
+from ec2e.aws.parts import PART_BYTES
 from ec2e.emulator import records
 from ec2e.emulator.emulator import Emulator
 

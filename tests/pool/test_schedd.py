@@ -282,8 +282,10 @@ def test_a_dags_nodes_are_listed(driver):
 def test_a_long_queue_is_judged_again_a_part_at_a_time_and_edits_go_on_meanwhile(driver):
     cluster = driver.submit(count=3 * REVIEW_JOBS).removesuffix("0")
     jobs = [f"{cluster}{proc}" for proc in range(3 * REVIEW_JOBS)]
+    driver.run("condor_prio", "-p", "1", jobs[-3])
+    driver.sync()
     assert driver.sync(driver.edit(jobs[-1]), rules=rules(EC2E_ALLOW="false")) == (True,)
-    assert driver.jobs[jobs[-1]].refusal and not driver.jobs[jobs[-2]].refusal
+    assert [bool(driver.jobs[job].refusal) for job in jobs[-3:]] == [True, False, True]
     driver.until(lambda: all(driver.jobs[job].refusal for job in jobs))
     assert driver.sync(driver.edit(jobs[-1], Status.IDLE, Managed="Schedd"), rules=driver.rules) == (True,)
     driver.run("condor_rm", cluster.rstrip("."))

@@ -68,3 +68,16 @@ def test_another_owner_waits_for_no_more_than_the_short_jobs_that_are_out(world,
     newcomer, submitted = submit(world, 10, **details), world.now
     run_to(world, newcomer, Status.RUNNING)
     assert world.now - submitted < 5
+
+
+def test_a_wide_job_that_came_back_once_is_not_sent_ahead_again():
+    world = World(MAX_HOURLY_COST=5, MARKET="on-demand")
+    narrow = Resources(1, 9000, 100)  # so that each has an instance of four cpus to itself
+    for _ in range(2):
+        run_to(world, submit(world, 5000, need=narrow), Status.RUNNING)
+    for moment in range(400):
+        world.later(moment / 5, submit, world, 0.1)
+    world.run_for(10)
+    wide = submit(world, need=Resources(4, 500, 100))
+    world.run_until(lambda: wide.completions, limit=30)
+    assert [job.id for job in world.files.job_of.values()].count(wide.id) == 2

@@ -58,8 +58,11 @@ class Attempt:
 
     @property
     def ended(self) -> bool:
-        """All that is left is to clean, which the broker need not wait for."""
         return self.status.stage is Stage.ENDED
+
+    @property
+    def cleaning(self) -> bool:
+        return isinstance(self._steps[0], act.Clean)
 
     @property
     def cleaned(self) -> bool:
@@ -75,8 +78,6 @@ class Attempt:
         if not self._lacks_room and self._step_timer.fires(now):
             if self.running and self._started == NEVER:
                 self._begin(now)
-            elif isinstance(self._steps[0], act.Clean):
-                self.status = replace(self.status, stage=Stage.ENDED)
             yield self._steps[0]
         if self.running and now >= self._overdue_at:
             self.stop(
@@ -115,6 +116,10 @@ class Attempt:
             elif isinstance(step, act.Prepare | act.UploadResult):
                 self._urgent.append(act.Interrupt(self.id))
         self._fail(failure)
+
+    def end(self) -> None:
+        if not self.ended:
+            self.status = replace(self.status, stage=Stage.ENDED)
 
     def give_back(self, now: float, closed: bool) -> None:
         """One that has waited too long for cpus ends as if it had been refused, and so runs elsewhere."""
@@ -171,7 +176,7 @@ class Attempt:
     def _advance(self, done: Done) -> None:
         match done.action:
             case act.Clean():
-                pass
+                self.end()
             case act.FlushStreams():
                 self._count_stream(done.result)
             case act.UploadCheckpoint() if done.failure and done.failure.response is Response.WAIT:

@@ -177,6 +177,7 @@ class Agent:
         if attempt.cleaned:
             failure = attempt.status.failure
             log.info("%s: ended%s", attempt.id, f": {failure.reason}" if failure else "")
+            self._publish(attempt, now)
             del self._attempts[attempt.id]
             self._idle_until = now + self._idle_timeout
 
@@ -186,6 +187,8 @@ class Agent:
         room.share_out(self._attempts.values(), self._hardware.capacity)
         for attempt in self._attempts.values():
             yield from attempt.actions(now)
+            if attempt.cleaning and room.may_end_early(self._attempts.values(), self._hardware.capacity):
+                attempt.end()  # the broker need not wait for files to be deleted
             self._publish(attempt, now)
 
     def _publish(self, attempt: Attempt, now: float) -> None:

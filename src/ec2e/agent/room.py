@@ -25,6 +25,11 @@ def seat(
     return None
 
 
+def may_end_early(attempts: Collection[Attempt], capacity: Resources) -> bool:
+    """The broker fills the room of what has ended, and that must not use up the accounts."""
+    return sum(attempt.ended for attempt in attempts) < capacity.cpus
+
+
 def share_out(attempts: Collection[Attempt], capacity: Resources) -> None:
     """In the order of their coming, so that small jobs do not pass a large one."""
     disk_mb = capacity.disk_mb - sum(attempt.need.disk_mb for attempt in attempts if attempt.has_disk)

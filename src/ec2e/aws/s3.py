@@ -3,58 +3,22 @@
 import contextlib
 import functools
 import itertools
-import tempfile
-import threading
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import IO, Any, TypeVar
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any
 
 from botocore.exceptions import IncompleteReadError, ReadTimeoutError, ResponseStreamingError
 
+from ec2e.aws import parts
 from ec2e.aws.errors import AwsFault, Refusal, Stated
+from ec2e.aws.parts import Buffers
 from ec2e.aws.session import Account, Reply
 from ec2e.protocol.failures import Cause, Fault, fault
+from ec2e.protocol.manifest import BLOCK_BYTES
 
-PART_BYTES = 8 * 2**20
-_CHUNK_BYTES = 2**18
 _MAX_PARTS = 10_000
 _MAX_DELETES = 1000
 _BODY_TRIES = 3
-
-# A transfer may always hold one part in memory. It borrows more from here, but never waits to,
-# so a stalled transfer stops no other.
-_SPARE_PARTS = 4
-_spare = threading.Semaphore(_SPARE_PARTS)
-
-T = TypeVar("T")
-
-
-def part_bytes(number: int) -> int:
-    """A stream's size is unknown and S3 takes 10,000 parts, so they grow: to 16 GiB evenly, then to 4 TiB."""
-    return PART_BYTES << max(0, (number - 1) // 1000 - 1)
-
-
-def _overlapped(tasks: Iterable[Callable[[], T]]) -> Generator[T, None, None]:
-    """The tasks' results, in order. A task is drawn only when there is memory for it."""
-    running: deque[Future[T]] = deque()
-    with contextlib.ExitStack() as borrowed, ThreadPoolExecutor(_SPARE_PARTS + 1, "s3") as pool:
-        for task in tasks:
-            running.append(pool.submit(task))
-            if _spare.acquire(blocking=False):
-                borrowed.callback(_spare.release)
-            else:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
-
-
-def _read_part(source: IO[bytes], size: int) -> IO[bytes]:
-    """The part is left at its end. Grown parts wait on disk, and /tmp may be memory."""
-    part = tempfile.SpooledTemporaryFile(PART_BYTES, dir="/var/tmp")  # noqa: SIM115
-    while part.tell() < size and (chunk := source.read(min(_CHUNK_BYTES, size - part.tell()))):
-        part.write(chunk)
-    return part
 
 
 class Bucket:
@@ -63,35 +27,30 @@ class Bucket:
         self._s3 = account.service("s3", {"BUCKET": Stated("EC2E_BUCKET", name)})
 
     def put(self, key: str, source: IO[bytes]) -> None:
-        first = _read_part(source, PART_BYTES)
-        if first.tell() < PART_BYTES:
-            self._send("put_object", first, Key=key)
-            return
-        started = self._call("create_multipart_upload", Key=key, ChecksumAlgorithm="CRC32")
-        upload = {"Key": key, "UploadId": started["UploadId"]}
-        try:
-            parts = list(_overlapped(self._part_uploads(upload, first, source)))
-            self._call("complete_multipart_upload", MultipartUpload={"Parts": parts}, **upload)
-        except BaseException:
-            with contextlib.suppress(Fault):  # the bucket's lifecycle rule is the backstop
-                self._call("abort_multipart_upload", **upload)
-            raise
+        with contextlib.closing(Buffers()) as buffers:
+            first = buffers.fill(source, parts.PART_BYTES)
+            if first.tell() < parts.PART_BYTES:
+                self._send("put_object", first, buffers, Key=key)
+            else:
+                self._put_parts(key, first, source, buffers)
 
     def get(self, key: str, sink: IO[bytes]) -> bool:
-        try:
-            first = self._fetch(key, 0)
-        except AwsFault as error:
-            if error.code in ("NoSuchKey", "InvalidRange"):  # an empty object has no range
-                return error.code == "InvalidRange"
-            raise
-        _drain(first, sink)
-        size = int(first.get("ContentRange", "/0").rpartition("/")[2])
-        if size > PART_BYTES:
-            starts = range(PART_BYTES, size, PART_BYTES)
-            tasks = (functools.partial(self._fetch_more, key, start, first["ETag"]) for start in starts)
-            with contextlib.closing(_overlapped(tasks)) as parts:
-                for part in parts:
-                    _drain(part, sink)
+        with contextlib.closing(Buffers()) as buffers:
+            try:
+                first = self._fetch(key, 0, buffers)
+            except AwsFault as error:
+                if error.code in ("NoSuchKey", "InvalidRange"):  # an empty object has no range
+                    return error.code == "InvalidRange"
+                raise
+            _drain(first, sink, buffers)
+            size = int(first.get("ContentRange", "/0").rpartition("/")[2])
+            if starts := range(parts.PART_BYTES, size, parts.PART_BYTES):
+                tasks = (
+                    functools.partial(self._fetch_more, key, at, first["ETag"], buffers) for at in starts
+                )
+                with contextlib.closing(parts.overlapped(tasks)) as fetched:
+                    for part in fetched:
+                        _drain(part, sink, buffers)
         return True
 
     def exists(self, key: str) -> bool:
@@ -113,39 +72,54 @@ class Bucket:
     def _call(self, operation: str, **params: Any) -> Reply:
         return self._s3.call(operation, Bucket=self._name, **params)
 
-    def _send(self, operation: str, body: IO[bytes], **params: Any) -> Reply:
+    def _send(self, operation: str, body: IO[bytes], buffers: Buffers, **params: Any) -> Reply:
         def send(client: Any) -> Any:
             body.seek(0)
             return getattr(client, operation)(Bucket=self._name, Body=body, **params)
 
-        with body:
+        try:
             return self._s3.run(operation, send)
+        finally:
+            buffers.give_back(body)
+
+    def _put_parts(self, key: str, first: IO[bytes], source: IO[bytes], buffers: Buffers) -> None:
+        started = self._call("create_multipart_upload", Key=key, ChecksumAlgorithm="CRC32")
+        upload = {"Key": key, "UploadId": started["UploadId"]}
+        try:
+            sent = list(parts.overlapped(self._part_uploads(upload, first, source, buffers)))
+            self._call("complete_multipart_upload", MultipartUpload={"Parts": sent}, **upload)
+        except BaseException:
+            with contextlib.suppress(Fault):  # the bucket's lifecycle rule is the backstop
+                self._call("abort_multipart_upload", **upload)
+            raise
 
     def _part_uploads(
-        self, upload: Reply, part: IO[bytes], source: IO[bytes]
+        self, upload: Reply, part: IO[bytes], source: IO[bytes], buffers: Buffers
     ) -> Iterator[Callable[[], Reply]]:
         for number in range(1, _MAX_PARTS + 1):
-            yield functools.partial(self._upload_part, upload, number, part)
-            part = _read_part(source, part_bytes(number + 1))
+            yield functools.partial(self._upload_part, upload, number, part, buffers)
+            part = buffers.fill(source, parts.part_bytes(number + 1))
             if not part.tell():
                 return
         raise fault(Cause.UNSUPPORTED, f"{upload['Key']} is over the limit of 4 TiB for one transfer")
 
-    def _upload_part(self, upload: Reply, number: int, part: IO[bytes]) -> Reply:
-        reply = self._send("upload_part", part, PartNumber=number, ChecksumAlgorithm="CRC32", **upload)
+    def _upload_part(self, upload: Reply, number: int, part: IO[bytes], buffers: Buffers) -> Reply:
+        reply = self._send(
+            "upload_part", part, buffers, PartNumber=number, ChecksumAlgorithm="CRC32", **upload
+        )
         return {"PartNumber": number} | {
             name: reply[name] for name in ("ETag", "ChecksumCRC32") if name in reply
         }
 
-    def _fetch(self, key: str, start: int, **conditions: str) -> Reply:
-        """One part, with its body as a queue of chunks. The SDK does not retry a body that breaks off."""
-        span = f"bytes={start}-{start + PART_BYTES - 1}"
+    def _fetch(self, key: str, start: int, buffers: Buffers, **conditions: str) -> Reply:
+        """One part, with its body in a buffer. The SDK does not retry a body that breaks off."""
+        span = f"bytes={start}-{start + parts.PART_BYTES - 1}"
 
         def fetch(client: Any, tries: int = _BODY_TRIES) -> Any:
             reply = client.get_object(Bucket=self._name, Key=key, Range=span, **conditions)
             try:
                 with contextlib.closing(reply["Body"]) as body:
-                    return reply | {"Body": deque(body.iter_chunks(_CHUNK_BYTES))}
+                    return reply | {"Body": buffers.fill(body, parts.PART_BYTES)}
             except (IncompleteReadError, ReadTimeoutError, ResponseStreamingError):
                 if tries == 1:
                     raise
@@ -153,15 +127,16 @@ class Bucket:
 
         return self._s3.run("get_object", fetch)
 
-    def _fetch_more(self, key: str, start: int, etag: str) -> Reply:
+    def _fetch_more(self, key: str, start: int, etag: str, buffers: Buffers) -> Reply:
         try:
-            return self._fetch(key, start, IfMatch=etag)
+            return self._fetch(key, start, buffers, IfMatch=etag)
         except AwsFault as error:
             if error.code in ("PreconditionFailed", "NoSuchKey", "InvalidRange"):
                 raise fault(Cause.BAD_RESULT, f"s3://{self._name}/{key} changed while it was read") from None
             raise
 
 
-def _drain(part: Reply, sink: IO[bytes]) -> None:
-    while part["Body"]:
-        sink.write(part["Body"].popleft())
+def _drain(part: Reply, sink: IO[bytes], buffers: Buffers) -> None:
+    part["Body"].seek(0)
+    shutil.copyfileobj(part["Body"], sink, BLOCK_BYTES)
+    buffers.give_back(part["Body"])

@@ -124,6 +124,8 @@ class Claims:
             self._journal.add(job.id, claim, [Evicted(c.now, reason, attempt.usage, attempt.need)])
             if job.stranded:
                 self._link.ask(Annotate(job.id, {"JobStatus": int(Status.IDLE), "RemoteHost": None}))
+        elif job and job.claimable and attempt and attempt.slot:  # the edit that starts it may just have lost
+            self._link.ask(Annotate(job.id, {"RemoteHost": None}))
         self._drop(claim)
 
     def _drop(self, claim: Claim) -> None:

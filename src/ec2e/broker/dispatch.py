@@ -61,6 +61,9 @@ class Dispatcher:
         often_reclaimed = c.records.past(job.id).reclaims >= retries.RECLAIMS_BEFORE_ON_DEMAND
         if often_reclaimed and Market.ON_DEMAND in c.settings.routes[job.route].market:
             shape = replace(shape, on_demand=True)
+        # A wide job could otherwise go from one line to the next for ever, and never get an instance.
+        if c.records.past(job.id).untaken:
+            shape = replace(shape, free_room_only=True)
         self.groups[job.id] = Group(job.route, job.owner, shape)
         order = (-job.priority, job.submitted, *map(int, job.id.split(".")))
         self.queue.put(job.id, self.groups[job.id], order, readiness)

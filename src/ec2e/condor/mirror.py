@@ -1,7 +1,9 @@
 """The jobs that concern EC2E, kept up to date, and what has not yet been reported of them."""
 
+import itertools
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
 from msgspec.structs import replace
@@ -58,7 +60,9 @@ class Mirror:
             self._next_review = time.monotonic() + REVIEW_INTERVAL
             listed = set(self._schedd.ids(_OURS))
             self._refresh({*self.claimed, *listed.symmetric_difference(self.jobs)}, ())
-            self._unreviewed = ordered(listed.difference(self.claimed))[::-1]
+            self._unreviewed = _in_turns(
+                self.jobs[job] for job in ordered(self.jobs) if job not in self.claimed
+            )
         self._refresh(self._unreviewed[-REVIEW_JOBS:], ())
         del self._unreviewed[-REVIEW_JOBS:]
 
@@ -152,3 +156,11 @@ class Mirror:
             if verdict != self.jobs[job].policy:
                 self.jobs[job] = replace(self.jobs[job], policy=verdict)
                 self._unreported.add(job)
+
+
+def _in_turns(jobs: Iterable[SourceJob]) -> list[JobId]:
+    """With those that the broker would start first at the end: owners take turns, each by priority."""
+    by_owner = defaultdict(list)
+    for job in sorted(jobs, key=lambda job: -job.priority):
+        by_owner[job.owner].append(job.id)
+    return [job for turn in itertools.zip_longest(*by_owner.values()) for job in turn if job][::-1]

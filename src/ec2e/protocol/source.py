@@ -32,6 +32,7 @@ class Shape(Struct, frozen=True, cache_hash=True):
     need: Resources
     types: frozenset[str] | None = None  # those that meet its Requirements and GPU demands; None for any
     on_demand: bool = False
+    free_room_only: bool = False  # it is not to be sent ahead, behind other jobs
 
 
 class Act(enum.Enum):

@@ -47,11 +47,11 @@ class Delivery(Landing):
     def directory(self, path: str, mode: int) -> None:
         with self.noting(path):
             if not (hidden := self._within_hidden(path)):
+                hidden = self._temporary(path)
+                shutil.rmtree(hidden, ignore_errors=True)  # what a killed try left
                 if self._remapped or _exists(path):
                     super().directory(path, mode)
                     return
-                hidden = f"{self._temporary(path)}.d"
-                shutil.rmtree(hidden, ignore_errors=True)  # what a killed try left
                 self._waiting[hidden] = path
             if path not in self._hidden:
                 os.mkdir(hidden, mode | stat.S_IRWXU)
@@ -99,7 +99,7 @@ class Delivery(Landing):
         os.close(os.open(path, os.O_WRONLY))
         locked = not os.access(_directory_of(path), os.W_OK)
         if in_place or locked or old.st_nlink > 1 or old.st_uid != os.geteuid():
-            temporary = self._temporary(f"{tempfile.gettempdir()}/" if locked else path)
+            temporary = self._temporary(path, tempfile.gettempdir() if locked else None)
             self._write(temporary, path, _PRIVATE, lambda fd: write_all(fd, data))
             self._in_place[temporary] = mode
         else:

@@ -1,7 +1,7 @@
 """Writes files so that they appear whole, and only once all have arrived."""
 
 import contextlib
-import itertools
+import hashlib
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator
@@ -16,13 +16,12 @@ _NEW = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 class Landing:
     """Replaces what is there. A file that cannot be written is noted, and the rest go on.
 
-    Temporary names follow from `tag`, so a second try clears away what a killed one left. With no tag
-    there are none: that is for a sandbox which is still empty, and which nobody looks at yet.
+    Temporary names follow from `tag` and the destination, so a second try clears away what a killed one left.
+    With no tag there are none: that is for a sandbox which is still empty, and which nobody looks at yet.
     """
 
     def __init__(self, cause: Cause, tag: str = "") -> None:
         self._cause, self._tag = cause, tag
-        self._numbers = itertools.count()
         self._waiting: dict[str, str] = {}  # temporary path to destination
         self._made: dict[str, int] = {}  # directories, with their modes
         self.failure: Failure | None = None  # the first
@@ -98,9 +97,11 @@ class Landing:
     def _install(self, temporary: str, path: str) -> None:
         os.rename(temporary, path)
 
-    def _temporary(self, beside: str) -> str:
-        directory, slash, _ = beside.rpartition("/")
-        return f"{directory}{slash}.ec2e-{self._tag}-{next(self._numbers)}"
+    def _temporary(self, path: str, directory: str | None = None) -> str:
+        mark = hashlib.blake2b(os.fsencode(path), digest_size=10).hexdigest()
+        return os.path.join(
+            os.path.dirname(path) if directory is None else directory, f".ec2e-{self._tag}-{mark}"
+        )
 
     def _write(self, temporary: str, path: str, mode: int, fill: Callable[[int], None]) -> None:
         try:

@@ -6,6 +6,7 @@ import os
 _PR_SET_PDEATHSIG = 1
 _PR_SET_DUMPABLE = 4
 _SYNC_FILE_RANGE_WRITE = 2
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _prctl, _syncfs = _libc.prctl, _libc.syncfs
@@ -24,6 +25,12 @@ def forbid_tracing() -> None:
 
 def signal_when_orphaned(number: int) -> None:
     _check(_prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number)))
+
+
+def keep_freed_memory() -> None:
+    """Or malloc would hand each block of a transfer back to the kernel, and fault the next one in afresh."""
+    _libc.mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+    _libc.mallopt(_M_TRIM_THRESHOLD, 32 << 20)
 
 
 def start_writing_back(fd: int) -> None:

@@ -186,7 +186,7 @@ class Deliver(Struct, frozen=True, tag=True):
                     delivery.file(path, record.mode, self._limited(reader, data), in_place=name in streamed)
             except OSError as error:
                 delivery.note(name, error)
-            if "/" not in name and name not in streams and name.isprintable():
+            if not delivery.failure and "/" not in name and name not in streams and name.isprintable():
                 names.append(name)
         return names
 

@@ -164,6 +164,7 @@ def main() -> None:
     os.umask(0o022)
     msgspec.msgpack.Decoder(Task)  # compiles the types once, for every child
     gc.freeze()
+    linux.keep_freed_memory()
     zygote = Zygote()
     try:
         zygote.serve(socket.socket(fileno=sys.stdin.fileno()))

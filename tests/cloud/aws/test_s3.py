@@ -1,4 +1,5 @@
 import io
+import mmap
 import random
 import threading
 
@@ -6,7 +7,7 @@ import pytest
 from botocore.exceptions import ResponseStreamingError
 from botocore.response import StreamingBody
 
-from ec2e.aws import s3
+from ec2e.aws import parts, s3
 from ec2e.protocol.failures import Cause, Fault
 from tests.cloud.aws.cloud import refusal
 
@@ -25,7 +26,7 @@ class Trickle(io.BytesIO):
 
 @pytest.fixture
 def bucket(account, monkeypatch):
-    monkeypatch.setattr(s3, "PART_BYTES", PART)
+    monkeypatch.setattr(parts, "PART_BYTES", PART)
     monkeypatch.setattr("moto.s3.models.S3_UPLOAD_PART_MIN_SIZE", PART)
     return s3.Bucket(account, "site-bucket")
 
@@ -43,10 +44,31 @@ def test_a_stream_of_any_size_comes_back_whole(bucket, size):
 
 
 def test_a_small_object_takes_one_request_each_way_and_no_thread(bucket, cloud, monkeypatch):
-    monkeypatch.setattr(s3, "ThreadPoolExecutor", None)
+    monkeypatch.setattr(parts, "ThreadPoolExecutor", None)
     bucket.put("key", io.BytesIO(b"small"))
     assert fetched(bucket, "key") == b"small"
     assert cloud.operations() == ["PutObject", "GetObject"]
+
+
+def test_parts_that_have_grown_wait_on_disk_and_arrive_whole(bucket, monkeypatch):
+    monkeypatch.setattr(parts, "part_bytes", lambda number: 3 * PART)
+    data = random.Random(1).randbytes(8 * PART)
+    bucket.put("key", Trickle(data))
+    assert fetched(bucket, "key") == data
+
+
+def test_a_transfers_buffers_are_few_and_are_unmapped_as_it_ends(bucket, monkeypatch):
+    mapped = []
+
+    class Noted(mmap.mmap):
+        def __init__(self, *_):
+            mapped.append(self)
+
+    monkeypatch.setattr(mmap, "mmap", Noted)
+    bucket.put("key", io.BytesIO(bytes(30 * PART + 1)))
+    assert len(fetched(bucket, "key")) == 30 * PART + 1
+    assert 2 <= len(mapped) <= 12
+    assert all(buffer.closed for buffer in mapped)
 
 
 def test_a_missing_key_is_not_a_fault_even_beside_a_longer_one(bucket):
@@ -127,11 +149,11 @@ def test_a_stalled_transfer_stops_no_other_and_returns_what_it_borrowed(bucket):
     go_on.set()
     thread.join()
     assert errors
-    assert s3._spare._value == s3._SPARE_PARTS
+    assert parts._spare._value == parts._SPARE_PARTS
 
 
 def test_ten_thousand_parts_hold_terabytes_and_none_is_over_the_limit():
-    sizes = [s3.part_bytes(number) for number in range(1, 10_001)]
+    sizes = [parts.part_bytes(number) for number in range(1, 10_001)]
     assert sum(sizes) >= 4 * 10**12
     assert min(sizes) >= 5 * 2**20
     assert max(sizes) <= 5 * 2**30

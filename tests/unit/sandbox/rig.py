@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from ec2e.protocol.failures import Fault
@@ -16,6 +17,7 @@ from ec2e.protocol.messages import Exit, Placement, Usage
 from ec2e.protocol.names import Names
 from ec2e.protocol.ports import Progress
 from ec2e.protocol.work import Files, Resources, Work
+from ec2e.sandbox.helper import Helper
 from ec2e.sandbox.instance import InstanceSide
 from ec2e.sandbox.submit import SubmitSide
 from tests.fakes.store import MemoryStore
@@ -33,6 +35,14 @@ def open_directory():
     with tempfile.TemporaryDirectory(prefix="ec2e-sandbox-", dir="/dev/shm" if usable else None) as name:
         Path(name).chmod(0o755)
         yield Path(name)
+
+
+@contextlib.contextmanager
+def helper_and_zygote():
+    before = set(psutil.Process().children())
+    with contextlib.closing(Helper()) as helper:
+        (zygote,) = set(psutil.Process().children()) - before
+        yield helper, zygote
 
 
 def shell(user, directory, script):

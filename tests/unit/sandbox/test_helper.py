@@ -1,4 +1,3 @@
-import contextlib
 import errno
 import os
 import pwd
@@ -12,16 +11,17 @@ import pytest
 
 from ec2e.protocol.failures import Cause
 from ec2e.protocol.ports import Cancelled, Progress
-from ec2e.sandbox.helper import Helper
-from tests.unit.sandbox.rig import ACCOUNT, OWNER, ROOT, Rig, ended, failure_of, tree, wait_for
-
-
-@contextlib.contextmanager
-def helper_and_zygote():
-    before = set(psutil.Process().children())
-    with contextlib.closing(Helper()) as helper:
-        (zygote,) = set(psutil.Process().children()) - before
-        yield helper, zygote
+from tests.unit.sandbox.rig import (
+    ACCOUNT,
+    OWNER,
+    ROOT,
+    Rig,
+    ended,
+    failure_of,
+    helper_and_zygote,
+    tree,
+    wait_for,
+)
 
 
 @pytest.fixture

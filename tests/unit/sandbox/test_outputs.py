@@ -7,7 +7,7 @@ import pytest
 
 from ec2e.protocol.failures import Cause, fault
 from ec2e.protocol.messages import Exit, Usage
-from tests.unit.sandbox.rig import NAMES, failure_of, mode, tree, wait_for
+from tests.unit.sandbox.rig import NAMES, Rig, failure_of, helper_and_zygote, mode, tree, wait_for
 
 TREE = "mkdir -p d/e; printf x >d/x; printf y >d/e/y; printf a >a"
 ALL_OF_D = {"d": "/", "d/e": "/", "d/x": "x", "d/e/y": "y"}
@@ -156,11 +156,20 @@ def test_a_remap_can_lead_into_a_directory_that_the_same_result_brings(rig):
     assert tree(rig.iwd) == ALL_OF_D | {"d/a": "a"}
 
 
-def test_a_second_delivery_clears_away_what_a_killed_one_left(rig):
-    job = rig.job(outputs=("a", "d")).start().run(f"{TREE}; chmod 500 d/e")
-    rig.setup(f"touch .ec2e-{job.attempt}-0; mkdir -p .ec2e-{job.attempt}-1.d/old")
-    assert job.finish().failure is None
-    assert tree(rig.iwd) == ALL_OF_D | {"a": "a"}
+@pytest.mark.parametrize("meanwhile", ["true", "mkdir d"])
+def test_a_second_delivery_clears_away_what_a_killed_one_left(top, meanwhile):
+    with helper_and_zygote() as (helper, zygote), ThreadPoolExecutor() as pool:
+        rig = Rig(helper, top)
+        rig.setup("mkfifo z")
+        job = rig.job(outputs=("d", "a", "z")).start().run(f"{TREE}; chmod 500 d/e; printf z >z").upload()
+        killed = pool.submit(job.collect)
+        wait_for(lambda: len(list(rig.iwd.glob(".ec2e-*"))) == 2)
+        for worker in zygote.children():
+            worker.kill()
+        assert failure_of(killed.result).cause is Cause.INTERNAL
+        rig.setup(f"rm z; {meanwhile}")
+        assert job.collect().failure is None
+    assert tree(rig.iwd) == ALL_OF_D | {"a": "a", "z": "z"}
     assert mode(rig.iwd / "d/e") == 0o500
 
 

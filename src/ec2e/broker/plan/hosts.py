@@ -81,6 +81,8 @@ class Hosts:
         closest = min(suited, key=lambda vacancy: vacancy.shortfall(shape.need), default=None)
         if closest:
             closest.take(shape.need)
+            if shape.free_room_only:  # the line has to empty too
+                closest.cpus -= closest.host.ahead.cpus
         return closest is not None
 
     def close(self, host: Host) -> None:
@@ -93,6 +95,8 @@ class Hosts:
         need = shape.need
         disk, gpus = need.disk_mb, need.gpus
         for v, ahead in self._choices:
+            if ahead.cpus and shape.free_room_only:
+                continue
             cpus, memory = (need.cpus or 1) - ahead.cpus, need.memory_mb - ahead.memory_mb
             if v.cpus >= cpus and v.memory_mb >= memory and self._suits(v.host, shape):
                 while v.cpus >= cpus and v.memory_mb >= memory and v.disk_mb >= disk and v.gpus >= gpus:

@@ -121,6 +121,13 @@ def test_the_line_at_a_host_of_short_jobs_is_kept_for_a_large_job_or_a_poorer_ow
     assert (decided.place, decided.claim) == ([], newcomer)
 
 
+def test_a_job_that_takes_only_free_room_gets_an_instance_or_else_the_line_is_emptied_for_it(jobs):
+    jobs.add(cpus=4, free_room_only=True)
+    assert launched(jobs.plan(brisk("i-1", used=3, ahead=4))) == ["c.4"]
+    jobs.add(5)
+    assert not jobs.plan(brisk("i-1", used=3, ahead=4), max_instances=1).place
+
+
 def test_a_ready_job_passes_one_whose_large_input_is_still_staging(jobs):
     jobs.add(1, STAGING, disk_gb=40)
     ready = jobs.add()
