@@ -286,6 +286,7 @@ Outputs:
   SecurityGroup:
     Description: EC2E_SECURITY_GROUPS
     Value: !GetAtt SecurityGroup.GroupId
+  # The only use of Subnets, which ec2e setup keeps as a parameter so that its next run finds them.
   Network:
     Description: The VPC, then EC2E_SUBNETS
     Value: !Sub ${VpcId} ${Subnets}

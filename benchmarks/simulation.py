@@ -15,6 +15,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from ec2e import settings
+from ec2e.broker import timings
 from ec2e.broker.plan.model import Group, Host, HostState, Offer, Readiness, Situation
 from ec2e.broker.plan.pace import Pace
 from ec2e.broker.plan.planner import plan
@@ -104,7 +105,7 @@ class Simulation:
         return Outcome(self.dollars, self.finished)
 
     def step(self) -> None:
-        while self._ends and self._ends[0] <= self.now - 2:
+        while self._ends and self._ends[0] <= self.now - timings.TURNOVER:
             self._ends.popleft()
         hosts = list(self.hosts.values())
         cpus = None if self.vcpu_limit is None else self.vcpu_limit - sum(host.room.cpus for host in hosts)

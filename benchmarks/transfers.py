@@ -1,28 +1,28 @@
 """Files in and out of a job on a warm instance, against boto3's managed transfer to the same server."""
 
 import filecmp
+import hashlib
 import math
 import os
 import statistics
-import subprocess
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import boto3
 
 from benchmarks import usage
 from benchmarks.figure import Figure
-from benchmarks.jobs import Batch, fleet_of, warm_instance
+from benchmarks.jobs import Batch, fleet_of, wait_for, warm_instance
 from benchmarks.usage import MB
 from ec2e.aws.parts import PART_BYTES
 from ec2e.emulator import records
 from ec2e.emulator.emulator import Emulator
 
 LARGE_MB = 2048
-SMALL_FILES, SMALL_BYTES = 10_000, 4096
+SMALL_FILES, SMALL_BYTES, SMALL_ROUNDS = 10_000, 4096, 5
 SHARED_MB, SHARING_JOBS, SHARING_INSTANCES = 500, 50, 2
 _DISK = "request_disk = 5GB"
 _THERE_AND_BACK = "mv input output"
@@ -43,64 +43,85 @@ def _timed(action: Callable[[], object]) -> float:
 
 
 def _boto3_seconds(emulator: Emulator, path: Path) -> float:
-    """A job's files go up and down on the way in, and again on the way out: twice what is timed here."""
+    """Up and down, as a job's files go on their way in, and again on their way out."""
     session = boto3.Session(records.ACCESS_KEYS["observer"], records.SECRET_KEY)
     s3, copy = session.client("s3", records.REGION, endpoint_url=emulator.endpoint), path.with_name("copy")
     seconds = _timed(lambda: s3.upload_file(str(path), records.BUCKET, "baseline"))
     seconds += _timed(lambda: s3.download_file(records.BUCKET, "baseline", str(copy)))
     s3.delete_object(Bucket=records.BUCKET, Key="baseline")
     copy.unlink()
-    return 2 * seconds
+    return seconds
 
 
-def _tar_seconds(files: Path) -> float:
-    """What the file system alone takes: no network, no checksum and no sync."""
-    with tempfile.TemporaryDirectory(dir=files.parent) as copy:
-        command = ["sh", "-c", 'tar c . | tar x -C "$0"', copy]
-        return 2 * _timed(lambda: subprocess.run(command, cwd=files, check=True))
+def _sha256_seconds(megabytes: int) -> float:
+    """What boto3 does not do: each of the four crossings is hashed at EC2E's end of it."""
+    block = os.urandom(MB)
+    return 4 * megabytes * statistics.median(_timed(lambda: hashlib.sha256(block)) for _ in range(101))
 
 
-def _against(baseline: float, times: float, emulator: Emulator, job: Batch) -> Iterator[Figure]:
-    empty = statistics.median(Batch(emulator.pool, commands=_DISK).run() for _ in range(3))
+class _Round(NamedTuple):
+    boto3: float
+    ec2e: float
+    peak_mb: float
+    ec2e_cpu: float
+    cloud_cpu: float
+
+
+def _round(emulator: Emulator, job: Batch, whole: Path) -> _Round:
+    """One half of the baseline comes before the job and one after, since the machine's speed drifts."""
+    baseline = _boto3_seconds(emulator, whole)
     before = usage.cpu_seconds(emulator.pool, emulator)
     with usage.watching_memory(emulator) as peaks:
-        seconds = job.run() - empty
+        seconds = job.run()
     used = usage.cpu_seconds(emulator.pool, emulator) - before
-    yield Figure("EC2E, less the time of a trivial job", seconds, "s")
-    yield Figure("  against boto3", seconds / baseline, "times", at_most=times)
-    yield Figure("  largest EC2E process", max(peaks), "MB", at_most=200)
-    yield Figure("  CPU of EC2E", usage.of_ec2e(used), "s")
-    yield Figure("  CPU of the emulated AWS", used["emulated AWS"], "s")
+    wait_for(lambda: not any("object" in left for left in emulator.cloud.leftovers()), "S3 to be swept", 0.2)
+    baseline += _boto3_seconds(emulator, whole)
+    seconds -= statistics.median(Batch(emulator.pool, commands=_DISK).run() for _ in range(3))
+    return _Round(baseline, seconds, max(peaks), usage.of_ec2e(used), used["emulated AWS"])
+
+
+def _figures(what: str, rounds: list[_Round], times: float) -> Iterator[Figure]:
+    middle = _Round(*map(statistics.median, zip(*rounds, strict=True)))
+    yield Figure(f"boto3, {what}", middle.boto3, "s")
+    yield Figure("EC2E, less the time of a trivial job", middle.ec2e, "s")
+    yield Figure("  against boto3", middle.ec2e / middle.boto3, "times", at_most=times)
+    yield Figure("  largest EC2E process", max(each.peak_mb for each in rounds), "MB", at_most=200)
+    yield Figure("  CPU of EC2E", middle.ec2e_cpu, "s")
+    yield Figure("  CPU of the emulated AWS", middle.cloud_cpu, "s")
 
 
 def large_file(scale: float) -> Iterator[Figure]:
     with warm_instance(_DISK) as emulator:
         job, megabytes = Batch(emulator.pool, 1, _THERE_AND_BACK, _OUTPUT), round(LARGE_MB * scale)
-        _fill(job.directory / "input", megabytes)
-        baseline = _boto3_seconds(emulator, job.directory / "input")
-        yield Figure(f"boto3, {megabytes:,} MB in and out", baseline, "s")
-        yield from _against(baseline, 1.3, emulator, job)
-        if not filecmp.cmp(job.directory / "input", job.directory / "output", shallow=False):
+        sent = job.directory / "input"
+        _fill(sent, megabytes)
+        yield from _figures(f"{megabytes:,} MB in and out", [_round(emulator, job, sent)], 1.3)
+        yield Figure("  SHA-256 of those bytes four times, on one core", _sha256_seconds(megabytes), "s")
+        if not filecmp.cmp(sent, job.directory / "output", shallow=False):
             raise RuntimeError("the file came back changed")
+
+
+def _small_round(emulator: Emulator, count: int) -> _Round:
+    job = Batch(emulator.pool, 1, _THERE_AND_BACK, _OUTPUT)
+    files, whole = job.directory / "input", job.directory / "whole"
+    files.unlink()
+    files.mkdir()
+    contents = {f"{number:05}": os.urandom(SMALL_BYTES) for number in range(count)}
+    for name, data in contents.items():
+        (files / name).write_bytes(data)
+    whole.write_bytes(b"".join(contents.values()))
+    os.sync()
+    measured = _round(emulator, job, whole)
+    if {path.name: path.read_bytes() for path in (job.directory / "output").iterdir()} != contents:
+        raise RuntimeError("the files came back changed")
+    return measured
 
 
 def small_files(scale: float) -> Iterator[Figure]:
     with warm_instance(_DISK) as emulator:
-        job, count = Batch(emulator.pool, 1, _THERE_AND_BACK, _OUTPUT), round(SMALL_FILES * scale)
-        files, whole = job.directory / "input", job.directory / "whole"
-        files.unlink()
-        files.mkdir()
-        contents = {f"{number:05}": os.urandom(SMALL_BYTES) for number in range(count)}
-        for name, data in contents.items():
-            (files / name).write_bytes(data)
-        whole.write_bytes(b"".join(contents.values()))
-        os.sync()
-        baseline = _boto3_seconds(emulator, whole)
-        yield Figure(f"boto3, {count:,} files' bytes as one object", baseline, "s")
-        yield Figure("tar, copying the files there and back", _tar_seconds(files), "s")
-        yield from _against(baseline, 3, emulator, job)
-        if {path.name: path.read_bytes() for path in (job.directory / "output").iterdir()} != contents:
-            raise RuntimeError("the files came back changed")
+        count = round(SMALL_FILES * scale)
+        rounds = [_small_round(emulator, count) for _ in range(SMALL_ROUNDS)]
+    yield from _figures(f"{count:,} files' bytes as one object", rounds, 3)
 
 
 def shared_input(scale: float) -> Iterator[Figure]:

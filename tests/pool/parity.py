@@ -20,7 +20,8 @@ from pathlib import Path
 
 import htcondor2
 
-from tests.pool.rig import HELD, IDLE, wait_for
+from tests.pool.rig import HELD, IDLE
+from tests.waiting import wait_for
 
 LOCAL = "+WantAWS = False"
 ON_EC2 = "requirements = TARGET.IsEC2 is true"

@@ -11,33 +11,22 @@ import functools
 import itertools
 import os
 import re
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
 import boto3
 import htcondor2
-import psutil
 
 from ec2e.emulator import faults as fault_table
 from ec2e.emulator import records
 from ec2e.emulator.accounts import Account
 from ec2e.emulator.emulator import Emulator
+from tests.waiting import wait_for
 
 IDLE, RUNNING, REMOVED, COMPLETED, HELD = 1, 2, 3, 4, 5
 # The stock negotiator takes up to 20 s to give a local slot its first job.
 BRISK = "NEGOTIATOR_INTERVAL = 2\nNEGOTIATOR_CYCLE_DELAY = 1\nNEGOTIATOR_MIN_INTERVAL = 1\n"
-
-
-def wait_for(condition, what="", timeout=60, interval=0.1):
-    """Returns the first true value of `condition()`. `what` may be a function, called on failure."""
-    deadline = time.monotonic() + timeout
-    while not (value := condition()):
-        if time.monotonic() > deadline:
-            raise AssertionError(f"waited {timeout} s for {what() if callable(what) else what or condition}")
-        time.sleep(interval)
-    return value
 
 
 def routes(*names):
@@ -54,13 +43,6 @@ def routes(*names):
 @end
 """
     return text
-
-
-def has_ended(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @dataclass(frozen=True)
@@ -108,18 +90,24 @@ class Job:
         )
         return self.ad()
 
-    def events(self, log="log"):
-        with htcondor2.JobEventLog(str(self.directory / log)) as events:
+    def events(self):
+        with htcondor2.JobEventLog(str(self.directory / "log")) as events:
             return [
                 e for e in events.events(stop_after=0) if (e.cluster, e.proc) == (self.cluster, self.proc)
             ]
 
-    def event_names(self, log="log"):
+    def event_names(self):
         """Like SUBMIT, EXECUTE, JOB_TERMINATED."""
-        return [event.type.name for event in self.events(log)]
+        return [event.type.name for event in self.events()]
 
     def read(self, name):
         return (self.directory / name).read_text()
+
+    def streamed(self, words="\n", name="out"):
+        """Its streamed output, once that has these words."""
+        path = self.directory / name
+        wait_for(lambda: path.exists() and words in path.read_text(), f"{self.id} to write {words!r}")
+        return path.read_text()
 
     def run(self, tool, *arguments, **options):
         """Runs condor_rm, condor_qedit or the like on this job, as its owner."""
@@ -194,6 +182,12 @@ class Rig(Emulator):
         (job,) = self.submit_many(description, **options)
         return job
 
+    def submit_dag(self, files):
+        """Returns DAGMan's job for `the.dag` among the files."""
+        directory = self.directory(files)
+        answer = self.run(["condor_submit_dag", "the.dag"], self.user, directory).stdout
+        return Job(self, int(re.search(r"cluster (\d+)", answer)[1]), 0, directory, self.user)
+
     def run(self, command, user=None, cwd="/", **options):
         """As the caller (root, in CI) unless a user is given. Text goes to the shell."""
         return self.pool.run(
@@ -202,6 +196,11 @@ class Rig(Emulator):
 
     def broker_pid(self):
         return wait_for(self.broker, "the broker to run").pid
+
+    def delete_database(self):
+        database = Path(self.pool.knobs("EC2E_DATABASE")["EC2E_DATABASE"])
+        for file in database.parent.glob(f"{database.name}*"):
+            file.unlink()
 
     def client(self, service, region=records.REGION):
         """A boto3 client whose calls meet no fault and are not recorded."""

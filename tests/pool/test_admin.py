@@ -3,7 +3,7 @@
 import json
 import re
 
-from tests.pool.rig import wait_for
+from tests.waiting import wait_for
 
 CONFIG = "EC2E_IDLE_TIMEOUT = 1"
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.pool.rig import HELD, IDLE, RUNNING, routes, wait_for
+from tests.pool.rig import HELD, IDLE, RUNNING, routes
+from tests.waiting import wait_for
 
 MISTYPED = {
     "region": ("REGION", "us-east-11", "us-east-11"),

@@ -5,8 +5,7 @@ from pathlib import Path
 import pytest
 
 from ec2e.emulator import records
-from tests.pool.rig import wait_for
-from tests.pool.streams import streamed
+from tests.waiting import wait_for
 
 CONFIG = """
 EC2E_INSTANCE_TYPES = m7i.large
@@ -28,7 +27,7 @@ def test_the_example_finishes_under_repeated_reclaims(rig):
     for _ in range(2):
         ad = job.wait(lambda ad: ad.get("EC2InstanceId") not in (None, *reclaimed), JobStatus=2)
         reclaimed.append(ad["EC2InstanceId"])
-        wait_for(lambda: streamed(job, name="checkpoint.out").count(reclaimed[-1]) >= 2, "a checkpoint")
+        wait_for(lambda: job.streamed(name="checkpoint.out").count(reclaimed[-1]) >= 2, "a checkpoint")
         rig.cloud.spot_notice(reclaimed[-1])
     ad = job.finished()
     assert (ad["ExitCode"], ad["EC2RunAttempts"], job.read("checkpoint.txt")) == (0, 3, "1240\n")
@@ -53,7 +52,7 @@ def test_a_held_job_resumes_from_its_last_whole_checkpoint(rig):
         test "$1" = resumed && exec cat state
         echo half > state; echo ready; exec sleep 300"""
     job = rig.submit(SELF_CHECKPOINTING, script=script)
-    streamed(job, "ready")
+    job.streamed("ready")
     job.run("condor_hold")
     job.wait(EC2RunAttempts=1)
     job.run("condor_qedit", "Arguments", '"resumed"')
@@ -69,7 +68,7 @@ def test_an_evicted_job_keeps_its_files_though_its_output_does_not_exist_yet(rig
     script = """test -e state && exec cp state final
         trap 'echo saved > state; exit 0' TERM; echo ready; sleep 300 & wait"""
     job = rig.submit(description, script=script)
-    streamed(job, "ready")
+    job.streamed("ready")
     getattr(rig.cloud, eviction)(job.ad()["EC2InstanceId"])
     assert job.finished()["EC2RunAttempts"] == 2
     assert job.read("final") == "saved\n"

@@ -4,7 +4,8 @@ import json
 import os
 import signal
 
-from tests.pool.rig import has_ended, routes, wait_for
+from tests.pool.rig import routes
+from tests.waiting import has_ended, wait_for
 
 CONFIG = (
     routes("full") + "EC2E_ROUTE_full_MAX_JOBS = 0\nMASTER_BACKOFF_CONSTANT = 1\nEC2E_WATCHDOG_TIMEOUT = 8"
@@ -46,12 +47,7 @@ def test_why_has_an_answer_for_every_job(rig):
 
 def test_why_explains_a_dags_stuck_node(rig):
     node = "executable = /bin/true\n+WantAWS = True\nrequirements = TARGET.HasCVMFS\nqueue\n"
-    directory = rig.directory({"node.sub": node, "one.dag": "JOB fit node.sub\n"})
-    cluster = (
-        rig.run(["condor_submit_dag", "one.dag"], rig.user, directory)
-        .stdout.split("cluster ")[1]
-        .split(".")[0]
-    )
+    cluster = str(rig.submit_dag({"node.sub": node, "the.dag": "JOB fit node.sub\n"}).cluster)
     wait_for(lambda: "HasCVMFS" in ec2e(rig, "why", cluster)[1])
     assert "(node fit)" in ec2e(rig, "why", cluster)[1]
     rig.run(["condor_rm", cluster], rig.user)

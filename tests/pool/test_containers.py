@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from tests.pool.registry import registry
-from tests.pool.streams import streamed
 
 CONFIG = """
 EC2E_INSTANCE_TYPES = g4dn.2xlarge
@@ -96,9 +95,9 @@ def test_a_registrys_image_is_pulled_once_for_all_its_jobs(rig, images):
 def test_the_kill_signal_reaches_the_job_inside(rig, images):
     script = "trap 'echo signalled; exit' USR1; echo ready; while :; do sleep 0.1; done"
     job = submit_with_sif(rig, images, "kill_sig = SIGUSR1\nstream_output = true", script)
-    streamed(job, "ready")
+    job.streamed("ready")
     job.run("condor_hold")
-    assert streamed(job, "signalled") == "ready\nsignalled\n"
+    assert job.streamed("signalled") == "ready\nsignalled\n"
 
 
 def test_a_damaged_image_holds_the_job_and_nothing_runs_outside(rig, images):
@@ -111,7 +110,7 @@ def test_a_damaged_image_holds_the_job_and_nothing_runs_outside(rig, images):
 
 
 def test_a_worker_with_no_runtime_holds_the_job_by_name(start_rig):
-    rig = start_rig(image_config="EC2E_APPTAINER = no-apptainer")
+    rig = start_rig("EC2E_APPTAINER = no-apptainer")
     reason = rig.submit(f"{INSIDE}container_image = a.sif", script="true", files={"a.sif": "x"}).held()[
         "HoldReason"
     ]

@@ -16,7 +16,7 @@ from botocore.exceptions import ClientError, ConnectionClosedError
 
 from ec2e.emulator import records
 from ec2e.protocol.messages import BOOT_MARK
-from tests.pool.rig import wait_for
+from tests.waiting import wait_for
 
 CONFIG = "DAEMON_LIST = MASTER COLLECTOR SCHEDD"
 BUCKET = records.BUCKET

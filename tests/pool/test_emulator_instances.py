@@ -2,7 +2,7 @@
 
 import os
 
-from tests.pool.rig import has_ended, wait_for
+from tests.waiting import has_ended, wait_for
 
 CONFIG = "EC2E_INSTANCE_TYPES = c6i.large"
 AS_ROOT = os.geteuid() == 0

@@ -5,7 +5,8 @@ import json
 
 import pytest
 
-from tests.pool.rig import COMPLETED, HELD, IDLE, routes, wait_for
+from tests.pool.rig import COMPLETED, HELD, IDLE, routes
+from tests.waiting import wait_for
 
 CONFIG = routes("sizes", "shared", "full", "poor", "market", "grow", "short")
 CONFIG += """
@@ -34,13 +35,15 @@ def test_jobs_of_three_two_and_one_gigabytes_in_turn_share_one_instance(rig):
     assert [job.finished()["NumJobStarts"] for job in together] == [1, 1, 1]
 
 
-def test_a_stream_of_short_jobs_never_runs_more_at_once_than_the_instance_has_cpus(rig):
-    jobs = rig.submit_many('+Route = "short"', script="date +%s.%N; sleep 0.05; date +%s.%N", count=40)
+def test_a_stream_of_short_jobs_never_uses_more_cpus_at_once_than_the_instance_has(rig):
+    description = '+Route = "short"\nrequest_cpus = ifThenElse($(Process) % 5 == 4, 2, 1)'
+    script = "echo $OMP_NUM_THREADS $(date +%s.%N); sleep 0.05; date +%s.%N"
+    jobs = rig.submit_many(description, script=script, count=40)
     wait_for(lambda: not rig.pool.queue(str(jobs[0].cluster)), timeout=120)
     ads = rig.pool.history(str(jobs[0].cluster))
     assert [(ad["EC2RunAttempts"], ad["NumJobStarts"], ad["ExitCode"]) for ad in ads] == [(1, 1, 0)] * 40
-    spans = [tuple(map(float, job.read(f"out.{job.proc}").split())) for job in jobs]
-    assert max(sum(start <= moment < end for start, end in spans) for moment, _ in spans) <= 2
+    runs = [tuple(map(float, job.read(f"out.{job.proc}").split())) for job in jobs]
+    assert max(sum(cpus for cpus, start, end in runs if start <= moment < end) for _, moment, _ in runs) == 2
 
 
 def test_a_job_that_no_type_fits_is_held_at_once_with_both_figures(rig):

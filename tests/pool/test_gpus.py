@@ -1,7 +1,5 @@
 """GPU jobs. The emulator supplies the output of discovery: no real GPU takes part."""
 
-from tests.pool.streams import streamed
-
 CONFIG = """
 EC2E_INSTANCE_TYPES = g4dn.12xlarge
 EC2E_MAX_INSTANCES = 1
@@ -15,7 +13,7 @@ def test_each_job_sees_only_its_own_devices(rig):
         rig.submit(f"request_gpus = {gpus}\nstream_output = true\narguments = $$(AssignedGPUs)", script=SHOW)
         for gpus in (2, 1, 1, 0)
     ]
-    seen = [streamed(job).split() for job in jobs]
+    seen = [job.streamed().split() for job in jobs]
     devices = [words[0].strip("[]") for words in seen]
     assert [len(listed.split(",")) for listed in devices[:3]] == [2, 1, 1]
     assert len(set(",".join(devices[:3]).split(","))) == 4
@@ -29,9 +27,7 @@ def test_a_job_that_no_gpu_satisfies_is_held_by_name(rig):
 
 
 def test_an_image_with_no_driver_fails_its_boot(start_rig):
-    rig = start_rig(
-        "EC2E_INSTANCE_TYPES = g4dn.xlarge", image_config="EC2E_GPU_DISCOVERY = echo DetectedGPUs=0"
-    )
+    rig = start_rig("EC2E_INSTANCE_TYPES = g4dn.xlarge", faults=["no-gpu-driver"])
     ad = rig.submit("request_gpus = 1", script="true").held()
     assert "driver" in ad["HoldReason"]
     assert not ad.get("NumJobStarts")

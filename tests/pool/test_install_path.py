@@ -14,7 +14,7 @@ import pytest
 
 from ec2e.admin import credentials
 from ec2e.emulator import records
-from tests.pool.rig import wait_for
+from tests.waiting import wait_for
 
 CHECKOUT = Path(__file__).parents[2]
 MANUAL = (CHECKOUT / "docs/install.md").read_text()

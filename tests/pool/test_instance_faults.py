@@ -2,18 +2,31 @@
 
 import pytest
 
-from tests.pool.rig import HELD, RUNNING, routes, wait_for
+from tests.pool.rig import HELD, RUNNING, routes
+from tests.waiting import wait_for
 
 CONFIG = routes(
-    "ec2e", "notice", "shutdown", "vanish", "hang", "agent", "startd", "starter", "lost", "old", "long"
+    "ec2e",
+    "notice",
+    "shutdown",
+    "vanish",
+    "hang",
+    "agent",
+    "startd",
+    "starter",
+    "lost",
+    "old",
+    "advised",
+    "long",
 )
 CONFIG += """
 EC2E_IDLE_TIMEOUT = 1
 EC2E_HEARTBEAT_TIMEOUT = 12
 EC2E_MAX_ATTEMPTS = 2
 EC2E_ROUTE_notice_MAX_ATTEMPTS = 1
-EC2E_ROUTE_old_MAX_LIFETIME = 6
+EC2E_ROUTE_old_MAX_LIFETIME = 12
 EC2E_ROUTE_old_IDLE_TIMEOUT = 3600
+EC2E_ROUTE_advised_IDLE_TIMEOUT = 3600
 EC2E_ROUTE_long_MAX_RUNTIME = 2
 """
 # Only its first try waits. That one exits 0 on its kill_sig, which must not pass for finishing.
@@ -50,7 +63,7 @@ def assert_ran_again(rig, job, first_instance, cause):
 
 def test_a_spot_notice_signals_the_job_and_uses_up_no_attempt(rig):
     job, instance = start(rig, "notice", "stream_output = true")
-    wait_for(lambda: (job.directory / "out").exists() and "waiting" in job.read("out"))
+    job.streamed("waiting")
     rig.cloud.spot_notice(instance)
     wait_for(lambda: "signalled" in job.read("out"), interval=0.02)
     assert_ran_again(rig, job, instance, "reclaimed")
@@ -96,14 +109,19 @@ def test_a_job_whose_every_try_is_lost_is_held_with_the_last_cause(rig):
     assert "Agent" in rig.run(["ec2e", "logs", ad["EC2InstanceId"]], rig.user).stdout
 
 
-def test_lifetime_ends_new_work_and_runtime_ends_the_job(rig):
-    outlives = rig.submit('+Route = "old"', script="sleep 9")
+def test_runtime_ends_a_job_but_the_lifetime_and_a_rebalance_end_only_new_work(rig):
     overruns = rig.submit('+Route = "long"', script="sleep 600")
+    jobs = [rig.submit(f'+Route = "{route}"', script="sleep 600; exit 0") for route in ("old", "advised")]
+    instances = [job.running()["EC2InstanceId"] for job in jobs]
+    rig.cloud.recommend_rebalance(instances[1])
     ad = overruns.held()
     assert ad["HoldReasonCode"] == 37 and "EC2E_MAX_RUNTIME" in ad["HoldReason"]
-    ad = outlives.finished()
-    assert (ad["ExitCode"], ad["EC2RunAttempts"]) == (0, 1)
-    wait_until_terminated(rig, ad["EC2InstanceId"])
+    for job, instance in zip(jobs, instances, strict=True):
+        wait_for(lambda id=instance: "taking no more jobs" in rig.instance_log(id, "EC2EAgentLog"))
+        rig.cloud.kill(instance, "sleep")
+        ad = job.finished()
+        assert (ad["ExitCode"], ad["EC2RunAttempts"]) == (0, 1)
+        wait_until_terminated(rig, instance)
 
 
 def test_a_release_loop_stops_launching_until_the_job_changes(rig):

@@ -2,8 +2,7 @@
 
 import os
 import re
-
-from tests.pool.streams import streamed
+from pathlib import Path
 
 CONFIG = """
 EC2E_INSTANCE_TYPES = m7i.xlarge
@@ -47,13 +46,14 @@ def test_a_jobs_attributes_reach_its_ad_and_steer_nothing(rig):
     steering = (
         '+HookKeyword = "OTHER"\n+JobLeaseDuration = 1\n+StarterUserLog = "/tmp/planted"\n+Sample = "a b"'
     )
-    script = '/bin/sleep 2; /bin/cat "$_CONDOR_JOB_AD" "$_CONDOR_MACHINE_AD"; test ! -e /tmp/planted'
+    script = '/bin/sleep 2; /bin/cat "$_CONDOR_JOB_AD" "$_CONDOR_MACHINE_AD"'
     job = rig.submit(ON_EC2 + steering, script=script)
     ad = job.finished()
     assert (ad["ExitCode"], ad["EC2RunAttempts"]) == (0, 1)
     expected = {'Sample = "a b"', "Cpus = 1", f'EC2InstanceId = "{ad["EC2InstanceId"]}"'}
     assert expected <= set(job.read("out").splitlines())
     assert not (job.directory / ".job.ad").exists()
+    assert not [*Path("/tmp").glob("planted"), *(rig.host.directory / "cloud").rglob("planted")]
 
 
 def test_memory_is_limited_and_pages_that_workers_share_count_once(rig):
@@ -80,10 +80,10 @@ def test_nothing_of_a_job_is_left_for_the_next_or_open_to_a_neighbour(rig):
     first = rig.submit(alone + 'transfer_output_files = ""', script=litter)
     assert first.finished()["ExitCode"] == 0
     neighbour = rig.submit(f"{ON_EC2}stream_output = true", script="pwd; exec /bin/sleep 300")
-    theirs = streamed(neighbour).strip()
+    theirs = neighbour.streamed().strip()
     look = f"""for place in . {places}; do test -e $place/litter && echo $place; done
         test -e {first.read("out").strip()} && echo sandbox
-        /usr/bin/pgrep -f 'sleep 8639[9]' -u $(id -u)
+        /usr/bin/pgrep -f 'sleep 8639[9]'
         test -O {theirs} || ! ls {theirs} || echo neighbour"""
     second = rig.submit(alone, script=look)
     second.finished()

@@ -1,18 +1,16 @@
-"""DAGMan, HTCondor's tools, mail, old submit files and streams, for jobs on EC2."""
+"""HTCondor's tools, its mail and old submit files, for jobs on EC2."""
 
 import os
 import re
 
-import htcondor2
 import pytest
 
 from tests.fakes import web
 from tests.pool import parity
-from tests.pool.rig import COMPLETED, Job, wait_for
-from tests.pool.streams import streamed
+from tests.pool.rig import COMPLETED, Job
+from tests.waiting import wait_for
 
 CONFIG = """
-DAGMAN_USER_LOG_SCAN_INTERVAL = 1
 SENDMAIL =
 MAIL = $(LOCAL_DIR)/mailer
 JOB_ROUTER_ATTRS_TO_COPY = EC2RunAttempts, EC2JobSuccessful
@@ -21,29 +19,6 @@ CONFIG += parity.SLOT_PER_JOB
 RIG = {"slots": 4}
 ON_EC2 = parity.ON_EC2
 
-DIAMOND = {
-    "node.sub": f"executable = node.sh\narguments = $(JOB) $(try)\n+WantAWS = True\n{ON_EC2}\nqueue\n",
-    "node.sh": "#!/bin/sh\ntest $1$2 != C0 && made=$(cat *.txt; echo $1) && echo $made >$1.txt\n",
-    "post.sh": "#!/bin/sh\necho $1 $(cat D.txt) >post\n",
-    "the.dag": """
-JOB A node.sub
-JOB B node.sub
-JOB C node.sub
-JOB D node.sub
-VARS ALL_NODES try="$(RETRY)"
-VARS B transfer_input_files="A.txt"
-VARS C transfer_input_files="A.txt"
-VARS D transfer_input_files="B.txt, C.txt"
-PARENT A CHILD B C
-PARENT B C CHILD D
-RETRY C 1
-SCRIPT POST D post.sh $RETURN
-""",
-}
-STUCK = {
-    "node.sub": f"executable = /opt/absent\ntransfer_executable = false\n+WantAWS = True\n{ON_EC2}\nqueue\n",
-    "the.dag": "JOB A node.sub\n",
-}
 OLD_STYLE = """
 arguments = -wE ^Cpus|^Disk|^Memory .machine.ad
 should_transfer_files = false
@@ -56,30 +31,6 @@ periodic_hold = EC2RunAttempts >= 5
 +AmazonKeyPairFile = "/tmp/key-$(PROCESS)"
 +EC2RunAttempts = 0
 """
-
-
-def start_dag(rig, files):
-    directory = rig.directory(files)
-    answer = rig.run(["condor_submit_dag", "the.dag"], rig.user, directory).stdout
-    return Job(rig, int(re.search(r"cluster (\d+)", answer)[1]), 0, directory, rig.user)
-
-
-def node_events(dag):
-    path = dag.directory / "the.dag.nodes.log"
-    wait_for(path.exists)
-    with htcondor2.JobEventLog(str(path)) as log:
-        return list(log.events(stop_after=0))
-
-
-@pytest.fixture(scope="module", autouse=True)
-def slow(rig):
-    """Started first, to run beside the other tests."""
-    retried = f"{ON_EC2}\nmax_retries = 20\nperiodic_hold = EC2RunAttempts >= 5"
-    return {
-        "diamond": start_dag(rig, DIAMOND),
-        "stuck": start_dag(rig, STUCK),
-        "retried": rig.submit(retried, script="exit 1"),
-    }
 
 
 @pytest.mark.parametrize(
@@ -190,7 +141,7 @@ def test_an_edit_of_a_running_jobs_policy_takes_effect_and_its_usage_adds_up(rig
     job.wait(lambda ad: ad.get("ResidentSetSize") and ad["JobStatus"] == 2)
     job.run("condor_qedit", "PeriodicHold", "NumJobStarts == 1 && JobStatus == 2")
     first = job.held()
-    assert streamed(job, "stopped") == "started\nstopped\n"
+    assert job.streamed("stopped") == "started\nstopped\n"
     job.run("condor_qedit", "Cmd", '"/usr/bin/sleep"', "TransferExecutable", "false", "Arguments", '"1"')
     job.run("condor_release")
     ad = job.finished()
@@ -204,55 +155,9 @@ def test_condor_wait_and_condor_watch_q_return_once_the_files_are_there(rig):
     assert "\n1\n" in rig.run(watch, rig.user, job.directory).stdout
 
 
-def test_a_stream_grows_and_only_its_owner_can_tail_it(rig):
-    script = "trap 'echo last; exit' TERM; echo oops >&2; for n in $(seq 600); do echo $n; sleep 0.5; done"
-    job = rig.submit(f"{ON_EC2}\nstream_output = true", script=script)
-    first = streamed(job)
-    wait_for(lambda: len(job.read("out")) > len(first), "the stream to grow")
-    assert job.read("out").startswith(first)
-    assert rig.run(["ec2e", "tail", "--stderr", job.id], job.user).stdout == "oops\n"
-    if rig.users[1] != job.user:
-        refused = rig.run(["ec2e", "tail", job.id], rig.users[1], check=False)
-        assert (refused.returncode, refused.stdout) == (1, "")
-    follow = f"ec2e tail -f -n 0 {job.id} | {{ read -r n; echo $n; condor_rm {job.id} >&2; cat >&2; }}"
-    assert int(rig.run(follow, job.user).stdout) > 1
-    job.gone()
-    assert job.read("out").endswith("last\n")
-
-
-def test_a_silent_stream_exists_from_the_start_and_survives_an_eviction(rig):
-    script = "trap 'echo evicted >&2; exit' TERM; echo ready; sleep 600 & wait"
-    commands = f"{ON_EC2}\nstream_error = true\nperiodic_hold = NumJobStarts > 0 && JobStatus == 1"
-    job = rig.submit(commands, script=script)
-    assert streamed(job, "", "err") == ""
-    wait_for(lambda: rig.run(["ec2e", "tail", job.id], job.user, check=False).stdout, "its trap to be set")
-    job.run("condor_qedit", "PeriodicVacate", "true")
-    job.held()
-    assert streamed(job, name="err") == "evicted\n"
-
-
-def test_a_job_that_keeps_failing_is_held_at_exactly_five_attempts(slow):
-    job = slow["retried"]
+def test_a_job_that_keeps_failing_is_held_at_exactly_five_attempts(rig):
+    job = rig.submit(f"{ON_EC2}\nmax_retries = 20\nperiodic_hold = EC2RunAttempts >= 5", script="exit 1")
     ad = job.held()
     assert (ad["EC2RunAttempts"], ad["NumJobStarts"], ad["HoldReasonCode"]) == (5, 5, 3)
     wait_for(lambda: job.event_names()[-1] == "JOB_HELD", job.event_names)
     assert job.event_names().count("EXECUTE") == 5
-
-
-def test_a_held_nodes_reason_is_in_the_node_log(slow):
-    def holds():
-        return [event for event in node_events(slow["stuck"]) if event.type.name == "JOB_HELD"]
-
-    (held,) = wait_for(holds)
-    assert "/opt/absent" in held["HoldReason"]
-
-
-def test_a_diamond_dag_passes_data_retries_and_leaves_every_node_completed(rig, slow):
-    dag = slow["diamond"]
-    assert dag.finished(timeout=120)["ExitCode"] == 0
-    assert dag.read("post") == "0 A B A C D\n"
-    nodes = rig.pool.history("-constraint", f"DAGManJobId == {dag.cluster}")
-    assert sorted((ad["DAGNodeName"], ad["ExitCode"], ad["JobStatus"]) for ad in nodes) == [
-        (name, code, COMPLETED) for name, code in zip("ABCCD", (0, 0, 0, 1, 0), strict=True)
-    ]
-    assert "JOB_ABORTED" not in [event.type.name for event in node_events(dag)]

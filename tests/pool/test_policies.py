@@ -4,14 +4,14 @@ import os
 import re
 import signal
 from fnmatch import fnmatchcase
-from pathlib import Path
 
 import pytest
 from cfnlint.decode import cfn_yaml
 
 from ec2e import shipped
 from ec2e.emulator import records
-from tests.pool.rig import routes, wait_for
+from tests.pool.rig import routes
+from tests.waiting import wait_for
 
 CONFIG = (
     routes("dead")
@@ -28,8 +28,6 @@ NEEDS = {
     "s3:CompleteMultipartUpload": ["s3:PutObject"],
     "s3:CreateMultipartUpload": ["s3:PutObject", "s3:AbortMultipartUpload"],
     "s3:DeleteObjects": ["s3:DeleteObject"],
-    "s3:HeadBucket": ["s3:ListBucket"],
-    "s3:HeadObject": ["s3:GetObject"],
     "s3:ListObjectsV2": ["s3:ListBucket"],
     "s3:UploadPart": ["s3:PutObject"],
     "sqs:DeleteMessageBatch": ["sqs:DeleteMessage"],
@@ -67,7 +65,7 @@ def calls(rig):
         files={"big": os.urandom(20 << 20)},
     )
     instance = job.running()["EC2InstanceId"]
-    wait_for(lambda: (job.directory / "out").exists() and job.read("out"))
+    job.streamed()
     rig.run(["ec2e", "logs", instance])
     # The agent deletes its messages in batches, some seconds late.
     wait_for(lambda: any(c.who == instance and "DeleteMessage" in c.operation for c in rig.cloud.calls()))
@@ -79,9 +77,7 @@ def calls(rig):
     wait_for(
         lambda: any(call.operation == "DescribeLaunchTemplates" for call in rig.cloud.calls()), timeout=150
     )
-    database = Path(rig.pool.knobs("EC2E_DATABASE")["EC2E_DATABASE"])
-    for file in database.parent.glob(f"{database.name}*"):
-        file.unlink()
+    rig.delete_database()
     os.kill(rig.broker_pid(), signal.SIGKILL)
     wait_for(lambda: any(c.operation == "GetObject" and "/ledger/" in c.resource for c in rig.cloud.calls()))
     return rig.cloud.calls()

@@ -19,8 +19,8 @@ from ec2e.protocol.events import Held
 from ec2e.protocol.failures import Cause, Fault
 from ec2e.protocol.source import Act, Annotate, Describe, Edit, FinishRemoval, Judge, Remove, Status
 from ec2e.protocol.work import Container
-from tests.pool.rig import wait_for
 from tests.unit.condor.samples import CATALOG, rules
+from tests.waiting import wait_for
 
 EXAMPLES = shipped.ROUTER_CONFIG / "examples"
 CONFIG = "".join((EXAMPLES / f"{name}.conf").read_text() for name in ("gpu", "large-memory", "overflow"))
@@ -135,7 +135,7 @@ def test_a_repeated_hold_counts_once_and_its_reason_stays_text(driver):
     assert driver.sync(hold) == driver.sync(hold) == (True,)
     assert (driver.jobs[job].holds, driver.jobs[job].hold.reason) == (1, NASTY)
     driver.sync(Annotate("99999.0", {"EC2WaitReason": NASTY}), Annotate(job, {"EC2WaitReason": NASTY}))
-    assert driver.jobs[job].wait_reason == queue.jobs(job)[0].wait_reason == NASTY
+    assert driver.jobs[job].wait_reason == queue.jobs(job)[0].hold.reason == NASTY
 
 
 def test_in_one_batch_a_users_hold_wins_and_a_job_that_cannot_change_stops_no_other(driver):

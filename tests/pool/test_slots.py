@@ -22,6 +22,7 @@ from ec2e.emulator import installation
 from ec2e.protocol.failures import Cause, Fault
 from ec2e.protocol.work import Files, Resources, Work
 from ec2e.sandbox.instance import Layout
+from tests.waiting import wait_for
 
 SLOTS = 4
 
@@ -43,13 +44,6 @@ class Worker:
     def run(self, *command, **options):
         run, scratch = self.job(*command, **options)
         return self.slots.run(run), scratch
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +121,7 @@ def test_a_script_with_no_interpreter_names_it(worker):
 def test_every_slot_runs_at_once_and_a_signal_reaches_only_its_job(worker, threads):
     runs = [worker.job("/bin/sh", "-c", "echo > up; exec /bin/sleep 100") for _ in range(SLOTS)]
     exits = [threads.submit(worker.slots.run, run) for run, _ in runs]
-    until(lambda: all((scratch / "up").exists() for _, scratch in runs))
+    wait_for(lambda: all((scratch / "up").exists() for _, scratch in runs))
     numbers = [signal.SIGTERM, signal.SIGUSR1, signal.SIGKILL, signal.SIGHUP]
     for (run, _), number, exit in zip(runs, numbers, exits, strict=True):
         assert not exit.done()
@@ -149,7 +143,7 @@ def test_a_job_that_is_signalled_first_never_starts(worker):
 def test_a_job_whose_starter_is_ended_is_never_taken_as_finished(worker, threads, number, cause):
     run, scratch = worker.job("/bin/sh", "-c", "trap 'exit 0' TERM; echo > up; /bin/sleep 100 & wait")
     exit = threads.submit(worker.slots.run, run)
-    until((scratch / "up").exists)
+    wait_for((scratch / "up").exists)
     run.main.parent().send_signal(number)
     assert exit.exception(60).failure.cause is cause
 

@@ -1,6 +1,7 @@
 """A job's whole path, on real daemons."""
 
-from tests.pool.rig import HELD, IDLE, REMOVED, wait_for
+from tests.pool.rig import HELD, IDLE, REMOVED
+from tests.waiting import wait_for
 
 CONFIG = "EC2E_IDLE_TIMEOUT = 5"
 MISSING = "executable = /opt/absent/solver\ntransfer_executable = false"

@@ -1,10 +1,11 @@
 """The submit host's own daemons and disks fail."""
 
+import json
 import os
 import signal
-from pathlib import Path
 
-from tests.pool.rig import COMPLETED, RUNNING, routes, wait_for
+from tests.pool.rig import COMPLETED, RUNNING, routes
+from tests.waiting import wait_for
 
 CONFIG = """
 EC2E_IDLE_TIMEOUT = 5
@@ -89,9 +90,7 @@ def test_instances_finish_and_power_off_with_no_broker_and_results_wait_for_its_
 def test_with_its_database_lost_the_broker_finds_its_instances_and_the_job_runs_again(rig):
     job = rig.submit(script="""grep -q '^NumJobStarts = 0' "$_CONDOR_JOB_AD" && sleep 600; echo done""")
     first = job.running()["EC2InstanceId"]
-    database = Path(rig.pool.knobs("EC2E_DATABASE")["EC2E_DATABASE"])
-    for file in database.parent.glob(f"{database.name}*"):
-        file.unlink()
+    rig.delete_database()
     kill_broker(rig)
     assert job.finished()["EC2InstanceId"] != first
     assert job.read("out") == "done\n"
@@ -129,7 +128,11 @@ def test_a_job_finishes_when_its_route_is_deleted_under_it(start_rig):
     job = rig.submit('+Route = "doomed"', script="sleep 600; exit 0")
     job.wait(JobStatus=RUNNING, EC2Route="doomed")
     rig.pool.reconfigure("JOB_ROUTER_ROUTE_NAMES = ec2")
-    wait_for(lambda: "doomed" not in rig.run("ec2e status | sed -n '/^ROUTE/,/^$/p'", rig.user).stdout)
+
+    def listed():
+        return [route["name"] for route in json.loads(rig.run("ec2e status --json").stdout)["routes"]]
+
+    wait_for(lambda: listed() == ["ec2"], listed)
     let_finish(rig, job)
     assert_ran_once(job)
     rig.wait_until_clean()

@@ -5,7 +5,8 @@ import base64
 import pytest
 
 from ec2e.emulator import records
-from tests.pool.rig import HELD, routes, wait_for
+from tests.pool.rig import HELD, routes
+from tests.waiting import wait_for
 
 CONFIG = routes("private") + 'EC2E_ROUTE_private_ALLOW = Owner == "ec2e-user1"\n'
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.pool.rig import has_ended, wait_for
+from tests.waiting import has_ended, wait_for
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TRY = [sys.executable, "-m", "ec2e.cli", "try"]

@@ -21,3 +21,7 @@ def run_to(world, job, status):
 def settle(world):
     world.run_until(lambda: not world.schedd.queue and not world.leftovers and not world.records.instances)
     world.run_for(5)
+
+
+def billed(world):
+    return sum((i.ended - i.info.launched) * i.price / 3600 for i in world.ec2.all.values())

@@ -11,7 +11,7 @@ from ec2e.protocol.source import Status
 from ec2e.protocol.work import Resources
 from tests.fakes.machine import Script
 from tests.simulation.schedd import Job
-from tests.simulation.steps import EVER, run_to, settle, submit
+from tests.simulation.steps import EVER, billed, run_to, settle, submit
 from tests.simulation.world import World, configured
 
 
@@ -31,8 +31,7 @@ def test_the_ledger_adds_up_to_instance_time_times_price():
     jobs = [submit(world, seconds, owner=owner) for seconds, owner in ((100, "alice"), (300, "bob"))]
     settle(world)
     rows = world.ask(EVER).rows
-    billed = sum((i.ended - i.info.launched) * i.price / 3600 for i in world.ec2.all.values())
-    assert sum(row.dollars for row in rows) == pytest.approx(billed, rel=0.01)
+    assert sum(row.dollars for row in rows) == pytest.approx(billed(world), rel=0.01)
     assert {row.group for row in rows if not row.owner} == {"boot", "idle"}
     for job in jobs:
         assert job.ad["EC2Cost"] == pytest.approx(

@@ -13,7 +13,7 @@ from ec2e.protocol.source import Act, Status, Verdict
 from ec2e.protocol.work import Resources
 from tests.fakes.machine import Script
 from tests.simulation.scenario import check_promises
-from tests.simulation.steps import EVER, run_to, settle, submit
+from tests.simulation.steps import EVER, billed, run_to, settle, submit
 from tests.simulation.world import OUTAGE, World, configured
 
 DENIED = Failure(Cause.SETTING, "the AWS credentials lack a permission")
@@ -22,10 +22,6 @@ NO_CAPACITY = Failure(Cause.CAPACITY, "none")
 
 def booked(world):
     return sum(row.dollars for row in world.ask(EVER).rows)
-
-
-def billed(world):
-    return sum((i.ended - i.info.launched) * i.price / 3600 for i in world.ec2.all.values())
 
 
 def alter_reports(world, alter):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.pool.rig import wait_for
+from tests.waiting import wait_for
 
 CACHE = Path("/var/cache/ec2e-system")
 STOCK, MIRROR, CONDOR = CACHE / "stock", CACHE / "mirror", CACHE / "condor"

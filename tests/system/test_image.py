@@ -12,8 +12,9 @@ from ec2e.emulator import records
 from ec2e.emulator.cloud.http import Server
 from ec2e.emulator.cloud.metadata import Metadata
 from ec2e.emulator.pool import log_tails
-from tests.pool.rig import Rig, wait_for
+from tests.pool.rig import Rig
 from tests.system.machine import APT, CONDOR, Machine, no_network
+from tests.waiting import wait_for
 
 CHECKOUT = Path(__file__).parents[2]
 # It exists only on the loopback device of this test's network namespace.

@@ -9,8 +9,9 @@ import pytest
 
 from ec2e.cli.main import COMMANDS
 from ec2e.emulator import records
-from tests.pool.rig import COMPLETED, HELD, IDLE, RUNNING, Rig, wait_for
+from tests.pool.rig import COMPLETED, HELD, IDLE, RUNNING, Rig
 from tests.system.machine import APT, CONDOR, Machine, no_network
+from tests.waiting import wait_for
 
 ADMINS_FILE = "/etc/condor/config.d/50-ec2e.conf"
 ON_EC2 = "+WantAWS = True\nrequirements = TARGET.IsEC2 is true"

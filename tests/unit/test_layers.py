@@ -7,7 +7,14 @@ import pytest
 
 import ec2e
 
-LAYERS = ["cli", "emulator", "broker agent admin", "condor aws sandbox loop", "settings shipped", "protocol"]
+LAYERS = [
+    "cli",
+    "emulator",
+    "broker agent admin",
+    "condor aws sandbox loop peer",
+    "settings shipped",
+    "protocol",
+]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
 HOMES = {
     "htcondor2": {"condor"},

@@ -5,11 +5,12 @@ import logging
 import os
 import secrets
 import socket
-import struct
 import threading
 from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
+
+from ec2e import peer
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +41,7 @@ class Switchboard:
     def _accept(self) -> None:
         while True:
             connection, _ = self._listener.accept()
-            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
-            pid, uid, _ = struct.unpack("iII", credentials)
+            pid, uid = peer.pid_and_uid(connection)
             if self._lines[uid].acquire(blocking=False):
                 threading.Thread(target=self._serve, args=(connection, pid, uid), daemon=True).start()
             else:

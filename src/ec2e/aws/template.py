@@ -11,8 +11,9 @@ from ec2e.protocol.fleet import Catalog
 from ec2e.protocol.messages import BOOT_MARK, Boot, encode
 from ec2e.protocol.names import BROKER_TAG, Names
 from ec2e.settings import Route, Settings
+from ec2e.settings.knobs import AGENT_KNOBS
 
-_CACHE_MB = 4096  # the agent's, for shared inputs
+_CACHE_MB = int(AGENT_KNOBS["CACHE_MB"].default)  # an image's own setting cannot be known here
 _PROVISIONING_MB = 3072
 _FILE_SYSTEM_SHARE = 1.075  # inodes, the journal and root's reserve
 _LARGEST_VOLUME_GB = 16384

@@ -5,7 +5,6 @@ import pwd
 import queue
 import socket
 import socketserver
-import struct
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import msgspec
 
+from ec2e import peer
 from ec2e.broker.actions import Command
 from ec2e.protocol.commands import VERSION, Answer, Envelope, Question, Refused
 
@@ -46,10 +46,7 @@ class CommandServer(socketserver.ThreadingUnixStreamServer):
         self, request: socket.socket | tuple[bytes, socket.socket], client_address: object
     ) -> None:
         assert isinstance(request, socket.socket)
-        credentials = struct.Struct("iII")
-        _, uid, _ = credentials.unpack(
-            request.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size)
-        )
+        _, uid = peer.pid_and_uid(request)
         request.settimeout(TIMEOUT)
         with self._lock:
             self._connections[uid] += 1

@@ -1,4 +1,4 @@
-"""ec2e check."""
+"""`ec2e check`."""
 
 import sys
 
@@ -8,8 +8,7 @@ import msgspec
 from ec2e import settings as knobs
 from ec2e.admin.check import Finding, Report, check
 from ec2e.admin.trial import TrialFailed, run_trial
-from ec2e.cli.display import echo_json, json_option
-from ec2e.cli.prose import say
+from ec2e.cli.display import echo_json, json_option, say
 from ec2e.condor import config as condor_config
 from ec2e.protocol.failures import Fault
 

@@ -14,7 +14,7 @@ from ec2e.protocol.commands import AskCost, CostRow, Costs
 
 CAVEAT = (
     "Estimates, from instance time and the price at launch. They leave out disks, public addresses, S3, SQS, "
-    "data transfer, discounts and tax. (boot) and (idle) are time that no job used."
+    "data transfer, the one-minute minimum, discounts and tax. (boot) and (idle) are time that no job used."
 )
 DAY = click.DateTime(["%Y-%m-%d"])
 

@@ -51,3 +51,12 @@ def dollars(amount: float | None) -> str:
     if amount is None:
         return "unknown"
     return f"${amount:,.2f}" if amount >= 1 or not amount else f"${amount:.4f}"
+
+
+def hanging(text: str, label: str) -> str:
+    """Wrapped clear of a label, which is left out."""
+    return wrapped(text, " " * len(label)).lstrip()
+
+
+def say(text: str, label: str = "", err: bool = False) -> None:
+    click.echo(label + hanging(text, label), err=err)

@@ -19,7 +19,7 @@ COMMANDS = {
     "drain": ("drain", "Finish what runs and start nothing, or undo that"),
     "check": ("check", "Find faults in the configuration and the AWS account"),
     "setup": ("setup", "Create the bucket, queue and roles in AWS"),
-    "teardown": ("setup", "Remove all that setup created"),
+    "teardown": ("teardown", "Remove all that setup created"),
 }
 
 

@@ -20,11 +20,8 @@ class Job(Struct, frozen=True):
     """Its text is safe to print."""
 
     id: JobId
-    owner: str
     status: Status
     in_queue: bool  # or else in the history
-    since: int  # EnteredCurrentStatus
-    command: str
     hold: Verdict | None
     remove_reason: str
     exit_code: int | None
@@ -34,9 +31,6 @@ class Job(Struct, frozen=True):
     dag_node: str
     claimed: bool
     route: str
-    wait_reason: str
-    last_failure: str
-    attempts: int
     successful: bool
     instance: str
     instance_type: str
@@ -104,11 +98,8 @@ def _job(job: JobId, ad: Ad, in_queue: bool) -> Job:
     by_signal = ad.flag("ExitBySignal")
     return Job(
         id=job,
-        owner=text("Owner"),
         status=status_of(ad),
         in_queue=in_queue,
-        since=ad.integer("EnteredCurrentStatus"),
-        command=text("Cmd"),
         hold=hold_of(ad),
         remove_reason=text("RemoveReason"),
         exit_code=None if by_signal else ad.optional_integer("ExitCode"),
@@ -118,9 +109,6 @@ def _job(job: JobId, ad: Ad, in_queue: bool) -> Job:
         dag_node=text("DAGNodeName"),
         claimed=is_claimed(ad),
         route=text("EC2Route"),
-        wait_reason=text("EC2WaitReason"),
-        last_failure=text("EC2LastFailureReason"),
-        attempts=ad.integer("EC2RunAttempts"),
         successful=ad.flag("EC2JobSuccessful"),
         instance=text("EC2InstanceId"),
         instance_type=text("EC2InstanceType"),

@@ -90,14 +90,13 @@ class Emulator:
         users: int = 1,
         shared: Sequence[Path] = (),
         image_files: Mapping[Path, Path] | None = None,
-        image_config: str = "",
     ) -> None:
-        """`config` is read last on the submit host, and `image_config` on instances.
+        """`config` is read last on the submit host. Its knobs for an image reach the instances too.
 
         `shared` are the first user's submit directories, which instances cannot see.
         """
         self._config, self._faults, self._slots = config, list(faults), slots
-        self._image_files, self._image_config = dict(image_files or {}), image_config
+        self._image_files = dict(image_files or {})
         self.host = Host(users, shared)
 
     def __enter__(self) -> Self:
@@ -125,7 +124,7 @@ class Emulator:
             agents = "".join(
                 f"{k} = {v}\n" for k, v in knobs.items() if k.removeprefix("EC2E_") in AGENT_KNOBS
             )
-            image = Image(programs, agents + self._image_config, tuple(self.host.shared), self._image_files)
+            image = Image(programs, agents, tuple(self.host.shared), self._image_files)
             cloud.set_up(image, self._faults)
             self.pool.start(self.aws("broker"))
             self.cloud.instances()  # answered once moto has loaded

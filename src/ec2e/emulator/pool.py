@@ -69,14 +69,13 @@ class Pool:
         site_config: str = "",
         config: str = "",
         environment: Mapping[str, str] | None = None,
-        name: str = "pool",
     ) -> None:
         """`config` is read last, from its own file. `environment` is added to that of daemons and commands.
 
         With `slots`, the negotiator keeps its stock pace: up to 20 s, unless NEGOTIATOR_CYCLE_DELAY is set.
         """
         self.host = host
-        self.directory = host.make_directory(name)
+        self.directory = host.make_directory("pool")
         self.config_file = self.directory / "condor_config"
         self.environment = installation.clean_environment() | {
             "CONDOR_CONFIG": str(self.config_file),

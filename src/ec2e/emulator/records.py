@@ -37,5 +37,4 @@ class InstanceRecord:
     zone: str
     market: str
     state: str
-    state_reason: str
     directory: Path  # its logs are in log/

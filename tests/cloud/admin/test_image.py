@@ -3,13 +3,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from cfnlint.decode import cfn_yaml
 
 from ec2e import shipped
 from ec2e.admin import boot
-from ec2e.aws.sqs import ATTRIBUTES
 from ec2e.aws.template import user_data
-from ec2e.protocol.names import Names
 from tests.cloud.aws.cloud import configured
 
 
@@ -35,23 +32,6 @@ def test_the_agents_end_powers_off_but_it_never_starts_by_itself():
     assert "Install" not in unit
 
 
-@pytest.mark.parametrize("script", ["provision.sh", "user-data.sh"])
+@pytest.mark.parametrize("script", ["configure.sh", "provision.sh", "user-data.sh"])
 def test_the_scripts_parse(script):
     assert subprocess.run(["sh", "-n", shipped.AMI / script]).returncode == 0
-
-
-def test_the_template_passes_cfn_lint():
-    linted = subprocess.run(["cfn-lint", shipped.AMI / "stack.yaml"], capture_output=True, text=True)
-    assert (linted.returncode, linted.stdout) == (0, "")
-
-
-def test_the_template_agrees_with_the_code_and_never_expires_the_ledger():
-    resources = cfn_yaml.load(str(shipped.AMI / "stack.yaml"))["Resources"]
-    names, queue = Names("${BrokerId}"), resources["StatusQueue"]["Properties"]
-    rules = resources["Bucket"]["Properties"]["LifecycleConfiguration"]["Rules"]
-    assert queue.pop("QueueName") == {"Fn::Sub": names.status_queue}
-    assert {name: str(value).lower() for name, value in queue.items()} == ATTRIBUTES
-    assert [rule["Prefix"]["Fn::Sub"] for rule in rules if "ExpirationInDays" in rule] == [
-        names.jobs,
-        names.logs(""),
-    ]

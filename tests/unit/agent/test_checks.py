@@ -4,7 +4,7 @@ import pytest
 
 from ec2e import shipped
 from ec2e.agent import checks
-from ec2e.agent.accounts import account
+from ec2e.agent.accounts import Account, account
 from ec2e.protocol.failures import Cause, Fault
 from ec2e.protocol.work import Resources
 from ec2e.settings import load_agent
@@ -46,6 +46,12 @@ def test_a_job_account_that_reaches_the_metadata_service_fails_the_boot(check, m
     with pytest.raises(Fault, match="can reach the metadata service"):
         check()
     assert check(EC2E_CHECK_METADATA_FIREWALL="false").capacity.cpus == 1
+
+
+def test_job_accounts_that_share_a_uid_fail_the_boot(check, monkeypatch):
+    monkeypatch.setattr(checks, "account", lambda name: Account(name, 5001, 5001))
+    with pytest.raises(Fault, match="share a uid"):
+        check(NUM_CPUS="2")
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import os
 import pwd
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 import psutil
@@ -72,19 +71,6 @@ def failure_of(call, *arguments, **keywords):
     with pytest.raises(Fault) as caught:
         call(*arguments, **keywords)
     return caught.value.failure
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-
-
-def ended(pid):
-    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].startswith("Z")
-    return True
 
 
 class Rig:

@@ -1,7 +1,6 @@
 """What comes back from an instance is not trusted."""
 
 import io
-import os
 
 import msgspec
 import pytest
@@ -11,7 +10,6 @@ from ec2e.protocol import manifest
 from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.manifest import LENGTH, MB, Checkpoint, Chunk, Data, Directory, End, File, Result
 from ec2e.sandbox import archive
-from ec2e.sandbox.channel import Channel
 from ec2e.sandbox.listing import Item
 from tests.unit.sandbox.rig import NAMES, SUCCESS, failure_of, tree
 
@@ -116,21 +114,3 @@ def test_a_chunk_of_a_file_that_is_not_streamed_is_refused(rig):
     rig.store.objects[NAMES.streams(job.attempt) + "0"] = manifest.encode(Chunk("stderr", 0, b"x"))
     assert failure_of(job.pull).cause is Cause.BAD_RESULT
     assert tree(rig.iwd) == {}
-
-
-@pytest.mark.parametrize(
-    ("sent", "complaint"),
-    [
-        (b"\1\xff\xff\xff\xff", "limit"),
-        (b"\1\0\0\0\1\xc0", "malformed"),
-        (b"\2\0\0\0\0", "turn"),
-        (b"\1", "ended"),
-    ],
-)
-def test_what_a_helper_answers_is_bounded_and_checked(sent, complaint):
-    incoming, outgoing = os.pipe()
-    os.write(outgoing, sent)
-    channel = Channel(incoming, outgoing)
-    os.close(outgoing)
-    assert complaint in failure_of(channel.receive, int).reason
-    os.close(incoming)

@@ -11,17 +11,9 @@ import pytest
 
 from ec2e.protocol.failures import Cause
 from ec2e.protocol.ports import Cancelled, Progress
-from tests.unit.sandbox.rig import (
-    ACCOUNT,
-    OWNER,
-    ROOT,
-    Rig,
-    ended,
-    failure_of,
-    helper_and_zygote,
-    tree,
-    wait_for,
-)
+from ec2e.sandbox.channel import Channel
+from tests.unit.sandbox.rig import ACCOUNT, OWNER, ROOT, Rig, failure_of, helper_and_zygote, tree
+from tests.waiting import has_ended, wait_for
 
 
 @pytest.fixture
@@ -55,7 +47,7 @@ def test_a_program_runs_as_the_owner_with_their_groups_and_none_of_the_daemons_e
 
 def idle_worker(rig, zygote):
     rig.submit.append(OWNER, os.devnull, [], False)
-    (worker,) = (child for child in zygote.children() if not ended(child.pid))
+    (worker,) = (child for child in zygote.children() if not has_ended(child.pid))
     return worker
 
 
@@ -77,14 +69,14 @@ def test_an_idle_worker_that_its_user_kills_or_stops_is_replaced(top, own_helper
     worker.send_signal(number)
     rig.submit.append(OWNER, f"{rig.iwd}/log", [b"x"], False)
     assert tree(rig.iwd) == {"log": "x"}
-    wait_for(lambda: ended(worker.pid))
+    wait_for(lambda: has_ended(worker.pid))
 
 
 def test_workers_end_with_their_shift(top, monkeypatch):
     monkeypatch.setattr("ec2e.sandbox.helper.SHIFT_SECONDS", 0.05)
     with helper_and_zygote() as (helper, zygote):
         Rig(helper, top).job().start()
-        wait_for(lambda: all(ended(child.pid) for child in zygote.children()))
+        wait_for(lambda: all(has_ended(child.pid) for child in zygote.children()))
 
 
 def test_a_task_is_closed_to_its_users_other_processes(rig):
@@ -147,7 +139,7 @@ def test_a_task_that_nobody_can_cancel_is_given_up_along_with_its_programs(rig, 
     monkeypatch.setattr("ec2e.sandbox.helper.PATIENCE_SECONDS", 0.5)
     failure = failure_of(rig.submit.run, OWNER, ["sh", "-c", f"sleep 99 & echo $! >{rig.iwd}/pid; wait"], b"")
     assert failure.errno == errno.ETIMEDOUT
-    wait_for(lambda: ended(int((rig.iwd / "pid").read_text())))
+    wait_for(lambda: has_ended(int((rig.iwd / "pid").read_text())))
 
 
 def test_a_dead_zygote_takes_its_tasks_along_and_is_replaced(top, own_helper):
@@ -180,7 +172,7 @@ def test_the_zygote_ends_with_a_daemon_that_is_killed():
         daemon.stdout.readline()
         (zygote,) = psutil.Process(daemon.pid).children()
         daemon.send_signal(signal.SIGKILL)
-    wait_for(lambda: ended(zygote.pid))
+    wait_for(lambda: has_ended(zygote.pid))
 
 
 def test_events_are_appended_once_when_they_may_be_there_already(rig):
@@ -207,3 +199,21 @@ def test_every_failure_to_append_names_the_log(rig, user, name, subcode):
     failure = failure_of(rig.submit.append, user, f"{rig.iwd}/{name}", [b"x"], False)
     assert (failure.cause, failure.subcode) == (Cause.USER_LOG, subcode)
     assert name in failure.reason
+
+
+@pytest.mark.parametrize(
+    ("sent", "complaint"),
+    [
+        (b"\1\xff\xff\xff\xff", "limit"),
+        (b"\1\0\0\0\1\xc0", "malformed"),
+        (b"\2\0\0\0\0", "turn"),
+        (b"\1", "ended"),
+    ],
+)
+def test_what_a_helper_answers_is_bounded_and_checked(sent, complaint):
+    incoming, outgoing = os.pipe()
+    os.write(outgoing, sent)
+    channel = Channel(incoming, outgoing)
+    os.close(outgoing)
+    assert complaint in failure_of(channel.receive, int).reason
+    os.close(incoming)

@@ -7,7 +7,8 @@ import pytest
 
 from ec2e.protocol.failures import Cause, fault
 from ec2e.protocol.messages import Exit, Usage
-from tests.unit.sandbox.rig import NAMES, Rig, failure_of, helper_and_zygote, mode, tree, wait_for
+from tests.unit.sandbox.rig import NAMES, Rig, failure_of, helper_and_zygote, mode, tree
+from tests.waiting import wait_for
 
 TREE = "mkdir -p d/e; printf x >d/x; printf y >d/e/y; printf a >a"
 ALL_OF_D = {"d": "/", "d/e": "/", "d/x": "x", "d/e/y": "y"}

@@ -83,9 +83,9 @@ class Controls:
         self._instances.running(instance)
         self._instances.end(instance, FAILED, "vanished")
 
-    def freeze(self, instance: str, frozen: bool = True) -> None:
-        """It hangs, or carries on. EC2 lists it as running all the while."""
-        self._instances.running(instance).machine.freeze(frozen)
+    def freeze(self, instance: str) -> None:
+        """It hangs. EC2 lists it as running all the while."""
+        self._instances.running(instance).machine.freeze()
 
     def pids(self, instance: str, program: str = "") -> list[int]:
         """Of its processes, or of those with `program` (ec2e.agent, condor_starter) in their command line."""

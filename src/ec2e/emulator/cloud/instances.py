@@ -105,7 +105,6 @@ class Instances:
             zone=instance.availability_zone,
             market=market_of(instance),
             state=instance.state,
-            state_reason=instance.state_reason.code,
             directory=self._directory / instance.id,
         )
 

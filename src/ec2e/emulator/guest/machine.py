@@ -108,10 +108,10 @@ class Machine:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
 
-    def freeze(self, frozen: bool) -> None:
+    def freeze(self) -> None:
         for process in self.processes():
             with contextlib.suppress(psutil.NoSuchProcess):
-                (process.suspend if frozen else process.resume)()
+                process.suspend()
 
     def destroy(self) -> None:
         """Its logs stay."""

@@ -1,0 +1,53 @@
+"""What the commands that change an AWS account share."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+
+import click
+
+from ec2e import settings as knobs
+from ec2e.aws.errors import ABOUT_CREDENTIALS, AwsFault
+from ec2e.aws.identity import default_region
+from ec2e.cli.display import hanging
+from ec2e.condor import config as condor_config
+from ec2e.protocol.failures import Cause, Fault
+
+region_option = click.option(
+    "--region", metavar="NAME", help="The default is EC2E_REGION, or else your AWS configuration's."
+)
+broker_option = click.option(
+    "--broker-id", metavar="ID", help="The default is EC2E_BROKER_ID, or else made from the schedd's name."
+)
+
+
+def failure(text: str) -> click.ClickException:
+    return click.ClickException(hanging(text, "Error: "))
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    try:
+        yield
+    except Fault as error:
+        if isinstance(error, AwsFault) and error.code in ABOUT_CREDENTIALS:
+            raise failure(
+                f"{error.failure.detail}. This command needs an AWS administrator's credentials."
+            ) from None
+        raise failure(error.failure.detail if error.failure.cause is Cause.SETTING else str(error)) from None
+
+
+def read_configuration(region: str | None, broker_id: str | None) -> dict[str, str]:
+    """HTCondor's, with the options laid over it. Given a broker's id, any machine will do."""
+    config = {} if broker_id and not shutil.which("condor_config_val") else condor_config.read()
+    config["EC2E_BROKER_ID"] = broker_id or config.get("EC2E_BROKER_ID", "")
+    config["EC2E_REGION"] = (
+        region or config.get("EC2E_REGION") or os.environ.get("AWS_REGION") or default_region()
+    )
+    if not config["EC2E_REGION"]:
+        raise click.UsageError("Name a region, like --region us-east-1")
+    for problem in knobs.load(config).problems:
+        if problem.knob in ("EC2E_REGION", "EC2E_BROKER_ID"):
+            raise failure(problem.message)
+    return config

@@ -1,1 +1,0 @@
-from tests.cloud.aws.cloud import account, cloud, image  # noqa: F401
