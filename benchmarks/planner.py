@@ -1,6 +1,7 @@
 """The planner at scale: how long a pass takes, and how fast it calls EC2."""
 
 import random
+import statistics
 import time
 from collections.abc import Iterator
 
@@ -16,22 +17,21 @@ from ec2e.protocol.fleet import Market
 from ec2e.protocol.source import Shape
 from ec2e.protocol.work import Resources
 
+ROUNDS = 7
 # EC2's limits on launches, as token buckets that refill each second.
 CALL_BUCKET, CALL_REFILL = 5, 2
 INSTANCE_BUCKET, INSTANCE_REFILL = 1000, 2
 
 
-def _timed(queue: Queue, situation: Situation) -> float:
-    def once() -> float:
-        started = time.process_time()
-        plan(queue, situation)
-        return time.process_time() - started
-
-    return min(once() for _ in range(3))
+def _timed(case: tuple[Queue, Situation], times: int) -> float:
+    started = time.process_time()
+    for _ in range(times):
+        plan(*case)
+    return (time.process_time() - started) / times
 
 
-def pass_seconds(jobs: int, instances: int) -> dict[str, float]:
-    """CPU time, with 20 owners and 5 sizes, of a pass that places every job and of one on a full fleet."""
+def _cases(jobs: int, instances: int) -> dict[str, tuple[Queue, Situation]]:
+    """With 20 owners and 5 sizes: a pass that places every job, and one on a full fleet."""
     rng, ready, unclaimed = random.Random(1), Queue(), Queue()
     for number in range(jobs):
         group = Group("ec2", f"u{rng.randrange(20)}", Shape(Resources(1, 1024 * rng.randint(1, 5), 1024)))
@@ -47,7 +47,7 @@ def pass_seconds(jobs: int, instances: int) -> dict[str, float]:
     offers = {"ec2": Offer(ROUTE, CATALOG, frozenset(), ROUTE.market, None)}
     limits = settings.Limits(max_instances=instances)
     return {
-        name: _timed(queue, Situation(hosts, offers, limits, {}, {}, {}))
+        name: (queue, Situation(hosts, offers, limits, {}, {}, {}))
         for name, queue, hosts in (
             ("pass placing all", ready, empty),
             ("pass on a full fleet", unclaimed, full),
@@ -86,10 +86,11 @@ def _deepest(draws: list[tuple[int, int]], refill: int) -> int:
 
 def passes(scale: float) -> Iterator[Figure]:
     sizes = [(round(jobs * scale), round(jobs * scale / 20)) for jobs in (10_000, 100_000)]
-    small, large = (pass_seconds(*size) for size in sizes)
-    for name in large:
-        yield Figure(f"{name}, {sizes[0][0]:,} jobs", 1000 * small[name], "ms")
-        yield Figure(
-            f"  {sizes[1][0]:,} jobs on {sizes[1][1]:,} instances", 1000 * large[name], "ms", at_most=1000
-        )
-        yield Figure("  ratio", large[name] / small[name], "times", at_most=12)
+    few, many = (_cases(*size) for size in sizes)
+    for name in many:
+        # In turns, and for about as long each, since the machine's speed drifts.
+        rounds = [(_timed(few[name], 10), _timed(many[name], 1)) for _ in range(ROUNDS)]
+        small, large = (1000 * statistics.median(seconds) for seconds in zip(*rounds, strict=True))
+        yield Figure(f"{name}, {sizes[0][0]:,} jobs", small, "ms")
+        yield Figure(f"  {sizes[1][0]:,} jobs on {sizes[1][1]:,} instances", large, "ms", at_most=1000)
+        yield Figure("  ratio", large / small, "times", at_most=12)
