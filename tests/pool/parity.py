@@ -77,7 +77,11 @@ def settle(rig, jobs, timeout=240):
             rig.run(["condor_qedit", id, "JobPrio", str(next(priorities) % 2)], check=False)
         return [job.id for job in jobs if not _has_ended(job, ads.get(job.id))]
 
-    wait_for(lambda: not busy(), lambda: f"these jobs to end: {busy()}", timeout, interval=1)
+    def awaited():
+        ids = busy()
+        return f"these jobs to end: {ids}. Their ads: {[ad for id, ad in queued().items() if id in ids]}"
+
+    wait_for(lambda: not busy(), awaited, timeout, interval=1)
     return queued() | {f"{ad['ClusterId']}.{ad['ProcId']}": ad for ad in rig.pool.history()}
 
 
