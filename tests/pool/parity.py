@@ -27,6 +27,9 @@ LOCAL = "+WantAWS = False"
 ON_EC2 = "requirements = TARGET.IsEC2 is true"
 # After a hold for its output, a starter may keep its slot for the whole lease.
 SLOT_PER_JOB = "CLAIM_WORKLIFE = 0\n"
+# A job that is sent to a claim which has just ended goes back to idle. The negotiator passes it over
+# until the schedd next advertises its idle jobs, which by default is every 300 s.
+SLOT_PER_JOB += "SCHEDD_INTERVAL = 5\n"
 
 ATTRIBUTES = (
     "JobStatus",
