@@ -158,8 +158,7 @@ def _exists(path: str) -> bool:
 
 
 def _directory_of(path: str) -> str:
-    directory, slash, _ = path.rpartition("/")
-    return directory or slash or "."
+    return os.path.dirname(path) or "."
 
 
 def _move(source: str, path: str) -> None:
