@@ -149,6 +149,15 @@ def test_an_edit_of_a_running_jobs_policy_takes_effect_and_its_usage_adds_up(rig
     assert first["RemoteWallClockTime"] > 0 < ad["LastRemoteWallClockTime"]
 
 
+def test_periodic_remove_spares_a_job_that_completes(rig):
+    """Not a parity case: a periodic pass can catch a local job in the moment before its shadow exits."""
+    job = rig.submit("periodic_remove = JobStatus == 4", script="exit 6")
+    ad = job.finished()
+    assert (ad["JobStatus"], ad["ExitCode"]) == (COMPLETED, 6)
+    wait_for(lambda: "JOB_TERMINATED" in job.event_names())
+    assert "JOB_ABORTED" not in job.event_names()
+
+
 def test_condor_wait_and_condor_watch_q_return_once_the_files_are_there(rig):
     job = rig.submit(ON_EC2, script="echo 1 >made")
     watch = "condor_watch_q -files log -no-refresh -exit all,done,0 & condor_wait log && cat made && wait $!"

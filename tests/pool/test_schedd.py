@@ -149,6 +149,23 @@ def test_in_one_batch_a_users_hold_wins_and_a_job_that_cannot_change_stops_no_ot
     assert (driver.jobs[jobs[1]].hold.code, driver.jobs[jobs[3]].totals.cost) == (1, 3)
 
 
+@pytest.mark.parametrize("how", ["given_back", "taken_away"])
+def test_a_job_that_is_free_again_is_soon_advertised_to_the_negotiator(driver, how):
+    def advertised(count):
+        query = ("-submitters", "-constraint", f'regexp("^{how}@", Name)', "-af", "IdleJobs")
+        wait_for(lambda: driver.run("condor_status", *query).split() == [str(count)], f"{count} idle", 30)
+
+    job = driver.start(f"accounting_group_user = {how}")
+    driver.submit(f"accounting_group_user = {how}", count=2)
+    advertised(2)
+    if how == "given_back":
+        driver.sync(driver.edit(job, Status.RUNNING, JobStatus=1, Managed="Schedd"))
+    else:
+        driver.run("condor_qedit", job, "Managed", '"Schedd"')
+        driver.sync(Annotate(job, {"JobStatus": 1}))
+    advertised(3)
+
+
 def test_a_removed_job_stays_until_its_removal_is_finished(driver):
     by_user, by_policy = driver.start(), driver.start()
     assert driver.sync(FinishRemoval(by_user)) == (False,)

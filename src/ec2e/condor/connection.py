@@ -140,6 +140,12 @@ class Connection:
             # An empty reason keeps the user's own.
             self._schedd.act(htcondor2.JobAction.RemoveX, constraint, reason="")
 
+    def reschedule(self) -> None:
+        """The schedd recounts its idle jobs and tells the negotiator, at most once in SCHEDD_MIN_INTERVAL."""
+        self._on_call()
+        with refusals():
+            self._schedd.reschedule()
+
     def _query(self, constraint: str, projection: list[str]) -> Any:
         self._on_call()
         with refusals():

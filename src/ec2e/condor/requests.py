@@ -1,6 +1,7 @@
 """Carries out the broker's requests, in as few calls to the schedd as it can."""
 
 import collections
+import contextlib
 import logging
 import time
 from collections.abc import Sequence
@@ -67,6 +68,13 @@ def _won(edit: Edit, stamp: str | None) -> bool:
     return stamp == edit.stamp
 
 
+def _frees(request: Request) -> bool:
+    """Whether it leaves the job idle and unclaimed."""
+    if isinstance(request, Edit):
+        return request.changes.get("JobStatus") == Status.IDLE and "Managed" in request.changes
+    return isinstance(request, Annotate) and request.figures.get("JobStatus") == Status.IDLE
+
+
 class Requests:
     def __init__(self, schedd: Connection, mirror: Mirror) -> None:
         self._schedd = schedd
@@ -88,6 +96,10 @@ class Requests:
         for indexes in rounds.values():
             for job, answer in self._round([requests[index] for index in indexes.values()]).items():
                 answers[indexes[job]] = answer
+        # The negotiator passes over an owner whose jobs were all claimed when the schedd last counted them.
+        if any(map(_frees, requests)):
+            with contextlib.suppress(Refused):  # the edits stand, and the schedd does count again in time
+                self._schedd.reschedule()
         return tuple(answers)
 
     def _superseded(self, requests: Sequence[Request]) -> set[int]:
