@@ -78,6 +78,20 @@ def test_status_logs_and_drain(rig):
     waiting.finished()
 
 
+def test_a_waiting_drain_returns_only_once_the_broker_can_be_stopped(rig):
+    job = rig.submit(script="echo done >made; sleep 600; exit 0")
+    instance = job.running()["EC2InstanceId"]
+    assert ec2e(rig, "drain")[0] == 0
+    with rig.fault("latency=0.5"):
+        rig.cloud.kill(instance, "sleep")
+        status, text = ec2e(rig, "drain", "--wait")
+        leftovers, events = rig.cloud.leftovers(), job.event_names()
+    ec2e(rig, "drain", "--undo")
+    assert (status, leftovers, events[-1]) == (0, [], "JOB_TERMINATED")
+    assert (job.directory / "made").read_text() == "done\n"
+    assert "Waiting for: instances" in text
+
+
 def test_reconfig_applies_a_good_setting_and_reports_a_bad_one(rig):
     job = rig.submit('+Route = "full"', script="true")
     rig.pool.reconfigure("EC2E_ROUTE_full_MAX_JOBS = 1\nEC2E_MAX_INSTANCES = many")

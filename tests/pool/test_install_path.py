@@ -49,7 +49,7 @@ def test_the_manual_leads_from_nothing_to_a_job_and_back(rig):
     assert records.BAKED_IMAGES[0] in json.loads(rig.run("ec2e check --json").stdout)["routes"]["ec2"]
 
     follow("ec2e drain --wait")
-    rig.wait_until_clean()
+    assert not rig.cloud.leftovers()
     follow("condor_off -daemon EC2E_BROKER")
     wait_for(lambda: not rig.broker(), "the broker to stop")
     follow("ec2e teardown", input="y\n")

@@ -3,7 +3,7 @@
 import pytest
 
 from ec2e.agent.actions import Notices, Terms
-from ec2e.broker.actions import LANES, Reconfigured
+from ec2e.broker.actions import LANES, DeleteObjects, ListObjects, Reconfigured, SaveLedger
 from ec2e.protocol.commands import AskDrain, AskLogs, AskStatus, AskTail, AskWhy, Chunk, Refused
 from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.fleet import Market
@@ -168,6 +168,36 @@ def test_a_drain_lets_running_jobs_finish_and_lasts_across_a_restart_until_it_is
     assert world.ask(AskWhy((waiting.id,))).jobs[waiting.id].state == "drained"
     world.ask(AskDrain("EC2", undo=True))
     run_to(world, waiting, Status.COMPLETED)
+
+
+def drain(world):
+    world.ask(AskDrain())
+    world.run_until(lambda: not world.ask(AskStatus()).unfinished, limit=200)
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("status", [Status.IDLE, Status.RUNNING])
+def test_a_drained_broker_with_nothing_unfinished_has_nothing_more_to_do(status, seed):
+    world = World(seed)
+    job = submit(world, 10)
+    world.run_until(lambda: "CreateFleet" in world.calls and job.status is status)
+    drain(world)
+    cached = [world.names.shared("alice", "big")] if status is Status.IDLE else []  # for the job that waits
+    assert world.leftovers == cached and not job.claimed
+    assert (5 in job.events) == (status is Status.RUNNING)
+    stored = dict(world.store.objects)
+    world.run_for(60)
+    assert world.store.objects == stored and world.leftovers == cached
+
+
+@pytest.mark.parametrize("call", [ListObjects, DeleteObjects, SaveLedger])
+def test_a_drain_does_not_wait_for_a_chore_that_s3_refuses(call):
+    world = World()
+    job = submit(world, 10)
+    run_to(world, job, Status.RUNNING)
+    world.refused[call] = Failure(Cause.SETTING, "access denied")
+    drain(world)
+    assert job.completions and not world.ec2.alive
 
 
 def test_only_its_owner_may_tail_a_job_and_only_admins_read_logs():

@@ -1,6 +1,7 @@
 """Answers the commands that come over the socket."""
 
 from collections import Counter
+from collections.abc import Iterator
 from functools import partial
 
 from ec2e.broker import timings
@@ -11,6 +12,7 @@ from ec2e.broker.link import ScheddLink
 from ec2e.broker.reasons import Reasons
 from ec2e.broker.records import Flag, Life
 from ec2e.broker.routes import EVERY_ROUTE
+from ec2e.broker.sweeper import Sweeper
 from ec2e.broker.transfers import Transfers
 from ec2e.loop import Done
 from ec2e.protocol import commands as wire
@@ -21,12 +23,20 @@ from ec2e.protocol.source import Status
 
 class Answers:
     def __init__(
-        self, context: Context, link: ScheddLink, fleet: Fleet, transfers: Transfers, reasons: Reasons
+        self,
+        context: Context,
+        link: ScheddLink,
+        fleet: Fleet,
+        transfers: Transfers,
+        reasons: Reasons,
+        sweeper: Sweeper,
     ) -> None:
         self._c = context
         self._link = link
         self._routes = fleet.routes
-        self._ledger = fleet.billing.ledger
+        self._billing = fleet.billing
+        self._instances = fleet.instances
+        self._sweeper = sweeper
         self._attempts = fleet.attempts
         self._transfers = transfers
         self._reasons = reasons
@@ -45,7 +55,7 @@ class Answers:
                     wire.Whys({job.id: reason.why for job in jobs if (reason := self._reasons.of(job))})
                 )
             case wire.AskCost():
-                rows = self._ledger.rows(question.first_day, question.last_day)
+                rows = self._billing.ledger.rows(question.first_day, question.last_day)
                 visible = (row for row in rows if command.admin or row.owner == command.user)
                 command.reply(
                     wire.Costs(
@@ -99,10 +109,25 @@ class Answers:
                 for t in self._transfers.active.values()
             ),
             dollars_per_hour=sum(row.dollars_per_hour or 0.0 for row in instances),
-            dollars_this_month=sum(self._ledger.this_month(c.now).values()),
+            dollars_this_month=sum(self._billing.ledger.this_month(c.now).values()),
             monthly_budget=c.settings.limits.monthly_budget,
             problems=tuple(filter(None, problems)),
+            unfinished=tuple(sorted(set(self._unfinished()))),
         )
+
+    def _unfinished(self) -> Iterator[wire.Unfinished]:
+        records, settings = self._c.records, self._c.settings
+        yield from (wire.Unfinished(i.route, "instances") for i in records.instances.values())
+        yield from (wire.Unfinished(call.launch.route, "launches") for call in records.launches.values())
+        yield from (wire.Unfinished(claim.route, "jobs") for claim in records.claims.values())
+        if records.journal:
+            yield wire.Unfinished("", "job logs")
+        if settings.region and settings.bucket:
+            sweeping = self._link.synced and (records.attempts or self._sweeper.behind)
+            if sweeping or self._instances.deleting:
+                yield wire.Unfinished("", "clean-up")
+            if self._billing.behind:
+                yield wire.Unfinished("", "ledger")
 
     def _route_row(
         self, name: str, counts: Counter[tuple[str, Status]], instances: tuple[wire.InstanceRow, ...]

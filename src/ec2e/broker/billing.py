@@ -20,11 +20,17 @@ class Billing:
         self.ledger = Ledger(context.records.spend)
         self._busy = 0
         self._copied = 0.0
+        self._failed = False
 
     @property
     def restored(self) -> bool:
         """A new database knows nothing of this month's spend, so nothing starts until S3's copy is read."""
         return RESTORED in self._c.records.flags
+
+    @property
+    def behind(self) -> bool:
+        """Whether S3's copy is. False while S3 refuses, which may be for good."""
+        return self.restored and bool(self._busy or self.ledger.uncopied) and not self._failed
 
     def bill(self, instance_id: str, attempts: Sequence[Attempt], until: float) -> None:
         """Call it before an instance's attempts change."""
@@ -73,5 +79,6 @@ class Billing:
 
     def _saved(self, done: Done) -> None:
         self._busy -= 1
+        self._failed = bool(done.failure)
         if done.failure:
             self.ledger.uncopied.add(done.action.month)

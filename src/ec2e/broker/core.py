@@ -50,7 +50,7 @@ class Broker:
         reasons = Reasons(c, fleet, transfers, dispatcher)
         self._bulletin = Bulletin(c, link, journal, claims, reasons)
         self._sweeper = Sweeper(c, dispatcher)
-        self._answers = Answers(c, link, fleet, transfers, reasons)
+        self._answers = Answers(c, link, fleet, transfers, reasons, self._sweeper)
         c.touched.update(dict.fromkeys(fleet.attempts.of_job))
         c.later(0, self._tick)
 

@@ -35,6 +35,7 @@ class Instances:
         self.ended: dict[str, float] = {}  # lately, since Describe may go on listing them as running
         self._inboxes: set[str] = set()  # made, or being made
         self._terminating: set[str] = set()
+        self.deleting: set[str] = set()  # gone, but for their inboxes
 
     def add(self, found: CloudInstance, launching: Launching) -> None:
         if found.id in self._table or found.id in self.ended:
@@ -230,7 +231,8 @@ class Instances:
         self.heard.pop(instance, None)
         self._inboxes.discard(instance)
         self._terminating.discard(instance)
-        c.do(DeleteInbox(instance))
+        self.deleting.add(instance)
+        c.do(DeleteInbox(instance), lambda _: self.deleting.discard(instance))
         c.replan = c.garbage = True
 
 

@@ -13,10 +13,15 @@ class Sweeper:
     def __init__(self, context: Context, dispatcher: Dispatcher) -> None:
         self._c = context
         self._dispatcher = dispatcher
-        self._busy = False
+        self._busy = self._failed = False
         self._not_before = 0.0
         self._due = 0.0
         self._last_needed: dict[str, float] = {}  # of shared inputs
+
+    @property
+    def behind(self) -> bool:
+        """False while S3 refuses, which may be for good."""
+        return (self._busy or self._c.garbage or not self._due) and not self._failed
 
     def tick(self) -> None:
         c = self._c
@@ -41,7 +46,7 @@ class Sweeper:
             self._finished(done)
 
     def _finished(self, done: Done) -> None:
-        self._busy = False
+        self._busy, self._failed = False, bool(done.failure)
         if done.failure:
             self._c.garbage = True
             self._not_before = self._c.now + timings.RESEND

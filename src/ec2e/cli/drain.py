@@ -13,6 +13,19 @@ def _left(overview: Overview, route: str) -> int:
     return sum(not route or instance.route.lower() == route.lower() for instance in overview.instances)
 
 
+def _wait(client: Client, overview: Overview, route: str) -> Overview:
+    said: set[str] = set()
+    while left := {
+        row.what for row in overview.unfinished if not route or row.route.lower() == route.lower()
+    }:
+        if left != said:
+            click.echo(f"Waiting for: {', '.join(sorted(left))}", err=True)
+            said = left
+        time.sleep(0.5)
+        overview = client.ask(AskStatus(), Overview)
+    return overview
+
+
 def _terminate_now(client: Client, as_json: bool) -> None:
     from ec2e.admin.credentials import adopt_brokers
     from ec2e.admin.stop import terminate_everything  # boto3 is slow to load
@@ -35,7 +48,7 @@ def _terminate_now(client: Client, as_json: bool) -> None:
 @click.command("drain")
 @click.argument("route", default="")
 @click.option("--undo", is_flag=True, help="Let jobs start again.")
-@click.option("--wait", is_flag=True, help="Return only when the instances have gone.")
+@click.option("--wait", is_flag=True, help="Return once the jobs are back and the instances have gone.")
 @click.option("--now", is_flag=True, help="Terminate every instance at once, even with the broker down.")
 @json_option
 def drain_command(route: str, undo: bool, wait: bool, now: bool, as_json: bool) -> None:
@@ -53,9 +66,8 @@ def drain_command(route: str, undo: bool, wait: bool, now: bool, as_json: bool) 
         _terminate_now(client, as_json)
         return
     overview = client.ask(AskDrain(route, undo), Overview)
-    while wait and _left(overview, route):
-        time.sleep(0.5)
-        overview = client.ask(AskStatus(), Overview)
+    if wait:
+        overview = _wait(client, overview, route)
     what = f"route {route}" if route else "every route"
     if as_json:
         echo_json(

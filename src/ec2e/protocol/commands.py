@@ -80,6 +80,13 @@ class TransferRow(Struct, frozen=True):
     total_bytes: int
 
 
+class Unfinished(Struct, frozen=True, order=True):
+    """Work that stopping the broker now would leave undone."""
+
+    route: str  # empty: of no one route
+    what: str
+
+
 class Overview(_Tagged, frozen=True):
     broker: str
     routes: tuple[RouteRow, ...]
@@ -90,6 +97,7 @@ class Overview(_Tagged, frozen=True):
     dollars_this_month: float
     monthly_budget: float | None
     problems: tuple[str, ...]
+    unfinished: tuple[Unfinished, ...] = ()
 
 
 class Why(Struct, frozen=True):
