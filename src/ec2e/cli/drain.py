@@ -9,15 +9,17 @@ from ec2e.cli.display import echo_json, json_option, wrapped
 from ec2e.protocol.commands import AskDrain, AskStatus, Overview
 
 
+def _covers(asked: str, route: str) -> bool:
+    return not asked or route.lower() == asked.lower()
+
+
 def _left(overview: Overview, route: str) -> int:
-    return sum(not route or instance.route.lower() == route.lower() for instance in overview.instances)
+    return sum(_covers(route, instance.route) for instance in overview.instances)
 
 
 def _wait(client: Client, overview: Overview, route: str) -> Overview:
     said: set[str] = set()
-    while left := {
-        row.what for row in overview.unfinished if not route or row.route.lower() == route.lower()
-    }:
+    while left := {row.what for row in overview.unfinished if _covers(route, row.route)}:
         if left != said:
             click.echo(f"Waiting for: {', '.join(sorted(left))}", err=True)
             said = left
