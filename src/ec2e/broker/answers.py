@@ -112,7 +112,7 @@ class Answers:
             dollars_this_month=sum(self._billing.ledger.this_month(c.now).values()),
             monthly_budget=c.settings.limits.monthly_budget,
             problems=tuple(filter(None, problems)),
-            unfinished=tuple(sorted(set(self._unfinished()))),
+            unfinished=tuple(dict.fromkeys(self._unfinished())),
         )
 
     def _unfinished(self) -> Iterator[wire.Unfinished]:

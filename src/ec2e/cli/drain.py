@@ -18,10 +18,10 @@ def _left(overview: Overview, route: str) -> int:
 
 
 def _wait(client: Client, overview: Overview, route: str) -> Overview:
-    said: set[str] = set()
-    while left := {row.what for row in overview.unfinished if _covers(route, row.route)}:
+    said = ""
+    while left := ", ".join(dict.fromkeys(u.what for u in overview.unfinished if _covers(route, u.route))):
         if left != said:
-            click.echo(f"Waiting for: {', '.join(sorted(left))}", err=True)
+            click.echo(f"Waiting for: {left}", err=True)
             said = left
         time.sleep(0.5)
         overview = client.ask(AskStatus(), Overview)

@@ -80,7 +80,7 @@ class TransferRow(Struct, frozen=True):
     total_bytes: int
 
 
-class Unfinished(Struct, frozen=True, order=True):
+class Unfinished(Struct, frozen=True):
     """Work that stopping the broker now would leave undone."""
 
     route: str  # empty: of no one route
