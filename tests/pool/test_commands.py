@@ -1,8 +1,11 @@
 """The day-to-day commands, as users and admins type them."""
 
+import contextlib
 import json
 import os
 import signal
+
+import psutil
 
 from tests.pool.rig import routes
 from tests.waiting import has_ended, wait_for
@@ -115,7 +118,8 @@ def test_a_hung_broker_ends_itself_and_is_restarted(rig):
     finally:
         rig.pool.config_file.write_text(clean)
     for reader in rig.pool.daemons.find("condor_config_val"):
-        reader.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):  # the next broker's own ends at once
+            reader.kill()
     rig.submit(script="true").finished()
 
 
