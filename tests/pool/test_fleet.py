@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.pool.rig import COMPLETED, HELD, IDLE, routes
+from tests.pool.rig import COMPLETED, HELD, IDLE, RUNNING, routes
 from tests.waiting import wait_for
 
 CONFIG = routes("sizes", "shared", "full", "poor", "market", "grow", "short")
@@ -42,6 +42,7 @@ def test_a_stream_of_short_jobs_never_uses_more_cpus_at_once_than_the_instance_h
     wait_for(lambda: not rig.pool.queue(str(jobs[0].cluster)), timeout=120)
     ads = rig.pool.history(str(jobs[0].cluster))
     assert [(ad["EC2RunAttempts"], ad["NumJobStarts"], ad["ExitCode"]) for ad in ads] == [(1, 1, 0)] * 40
+    assert {ad["LastJobStatus"] for ad in ads} == {RUNNING}
     runs = [tuple(map(float, job.read(f"out.{job.proc}").split())) for job in jobs]
     assert max(sum(cpus for cpus, start, end in runs if start <= moment < end) for _, moment, _ in runs) == 2
 

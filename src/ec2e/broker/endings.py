@@ -103,6 +103,8 @@ def closing(
     elif completes and exit:
         events.append(Terminated(now, exit, claim.shape.need if claim.shape else Resources(), totals))
     changes = _status(job, verdict, now) | _outcome(ending, bool(attempt and attempt.taken), totals)
+    if attempt and attempt.slot and not claim.started and "JobStatus" in changes:
+        changes["LastJobStatus"] = int(Status.RUNNING)  # it ran, though its ad never said so
     final = attempt_figures(claim, attempt, exit, now)
     if attempt and attempt.slot and not completes:
         final |= figures.of_vacating(verdict, now)

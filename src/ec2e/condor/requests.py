@@ -227,10 +227,11 @@ class Requests:
             shared = _shared_figures(group) if with_figures else {}
             own = [replace(e, figures={k: v for k, v in e.figures.items() if k not in shared}) for e in group]
             self._write_figures(own, durable=False)
+            ordered = dict(sorted(sources))  # a write of JobStatus overwrites LastJobStatus, so it goes first
             for batch in batches(edit.job for edit in group):
                 try:
                     # Figures first: if the schedd refuses one, condor_qedit commits what came before it.
-                    self._schedd.assign_where(f"{among(batch)} && {condition}", shared | dict(sources))
+                    self._schedd.assign_where(f"{among(batch)} && {condition}", shared | ordered)
                 except Refused as error:
                     failed |= dict.fromkeys(batch, error)
         return failed
