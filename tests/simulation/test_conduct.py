@@ -3,16 +3,17 @@
 import pytest
 
 from ec2e.agent.actions import Notices, Terms
-from ec2e.broker.actions import LANES, DeleteObjects, ListObjects, Reconfigured, SaveLedger
+from ec2e.broker.actions import LANES, DeleteObjects, ListObjects, Reconfigured, SaveLedger, Stage
 from ec2e.protocol.commands import AskDrain, AskLogs, AskStatus, AskTail, AskWhy, Chunk, Refused
 from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.fleet import Market
 from ec2e.protocol.source import Status
 from ec2e.protocol.work import Resources
 from tests.fakes.machine import Script
+from tests.simulation.scenario import RESOURCE_DOWN, RESOURCE_UP
 from tests.simulation.schedd import Job
 from tests.simulation.steps import EVER, billed, run_to, settle, submit
-from tests.simulation.world import World, configured
+from tests.simulation.world import OUTAGE, World, configured
 
 
 def test_a_silent_job_outlasts_the_claim_lease_and_sqs_s_twelve_hours(monkeypatch):
@@ -108,6 +109,20 @@ def test_an_outage_leaves_a_running_job_alone():
     world.outage = False
     settle(world)
     assert (job.events, job.ad["EC2RunAttempts"]) == ([1, 5], 1)
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seconds", [0.01, 5])
+def test_a_job_is_told_that_an_outage_is_over_before_it_starts(seconds, seed):
+    world = World(seed, IDLE_TIMEOUT=600)
+    run_to(world, submit(world), Status.COMPLETED)
+    world.refused[Stage] = OUTAGE
+    job = submit(world, seconds)
+    world.run_until(lambda: RESOURCE_DOWN in job.events)
+    world.refused.clear()
+    world.run_until(lambda: 5 in job.events)
+    assert job.events == [RESOURCE_DOWN, RESOURCE_UP, 1, 5]
+    assert not job.ad.get("GridResourceUnavailableTime")
 
 
 def test_with_no_capacity_a_small_job_waits_rather_than_take_a_far_dearer_instance():

@@ -6,6 +6,7 @@ from ec2e.broker.context import Context
 from ec2e.broker.journal import Journal
 from ec2e.broker.link import ScheddLink
 from ec2e.broker.reasons import Reason, Reasons
+from ec2e.broker.records import Attempt
 from ec2e.protocol.events import ResourceDown, ResourceUp
 from ec2e.protocol.failures import Failure
 from ec2e.protocol.source import Annotate, Attributes, SourceJob, Status
@@ -22,24 +23,36 @@ class Bulletin:
         self._journal = journal
         self._claims = claims
         self._reasons = reasons
-        self.stale: dict[JobId, None] = {}
+        self._stale: dict[JobId, None] = {}
         self._writing: set[JobId] = set()
         self._rerouted: dict[JobId, float] = {}
+
+    def consider(self, job_id: JobId) -> None:
+        """A placed job may be over by the next tick, so it is told at once that its route works again."""
+        self._stale[job_id] = None
+        job = self._c.jobs.get(job_id)
+        if not job or not job.unavailable_since or job_id in self._writing:
+            return
+        if self._attempt_of(job_id) and not self._reasons.fault_of(job.route):
+            self._write(job, self._no_longer_blocked(job, None))
 
     def tick(self) -> None:
         """Once a tick, not once a step, so that a reason which passes at once is never written."""
         c = self._c
         self._rerouted = {job: when for job, when in self._rerouted.items() if c.now < when + timings.REROUTE}
-        stale, self.stale = self.stale | dict.fromkeys(self._reasons.replanned()), {}
+        stale, self._stale = self._stale | dict.fromkeys(self._reasons.replanned()), {}
         for job_id in stale:
             if job_id in self._writing or self._was_just_placed(job_id):
-                self.stale[job_id] = None
+                self._stale[job_id] = None
             elif job := c.jobs.get(job_id):
                 self._publish(job)
 
-    def _was_just_placed(self, job: JobId) -> bool:
+    def _attempt_of(self, job: JobId) -> Attempt | None:
         records = self._c.records
-        attempt = records.attempts.get(records.claims[job].attempt) if job in records.claims else None
+        return records.attempts.get(records.claims[job].attempt) if job in records.claims else None
+
+    def _was_just_placed(self, job: JobId) -> bool:
+        attempt = self._attempt_of(job)
         return attempt is not None and self._c.now < attempt.placed + timings.QUICK_START
 
     def _publish(self, job: SourceJob) -> None:
@@ -53,8 +66,11 @@ class Bulletin:
         if job.route and not route and self._is_free(job):
             changes |= self._reroute(job)
         if changes:
-            self._writing.add(job.id)
-            self._link.ask(Annotate(job.id, changes), lambda _: self._writing.remove(job.id))
+            self._write(job, changes)
+
+    def _write(self, job: SourceJob, changes: Attributes) -> None:
+        self._writing.add(job.id)
+        self._link.ask(Annotate(job.id, changes), lambda _: self._writing.remove(job.id))
 
     def _is_free(self, job: SourceJob) -> bool:
         return job.claimable and job.id not in self._c.records.claims
@@ -79,7 +95,7 @@ class Bulletin:
         return {} if blocked and reason else {"GridResourceUnavailableTime": None}
 
     def _reroute(self, job: SourceJob) -> Attributes:
-        self.stale[job.id] = None
+        self._stale[job.id] = None
         if job.id in self._rerouted:
             return {}
         self._rerouted[job.id] = self._c.now

@@ -105,7 +105,7 @@ class Broker:
         if attempt := self._fleet.attempts.of_job.get(job_id):
             self._transfers.tend(c.records.attempts[attempt])
         self._dispatcher.consider(job_id)
-        self._bulletin.stale[job_id] = None
+        self._bulletin.consider(job_id)
 
     def _heard(self, message: Message) -> None:
         if isinstance(message, Report):
