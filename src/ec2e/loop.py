@@ -14,6 +14,19 @@ from ec2e.protocol.failures import Cause, Failure, Fault
 log = logging.getLogger(__name__)
 
 _M_ARENA_MAX = -8
+_CLOCK_ORIGIN = time.time() - time.monotonic()
+_LEAST_CLOCK_STEP = 1.0
+
+
+def steady_time() -> float:
+    """The cores' `now`: the date as it was at start-up, plus the time since. Setting the clock leaves it."""
+    return _CLOCK_ORIGIN + time.monotonic()
+
+
+class ClockStepped(NamedTuple):
+    """An event: the system's clock was set. A date that others will read is `now + skew`."""
+
+    skew: float
 
 
 class Action(Protocol):
@@ -54,6 +67,7 @@ class Loop:
         self._core = core
         self._perform = perform
         self._lanes = lanes
+        self._skew = 0.0
         # SimpleQueue.put is safe in a signal handler.
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._work: dict[str, queue.SimpleQueue[Action]] = {lane: queue.SimpleQueue() for lane in lanes}
@@ -71,7 +85,7 @@ class Loop:
                 threading.Thread(target=self._serve, args=(lane,), name=lane, daemon=True).start()
         events: list[Any] = []
         while True:
-            actions = self._core.step(events, time.time())
+            actions = self._core.step([*self._clock_steps(), *events], steady_time())
             after_step()
             if self._core.finished:
                 return
@@ -79,8 +93,16 @@ class Loop:
                 self._work[action.lane].put(action)
             events = self._wait()
 
+    def _clock_steps(self) -> list[ClockStepped]:
+        skew = time.time() - steady_time()
+        if abs(skew - self._skew) < _LEAST_CLOCK_STEP:
+            return []
+        log.info("The system's clock moved by %+.0f s", skew - self._skew)
+        self._skew = skew
+        return [ClockStepped(skew)]
+
     def _wait(self) -> list[Any]:
-        now = time.time()
+        now = steady_time()
         try:
             events = [self._events.get(timeout=max(0.0, self._core.next_wake(now) - now))]
         except queue.Empty:

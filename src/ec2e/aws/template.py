@@ -7,6 +7,7 @@ import string
 from ec2e import shipped
 from ec2e.aws.errors import NO_SUCH_TEMPLATE, ignoring
 from ec2e.aws.session import Reply, Service
+from ec2e.protocol import abilities
 from ec2e.protocol.fleet import Catalog
 from ec2e.protocol.messages import BOOT_MARK, Boot, encode
 from ec2e.protocol.names import BROKER_TAG, Names
@@ -38,6 +39,7 @@ def user_data(settings: Settings, route: Route, bundle_sha256: str) -> str:
         max_runtime=route.max_runtime,
         heartbeat_interval=min(60, route.heartbeat_timeout / 4),
         boot_timeout=route.boot_timeout,
+        abilities=abilities.OF_BROKER,
     )
     return _Script((shipped.AMI / "user-data.sh").read_text()).substitute(
         boot_line=BOOT_MARK + encode(boot),

@@ -48,6 +48,16 @@ class Cause(enum.Enum):
     LOST = "lost"
     RECLAIMED = "reclaimed"
     SHUT_DOWN = "shut-down"
+    DISK = "disk"
+    UNKNOWN = "unknown"
+    IMAGE_TOO_OLD = "image-too-old"
+    STALLED = "stalled"
+    SICK = "sick-instance"
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Cause":
+        """A later release may send a cause that this one lacks. The rest of its message still counts."""
+        return cls.UNKNOWN
 
 
 class Row(NamedTuple):
@@ -72,6 +82,7 @@ TABLE: dict[Cause, Row] = {
     Cause.INPUT_TOO_LARGE: Row(HOLD, 32, 0, "Transfer input files failure: {}"),
     Cause.OUTPUT_TOO_LARGE: Row(HOLD, 33, 0, "Transfer output files failure: {}"),
     Cause.MEMORY: Row(HOLD, 34, 0, "Job has gone over its memory limit: {}. Raise request_memory"),
+    Cause.DISK: Row(HOLD, 34, 104, "Job has gone over its disk limit: {}. Raise request_disk"),
     Cause.CONTAINER: Row(HOLD, 35, 0, "Cannot run the job's container: {}"),
     Cause.CHECKPOINT: Row(HOLD, 36, None, "Failed to transfer the checkpoint: {}"),
     # 37: the job's owner can fix it.
@@ -83,12 +94,15 @@ TABLE: dict[Cause, Row] = {
     # 38: EC2E itself.
     Cause.BAD_RESULT: Row(RETRY, 38, 1, "Data in transit was damaged or not valid: {}"),
     Cause.INTERNAL: Row(RETRY, 38, 2, "EC2E failed unexpectedly: {}"),
+    Cause.UNKNOWN: Row(RETRY, 38, 3, "The instance reported a failure that this release does not know: {}"),
     # 39: the admin can fix it.
     Cause.SETTING: Row(HOLD, 39, 1, "The EC2 route is misconfigured: {}"),
     Cause.BOOT: Row(HOLD, 39, 2, "Instances of this route fail to boot: {}"),
-    # 40 and 41: AWS cannot be reached, or says no for now.
+    Cause.IMAGE_TOO_OLD: Row(HOLD, 39, 3, "The route's image is too old for this job: {}"),
+    # 40 and 41: AWS or a file server cannot be reached, or says no for now.
     Cause.OUTAGE: Row(WAIT, 40, 1, "AWS is not answering: {}"),
     Cause.CREDENTIALS: Row(WAIT, 40, 2, "AWS no longer accepts the broker's credentials: {}"),
+    Cause.STALLED: Row(WAIT, 40, 3, "A file transfer has stalled on the submit host: {}"),
     Cause.THROTTLED: Row(WAIT, 41, 1, "AWS is throttling requests: {}"),
     Cause.CAPACITY: Row(WAIT, 41, 2, "EC2 has no capacity: {}"),
     Cause.QUOTA: Row(WAIT, 41, 3, "An AWS quota is used up: {}"),
@@ -96,6 +110,7 @@ TABLE: dict[Cause, Row] = {
     Cause.LOST: Row(RETRY, 42, 1, "The attempt was lost: {}"),
     Cause.SHUT_DOWN: Row(RETRY, 42, 2, "The instance was shut down: {}"),
     Cause.RECLAIMED: Row(RERUN, 42, 3, "EC2 reclaimed the spot instance: {}"),
+    Cause.SICK: Row(RERUN, 42, 4, "The instance was taken out of service: {}"),
 }
 
 

@@ -10,6 +10,7 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from ec2e.protocol.abilities import FIRST_RELEASE
 from ec2e.protocol.failures import Failure
 from ec2e.protocol.work import Resources
 
@@ -36,6 +37,7 @@ class Boot(Struct, frozen=True):
     heartbeat_interval: float
     boot_timeout: float
     version: int = VERSION
+    abilities: tuple[str, ...] = ()  # the broker's
 
 
 class Placement(Struct, frozen=True, omit_defaults=True):
@@ -118,6 +120,8 @@ class Report(Struct, frozen=True, omit_defaults=True, kw_only=True, tag="report"
     failure: Failure | None = None  # why it is closed, if a fault or a spot notice is why
     logs_sent: Count = 0  # how often it has put its logs in S3
     time: Seconds = 0.0  # by the instance's clock; it ends the bill when a report is read late
+    release: Annotated[str, Meta(max_length=64)] = FIRST_RELEASE
+    abilities: Annotated[tuple[Name, ...], Meta(max_length=256)] = ()
 
 
 class TailReply(Struct, frozen=True, kw_only=True, tag="tail"):

@@ -63,6 +63,7 @@ class Progress:
     done_bytes: int = 0
     total_bytes: int = 0  # 0 while unknown
     cancelled: threading.Event = field(default_factory=threading.Event)
+    patience: float | None = None  # it fails as STALLED once the owner's files are silent for this long
 
 
 class Cancelled(Exception):
@@ -79,6 +80,7 @@ class Collected(Struct, frozen=True):
     failure: Failure | None = None  # the output is incomplete; what could be delivered has been
     retry_delivery: bool = False  # the failure is on the submit host, so the result is worth keeping
     spooled: tuple[str, ...] = ()  # for a spooled job's SpooledOutputFiles, which condor_transfer_data reads
+    backups: tuple[str, ...] = ()  # where files that the job was not sent, and replaced, are kept
 
 
 class SubmitFiles(Protocol):

@@ -16,6 +16,9 @@ class Status(enum.IntEnum):
     HELD = 5
     TRANSFERRING_OUTPUT = 6
     SUSPENDED = 7
+    FAILED = 8
+    BLOCKED = 9
+    PREPARING = 10
 
 
 class Log(Struct, frozen=True):
@@ -33,6 +36,7 @@ class Shape(Struct, frozen=True, cache_hash=True):
     types: frozenset[str] | None = None  # those that meet its Requirements and GPU demands; None for any
     on_demand: bool = False
     free_room_only: bool = False  # it is not to be sent ahead, behind other jobs
+    abilities: frozenset[str] = frozenset()  # what the instance's agent must be able to do
 
 
 class Act(enum.Enum):
@@ -103,6 +107,13 @@ class SourceJob(Struct, frozen=True):
     dag_node: bool = False
     stays: bool = False  # it has a LeaveJobInQueue that may keep it after completion
     fingerprint: str = ""  # changes when its program, arguments, environment, inputs or container do
+    release: tuple[int, ...] = ()  # of the schedd's HTCondor, whose shadow the broker imitates
+    # Its files belong to this account and group, where they are not the owner's. Its owner cannot forge them.
+    account: str | None = None
+    primary_group: str | None = None
+    # The changes to its ad that make it run again, where it would be held for its memory or its disk.
+    retry_memory: dict[str, int] = {}
+    retry_disk: dict[str, int] = {}
 
 
 class Expression(Struct, frozen=True):

@@ -59,11 +59,17 @@ class Files(Struct, frozen=True, omit_defaults=True):
     max_input_mb: int | None = None
     max_output_mb: int | None = None
     spooled: bool = False  # `iwd` is the job's spool directory
+    output_directory: str | None = None  # where outputs go in place of `iwd`
+    make_remap_directories: bool = False  # as HTCondor does since 25.4
+    keep_unsent: bool = False  # an automatic output that replaces a file which was not sent leaves a backup
+    account: str | None = None  # the Unix account that owns the files, where that is not the owner's
+    group: str | None = None  # primary_unix_group
 
 
 class Container(Struct, frozen=True, omit_defaults=True):
     image: str  # docker://..., an absolute path in the instance's image, or a name in the sandbox
     target_dir: str | None = None  # where the sandbox appears inside
+    mount_under_scratch: tuple[str, ...] = ()  # directories inside that the sandbox provides
 
 
 class Work(Struct, frozen=True, omit_defaults=True):
@@ -84,6 +90,8 @@ class Work(Struct, frozen=True, omit_defaults=True):
     checkpoint_exit_code: int | None = None
     checkpoint_on_evict: bool = False
     limit_memory: bool = True  # False when the job states no request_memory of its own
+    limit_disk: bool = False  # True when the job states a request_disk of its own
+    sets_home: bool = False  # HOME names a directory, as on a slot of HTCondor 24 or later
 
 
 # Slot attributes that only the instance knows.

@@ -69,6 +69,7 @@ class Settings(Struct, frozen=True):
     limits: Limits
     routes: dict[str, Route]
     problems: tuple[Problem, ...]
+    stall_timeout: int = 30
 
 
 class AgentSettings(Struct, frozen=True):

@@ -35,6 +35,7 @@ BROKER_KNOBS = {
     "BROKER_LOG": Knob(unquote, ""),
     "ADMINS": Knob(words, "condor"),
     "WATCHDOG_TIMEOUT": Knob(_seconds, "300"),
+    "STALL_TIMEOUT": Knob(_seconds, "30"),
 }
 # EC2E_<KNOB> bounds all routes together, and EC2E_ROUTE_<route>_<KNOB> one route as well.
 LIMIT_KNOBS = {
