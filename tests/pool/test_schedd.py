@@ -290,6 +290,15 @@ def test_an_ad_that_is_not_utf8_affects_only_its_job(driver):
     assert "Arguments is not UTF-8" in works[2].detail
 
 
+def test_the_schedds_release_is_known_and_a_job_cannot_choose_its_account(driver):
+    job = driver.submit()
+    driver.run("condor_qedit", job, "OsUser", '"daemon"', check=False)  # a recent schedd refuses
+    [work] = driver.sync(Describe(job))
+    assert ".".join(map(str, driver.jobs[job].release)) in driver.run("condor_version")
+    assert (driver.jobs[job].account, work.files.account) == (None, None)
+    assert (work.limit_memory, work.limit_disk, work.files.keep_unsent) == (False, False, True)
+
+
 def test_a_dags_nodes_are_listed(driver):
     dag = driver.submit()
     node = driver.submit(f'+DAGManJobId = {dag.removesuffix(".0")}\n+DAGNodeName = "A"\nhold = true')

@@ -2,7 +2,9 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 
-from ec2e.condor import need, slot, unsupported
+from msgspec.structs import replace
+
+from ec2e.condor import describe, need, slot, unsupported
 from ec2e.condor.expressions import Ad, is_true, parse
 from ec2e.protocol.failures import Cause, Failure, Fault, fault
 from ec2e.protocol.fleet import MAX_SCRATCH_MB, Catalog, InstanceType, Market
@@ -20,6 +22,7 @@ class Gate:
     def __init__(self, route: Route, catalog: Catalog | None, config: Mapping[str, str]) -> None:
         self.route = route
         self._catalog = catalog
+        self._config = config
         self._matches: dict[Hashable, Shape | Failure] = {}
         self._problem: Failure | None = None
         self.slot: slot.Sources = {}
@@ -41,7 +44,11 @@ class Gate:
         try:
             self._check_allowed(job)
             unsupported.check_commands(job, self.route)
-            wanted = Shape(need.of(job), on_demand=self._insists_on_demand(job))
+            wanted = Shape(
+                need.of(job, self._config),
+                on_demand=self._insists_on_demand(job),
+                abilities=describe.abilities_needed(job),
+            )
             if not self._catalog:
                 return None
             unsupported.check_urls(job, self._schemes)
@@ -90,7 +97,7 @@ class Gate:
         if not matching:
             clause = " or ".join(dict.fromkeys(unmet.values()))
             return Failure(Cause.REQUIREMENTS, f"{clause} is not true on route {self.route.name}")
-        return wanted if len(matching) == len(unmet) else Shape(wanted.need, matching, wanted.on_demand)
+        return wanted if len(matching) == len(unmet) else replace(wanted, types=matching)
 
 
 def _check_arch(job: Ad, arch: str) -> None:

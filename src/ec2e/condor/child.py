@@ -24,15 +24,18 @@ class Session:
     """One whole reading of the queue, and what has changed since."""
 
     def __init__(self, rules: Rules, knobs: dict[str, str], on_call: Callable[[], None]) -> None:
-        schedd = Connection(on_call)
+        self._schedd = schedd = Connection(on_call)
         path = (
             knobs.get("SCHEDD.JOB_QUEUE_LOG")
             or knobs.get("JOB_QUEUE_LOG")
             or f"{knobs['SPOOL']}/job_queue.log"
         )
-        self.mirror = Mirror(schedd, Journal(path), Reader(rules, knobs))
+        self.mirror = Mirror(schedd, Journal(path), self.reader(rules, knobs))
         self._requests = Requests(schedd, self.mirror)
         self._first = True
+
+    def reader(self, rules: Rules, knobs: dict[str, str]) -> Reader:
+        return Reader(rules, knobs, self._schedd.release, self._schedd.account_of)
 
     def sync(self, requests: Sequence[Request]) -> Synced:
         self.mirror.review()
@@ -60,7 +63,7 @@ class Server:
         else:
             htcondor2.reload_config()
         if self._session:
-            self._session.mirror.read_with(Reader(rules, self._knobs))
+            self._session.mirror.read_with(self._session.reader(rules, self._knobs))
 
     def sync(self, requests: Sequence[Request]) -> Synced | str:
         """The answer, or why there is none."""

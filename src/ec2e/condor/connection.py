@@ -8,10 +8,12 @@ from typing import Any
 
 import htcondor2
 
+from ec2e.condor import releases
 from ec2e.condor.expressions import Ad
 from ec2e.protocol.work import JobId
 
 _BATCH = 1000
+_REMEMBERED_CLUSTERS = 100_000
 
 
 class Refused(Exception):
@@ -90,6 +92,9 @@ class Connection:
         self._on_call = on_call
         self._schedd = local_schedd()
         self._require_writing()
+        self.release = releases.of(self._schedd._version)  # The bindings keep it for their callers.
+        self._user_accounts: dict[str, str] | None = None  # None until read, after each reading of jobs
+        self._cluster_accounts: dict[str, str] = {}
 
     def _require_writing(self) -> None:
         """Recent bindings reject an older schedd's FS authentication: jobs would lose their exit codes."""
@@ -110,7 +115,31 @@ class Connection:
         return [id_of(classad) for classad in self._query(constraint, ["ClusterId", "ProcId"])]
 
     def ads(self, constraint: str) -> dict[JobId, Ad]:
+        self._user_accounts = None
         return {id_of(classad): Ad(classad) for classad in self._query(constraint, [])}
+
+    def account_of(self, job_id: JobId, job: Ad) -> str:
+        """The Unix account of the job's user; empty if the schedd has none.
+
+        With AP_GENERIC_OS_USERS it is in the schedd's record of the user, which stands while the user has
+        jobs. A job's own OsUser is never read: the schedd leaves it out, and an old one lets it be forged.
+        """
+        if self.release < releases.HAS_GENERIC_ACCOUNTS:
+            return job.text("Owner")
+        cluster = job_id.partition(".")[0]
+        if not self._cluster_accounts.get(cluster):
+            if len(self._cluster_accounts) >= _REMEMBERED_CLUSTERS:
+                self._cluster_accounts.clear()
+            self._cluster_accounts[cluster] = self._accounts_by_user().get(job.text("User"), "")
+        return self._cluster_accounts[cluster]
+
+    def _accounts_by_user(self) -> dict[str, str]:
+        if self._user_accounts is None:
+            self._on_call()
+            with refusals():
+                records = map(Ad, self._schedd.queryUserAds("true", ["User", "OsUser"]))
+            self._user_accounts = {record.text("User"): record.text("OsUser") for record in records}
+        return self._user_accounts
 
     def assign(self, jobs: Sequence[JobId], attribute: str, source: str, durable: bool = True) -> None:
         """One transaction, which fails if any of the jobs is gone. A durable one syncs all before it too."""

@@ -5,15 +5,17 @@ import re
 import signal
 from collections.abc import Mapping
 
-from ec2e.condor import arguments, need, slot, unsupported
+from ec2e.condor import arguments, need, releases, slot, unsupported
 from ec2e.condor.ads import quote, unparse
-from ec2e.condor.expressions import Ad, is_number, parse
+from ec2e.condor.expressions import Ad, is_number, parse, words
+from ec2e.protocol import abilities
 from ec2e.protocol.failures import Cause, fault, one_line
 from ec2e.protocol.source import Status
 from ec2e.protocol.work import INSTANCE_ATTRIBUTES, Container, Files, JobId, Resources, Work
 
 _DOLLARS = re.compile(r"\$\$\((?:\[(?P<expression>.*?)\]|(?P<name>[^():]*)(?::(?P<default>[^()]*))?)\)")
 _STREAMS = {"stdin": "In", "stdout": "Out", "stderr": "Err"}
+_IMAGES = ("DockerImage", "ContainerImage", "SingularityImage")
 _INSTANCE_NAMES = {name.lower(): name for name in INSTANCE_ATTRIBUTES}
 # Capabilities, where keys are kept, and the claim: a job has no use for any of them.
 _PRIVATE = re.compile(
@@ -95,7 +97,13 @@ class _Strings:
 
 
 def work(
-    job_id: JobId, job: Ad, size: Resources, route_slot: slot.Sources, config: Mapping[str, str]
+    job_id: JobId,
+    job: Ad,
+    size: Resources,
+    route_slot: slot.Sources,
+    config: Mapping[str, str],
+    release: releases.Release = (),
+    account: str | None = None,
 ) -> Work:
     """Raises Fault for an ad that makes no sense."""
     machine = {
@@ -111,7 +119,7 @@ def work(
         job=job_id,
         owner=job.text("Owner"),
         need=size,
-        files=_files(job_id, job, strings, config),
+        files=_files(job_id, job, strings, config, release, account),
         command=command,
         arguments=_arguments(strings),
         environment=_environment(strings),
@@ -122,8 +130,17 @@ def work(
         vacate_seconds=None if vacate is None else max(0, vacate),
         checkpoint_exit_code=job.optional_integer("SuccessCheckpointExitCode"),
         checkpoint_on_evict=job.text("WhenToTransferOutput").upper() == "ON_EXIT_OR_EVICT",
-        limit_memory=need.states_memory(job),
+        limit_memory=need.states_memory(job, config),
+        limit_disk=need.states_disk(job, config),
+        sets_home=release >= releases.SETS_HOME
+        and config.get("STARTER_SETS_HOME_ENV", "").lower() not in ("false", "0"),
     )
+
+
+def abilities_needed(job: Ad) -> frozenset[str]:
+    """What `abilities.needed_by` will say of the job's Work. Placement must know before it is described."""
+    mounts = words(job.text("MountUnderScratch")) and any(map(job.text, _IMAGES))
+    return frozenset([abilities.MOUNT_UNDER_SCRATCH] if mounts else [])
 
 
 def _arguments(strings: _Strings) -> tuple[str, ...]:
@@ -167,7 +184,11 @@ def _container(strings: _Strings) -> Container | None:
         image = strings.get("ContainerImage") or strings.get("SingularityImage")
     if not image:
         return None
-    return Container(image if "://" in image else os.path.normpath(image), strings.get("ContainerTargetDir"))
+    return Container(
+        image=image if "://" in image else os.path.normpath(image),
+        target_dir=strings.get("ContainerTargetDir"),
+        mount_under_scratch=tuple(dict.fromkeys(words(strings.get("MountUnderScratch") or ""))),
+    )
 
 
 def _executable(job_id: JobId, job: Ad, strings: _Strings, config: Mapping[str, str]) -> str | None:
@@ -184,11 +205,19 @@ def _transfer_limit(job: Ad, attribute: str, site_limit: str) -> int | None:
     return int(limit) if is_number(limit) and 0 <= limit < 2**53 else None
 
 
-def _files(job_id: JobId, job: Ad, strings: _Strings, config: Mapping[str, str]) -> Files:
+def _files(
+    job_id: JobId,
+    job: Ad,
+    strings: _Strings,
+    config: Mapping[str, str],
+    release: releases.Release,
+    account: str | None,
+) -> Files:
     iwd = strings.get("Iwd") or ""
     if not os.path.isabs(iwd):
         raise fault(Cause.IWD, f"{iwd}: it is not an absolute path")
-    inputs = (*(strings.names("TransferInput") or ()), *(strings.names("PublicInputFiles") or ()))
+    inputs = [name for listing in unsupported.input_lists(job) for name in strings.names(listing) or ()]
+    spooled = job.integer("StageInFinish") > 0
     streams = strings.streams(transferred=True)
     return Files(
         iwd=iwd,
@@ -211,5 +240,11 @@ def _files(job_id: JobId, job: Ad, strings: _Strings, config: Mapping[str, str])
         plugins=unsupported.own_plugins(job),
         max_input_mb=_transfer_limit(job, "MaxTransferInputMB", config.get("MAX_TRANSFER_INPUT_MB", "")),
         max_output_mb=_transfer_limit(job, "MaxTransferOutputMB", config.get("MAX_TRANSFER_OUTPUT_MB", "")),
-        spooled=job.integer("StageInFinish") > 0,
+        spooled=spooled,
+        output_directory=strings.get("OutputDirectory") or None,
+        make_remap_directories=release >= releases.MAKES_REMAP_DIRECTORIES,
+        # With no transfer commands a job has IF_NEEDED, and would locally run among its owner's files.
+        keep_unsent=not spooled and job.text("ShouldTransferFiles").upper() != "YES",
+        account=account,
+        group=strings.get("PrimaryUnixGroup") or None,
     )

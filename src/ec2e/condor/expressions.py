@@ -44,6 +44,11 @@ def split(text: str, separators: Iterable[str]) -> list[str]:
     return ["".join(part).strip() for part in parts]
 
 
+def words(text: str) -> list[str]:
+    """The items of one of HTCondor's lists, which commas or white space separate."""
+    return text.replace(",", " ").split()
+
+
 def clauses(text: str) -> list[str]:
     """The expressions that must all be true for this one to be."""
     found, pending = [], [text.strip()]

@@ -5,19 +5,19 @@ import time
 from collections.abc import Mapping
 
 from ec2e.condor.eventlog import duration
-from ec2e.protocol.events import Held, Terminated
+from ec2e.protocol.events import Executed, Held, Terminated
 from ec2e.protocol.failures import one_line
 from ec2e.protocol.source import Notify
 from ec2e.protocol.work import JobId
 
-NEVER, ALWAYS, COMPLETE, ERROR = range(4)
+NEVER, ALWAYS, COMPLETE, ERROR, START = range(5)
 _INTENDED_HOLDS = (1, 3, 15)  # condor_hold, the job's own policy, and hold = true
 # Mailers take "-x" as an option, "|x" as a command and "/x" as a file.
 _ADDRESS = re.compile(r"\w[\w.+=-]*(@\w[\w.-]*)?", re.ASCII)
 
 
 def compose(
-    job: JobId, notify: Notify, event: Terminated | Held, config: Mapping[str, str]
+    job: JobId, notify: Notify, event: Executed | Terminated | Held, config: Mapping[str, str]
 ) -> tuple[list[str], bytes] | None:
     """The mailer's command and its input; None if no mail is due, or there is no way to send it."""
     domain = config.get("EMAIL_DOMAIN") or config.get("UID_DOMAIN")
@@ -42,17 +42,21 @@ def compose(
     return None
 
 
-def _due(notify: Notify, event: Terminated | Held) -> bool:
+def _due(notify: Notify, event: Executed | Terminated | Held) -> bool:
+    if isinstance(event, Executed):
+        return notify.when == START
     if notify.when == COMPLETE:
         return isinstance(event, Terminated)
     if notify.when != ERROR:
-        return notify.when != NEVER
+        return notify.when not in (NEVER, START)
     if isinstance(event, Held):
         return event.code not in _INTENDED_HOLDS
     return event.exit.by_signal or event.exit.value != notify.success_exit_code
 
 
-def _account(event: Terminated | Held) -> str:
+def _account(event: Executed | Terminated | Held) -> str:
+    if isinstance(event, Executed):
+        return f"\nhas started on {one_line(event.instance)}"
     if isinstance(event, Held):
         return f"\nis being put on hold.\n\n\t{one_line(event.reason, 4000)}"
     end, usage = event.exit, event.exit.usage

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from msgspec.structs import replace
 
-from ec2e.condor.connection import Connection, among, batches, ordered
+from ec2e.condor.connection import Connection, Refused, among, batches, ordered
 from ec2e.condor.expressions import Ad
 from ec2e.condor.journal import Journal
 from ec2e.condor.reader import MANAGER, Reader, is_claimed, status_of
@@ -133,6 +133,8 @@ class Mirror:
     def _read(self, job: JobId, ad: Ad) -> SourceJob | None:
         try:
             return self.reader.source_job(job, ad, time.time())
+        except Refused:
+            raise
         except Exception as error:  # One owner's ad must not stop the whole queue.
             log.exception("Cannot read the ad of job %s", job)
             refusal = Failure(Cause.UNSUPPORTED, f"its ad cannot be read: {error!r}")

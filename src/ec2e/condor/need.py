@@ -1,9 +1,11 @@
 """How much of an instance a job needs."""
 
+import functools
 import math
 import re
+from collections.abc import Mapping
 
-from ec2e.condor.expressions import Ad, is_number
+from ec2e.condor.expressions import Ad, is_number, words
 from ec2e.protocol.failures import Cause, fault
 from ec2e.protocol.work import Resources
 
@@ -14,11 +16,41 @@ DISK_STEP_MB = 1024
 UNSTATED_MEMORY_MB = 512
 
 _DEFAULT_MEMORY = "ifthenelse(memoryusage=!=undefined,memoryusage,(imagesize+1023)/1024)"
+# The default since HTCondor 25.2. It leaves the same ad as `request_memory = 128` does.
+_DEFAULT_MEMORY_LITERAL = "128"
+# Before HTCondor 25.2, and since.
+_DEFAULT_DISKS = ("DiskUsage", "MAX({1024, (TransferInputSizeMB+1) * 1.25}) * 1024")
+_SIZE = re.compile(r"(\d+(?:\.\d*)?)\s*(?:([KMGT])B?)?", re.I)
 
 
-def states_memory(job: Ad) -> bool:
+def _is_retried(job: Ad, request: str) -> bool:
+    """A job that asks for more after it passes a request counts on that request being enforced."""
+    return request.lower() in words(job.text("TransformOnEvict").lower())
+
+
+def states_memory(job: Ad, config: Mapping[str, str] = {}) -> bool:
     source = re.sub(r"\s", "", job.source("RequestMemory").lower().replace(" isnt ", "=!="))
+    if source == _DEFAULT_MEMORY_LITERAL == config.get("JOB_DEFAULT_REQUESTMEMORY"):
+        return _is_retried(job, "RequestMemory")
     return source not in ("undefined", _DEFAULT_MEMORY)
+
+
+def states_disk(job: Ad, config: Mapping[str, str]) -> bool:
+    if job.number("WantDisk") > 0 or _is_retried(job, "RequestDisk"):
+        return True
+    defaults = map(_as_submitted, (*_DEFAULT_DISKS, config.get("JOB_DEFAULT_REQUESTDISK", "")))
+    return job.has("RequestDisk") and job.source("RequestDisk").lower() not in defaults
+
+
+@functools.cache
+def _as_submitted(request_disk: str) -> str:
+    """The text that condor_submit gives RequestDisk, in lower case. It turns a size into kilobytes."""
+    if size := _SIZE.fullmatch(request_disk):
+        return str(math.ceil(float(size[1]) * 1024 ** "KMGT".index((size[2] or "K").upper())))
+    try:
+        return Ad.of({"RequestDisk": request_disk}).source("RequestDisk").lower()
+    except ValueError:
+        return request_disk
 
 
 def _figure(job: Ad, attribute: str, command: str) -> float:
@@ -34,10 +66,10 @@ def _rounded(figure: float, step: int) -> int:
     return max(1, math.ceil(figure / step)) * step
 
 
-def of(job: Ad) -> Resources:
+def of(job: Ad, config: Mapping[str, str] = {}) -> Resources:
     """The original's WantCpus, WantMemory and WantDisk, the last two in GB, are minimums."""
     cpus = max(_figure(job, "RequestCpus", "request_cpus"), _figure(job, "WantCpus", "+WantCpus"))
-    if states_memory(job):
+    if states_memory(job, config):
         memory = _figure(job, "RequestMemory", "request_memory")
     else:
         memory = max(job.number("RequestMemory"), UNSTATED_MEMORY_MB)

@@ -3,12 +3,13 @@
 import hashlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-from ec2e.condor import describe
+from ec2e.condor import describe, larger_retry, unsupported
 from ec2e.condor.admission import Gate
 from ec2e.condor.expressions import Ad
 from ec2e.condor.policy import Policy
+from ec2e.condor.releases import Release
 from ec2e.condor.schedd import Rules
 from ec2e.protocol.failures import Cause, Failure, Fault, one_line
 from ec2e.protocol.source import Act, Log, Notify, Shape, SourceJob, Status, Totals, Verdict
@@ -40,8 +41,17 @@ def hold_of(job: Ad) -> Verdict | None:
 
 
 class Reader:
-    def __init__(self, rules: Rules, config: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        rules: Rules,
+        config: Mapping[str, str],
+        release: Release = (),
+        account_of: Callable[[JobId, Ad], str] = lambda _, job: job.text("Owner"),
+    ) -> None:
+        """`account_of` gives the Unix account that the schedd has for a job's user; empty if it has none."""
         self._config = config
+        self._release = release
+        self._account_of = account_of
         self._gates = {
             n.lower(): Gate(route, rules.catalogs.get(n), config) for n, route in rules.routes.items()
         }
@@ -55,9 +65,17 @@ class Reader:
             return None
         gate = self._gates.get(job.text("EC2Route").lower())
         admitted = gate.admit(job) if gate else None
+        logs: tuple[Log, ...]
+        account = self._account(job_id, job)
+        if isinstance(account, Failure):
+            # Nothing can be written on behalf of such a job, not even its log.
+            admitted, account, logs, notify = account, None, (), None
+        else:
+            logs, notify = self._logs(job), _notify(job)
         status = status_of(job)
         unattended = job.text("Managed") != "External" and job.source("CurrentHosts") in ("0", "undefined")
-        sources = "\n".join(map(job.source, _FINGERPRINTED))
+        more_inputs = [name for name in unsupported.input_lists(job) if name not in _FINGERPRINTED]
+        sources = "\n".join(map(job.source, [*_FINGERPRINTED, *more_inputs]))
         return SourceJob(
             id=job_id,
             owner=job.text("Owner"),
@@ -79,11 +97,16 @@ class Reader:
             wait_reason=one_line(job.text("EC2WaitReason"), 4000),
             unavailable_since=job.integer("GridResourceUnavailableTime"),
             totals=_totals(job),
-            logs=self._logs(job),
-            notify=_notify(job),
+            logs=logs,
+            notify=notify,
             dag_node=job.has("DAGManJobId"),
             stays=job.source("LeaveJobInQueue") not in ("undefined", "false"),
             fingerprint=hashlib.sha256(sources.encode()).hexdigest()[:16],
+            release=self._release,
+            account=account,
+            primary_group=one_line(job.text("PrimaryUnixGroup"), 200) or None,
+            retry_memory=larger_retry.after_memory(job),
+            retry_disk=larger_retry.after_disk(job),
         )
 
     def work(self, job_id: JobId, job: Ad) -> Work | Failure:
@@ -94,10 +117,23 @@ class Reader:
             return Failure(Cause.OUTAGE, f"route {job.source('EC2Route')} is not ready for jobs")
         if isinstance(admitted, Failure):
             return admitted
+        account = self._account(job_id, job)
+        if isinstance(account, Failure):
+            return account
         try:
-            return describe.work(job_id, job, admitted.need, gate.slot, self._config)
+            return describe.work(job_id, job, admitted.need, gate.slot, self._config, self._release, account)
         except Fault as error:
             return error.failure
+
+    def _account(self, job_id: JobId, job: Ad) -> str | Failure | None:
+        """The account that owns the job's files; None if it is the owner's own."""
+        account = self._account_of(job_id, job)
+        if account == job.text("Owner"):
+            return None
+        if account in ("", "root"):
+            detail = f"the schedd's record of user {job.source('User')} has no OsUser other than root"
+            return Failure(Cause.UNSUPPORTED, one_line(detail))
+        return account
 
     def _logs(self, job: Ad) -> tuple[Log, ...]:
         def path(attribute: str) -> str:

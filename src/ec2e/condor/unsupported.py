@@ -2,7 +2,7 @@
 
 import re
 
-from ec2e.condor.expressions import Ad
+from ec2e.condor.expressions import Ad, words
 from ec2e.protocol.failures import Cause, fault
 from ec2e.settings import Route
 
@@ -89,9 +89,17 @@ def own_plugins(job: Ad) -> dict[str, str]:
     }
 
 
+def input_lists(job: Ad) -> list[str]:
+    """The attributes that list the job's input files. Common files travel like any other."""
+    # The second name is the one that HTCondor used at first.
+    catalogs = words(f"{job.text('CommonInputCatalogs')} {job.text('_x_common_input_catalogs')}")
+    names = ("TransferInput", "PublicInputFiles", "CommonInputFiles", *(f"_x_catalog_{c}" for c in catalogs))
+    return [name for name in dict.fromkeys(names) if job.has(name)]
+
+
 def check_urls(job: Ad, slot_schemes: str) -> None:
     """A local pool leaves such a job idle for ever."""
-    inputs = job.text("TransferInput")
+    inputs = ",".join(map(job.text, input_lists(job)))
     remapped = [remap.partition("=")[2] for remap in job.text("TransferOutputRemaps").split(";")]
     places = (
         (Cause.INPUT, inputs.split(",") if "://" in inputs else []),

@@ -25,8 +25,8 @@ def rules(catalog=CATALOG, **knobs):
     return Rules(routes, dict.fromkeys(routes, catalog) if catalog else {})
 
 
-def reader(catalog=CATALOG, **knobs):
-    return Reader(rules(catalog, **knobs), CONFIG | knobs)
+def reader(catalog=CATALOG, release=(23, 9, 6), **knobs):
+    return Reader(rules(catalog, **knobs), CONFIG | knobs, release)
 
 
 def ad(**sources):

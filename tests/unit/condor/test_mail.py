@@ -1,8 +1,9 @@
 import pytest
 
 from ec2e.condor import mail
-from ec2e.protocol.events import Held
+from ec2e.protocol.events import Executed, Held
 from ec2e.protocol.source import Notify
+from ec2e.protocol.work import Resources
 from tests.unit.condor.test_eventlog import TIME, ended
 
 CONFIG = {"MAIL": "/bin/mail", "UID_DOMAIN": "lab.org"}
@@ -11,6 +12,7 @@ CONFIG = {"MAIL": "/bin/mail", "UID_DOMAIN": "lab.org"}
 @pytest.mark.parametrize(
     ("event", "sent"),
     [
+        (Executed(TIME, "i-1", "m7i.large", 1, Resources()), {mail.START}),
         (ended(0), {mail.ALWAYS, mail.COMPLETE}),
         (ended(1), {mail.ALWAYS, mail.COMPLETE, mail.ERROR}),
         (ended(9, by_signal=True), {mail.ALWAYS, mail.COMPLETE, mail.ERROR}),
@@ -19,7 +21,7 @@ CONFIG = {"MAIL": "/bin/mail", "UID_DOMAIN": "lab.org"}
     ],
 )
 def test_mail_follows_the_notification_rules(event, sent):
-    assert {when for when in range(4) if mail.compose("1.0", Notify(when, "al", "x"), event, CONFIG)} == sent
+    assert {when for when in range(5) if mail.compose("1.0", Notify(when, "al", "x"), event, CONFIG)} == sent
 
 
 def test_users_text_gives_the_mailer_no_option_or_command():
