@@ -3,20 +3,22 @@
 import logging
 from collections.abc import Iterator, Sequence
 
+from ec2e import __version__
 from ec2e.agent import actions as act
-from ec2e.agent import memory, room, timings
+from ec2e.agent import first_release, memory, room, timings
 from ec2e.agent.attempt import Attempt
 from ec2e.agent.inbox import Inbox
 from ec2e.agent.reporter import Reporter, fit
 from ec2e.agent.timings import NEVER, Timer
-from ec2e.loop import Done
+from ec2e.loop import ClockStepped, Done
+from ec2e.protocol import abilities
 from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.messages import VERSION, AttemptStatus, Boot, Orders, Placement, Report, Stage
 from ec2e.protocol.work import Resources
 
 log = logging.getLogger(__name__)
 
-Event = Done | act.Terminated | act.StartdDied
+Event = Done | ClockStepped | act.Terminated | act.StartdDied
 
 
 class Agent:
@@ -38,7 +40,8 @@ class Agent:
         self._notices = Timer(now)
         self._memory = Timer(now)
         self._memory_asked = now
-        self._idle_timeout = boot.idle_timeout
+        self._clock_skew = 0.0
+        self._a_job_ran = self._a_job_could_not_start = False
         self._idle_until = now + boot.boot_timeout
         self._closed = False
         self._leave_by = NEVER
@@ -76,8 +79,15 @@ class Agent:
     def _anything_runs(self) -> bool:
         return any(attempt.running for attempt in self._attempts.values())
 
+    @property
+    def _idle_timeout(self) -> float:
+        """An instance that has only had jobs which cannot start is not worth keeping warm."""
+        return 0 if self._a_job_could_not_start and not self._a_job_ran else self._boot.idle_timeout
+
     def _on_event(self, event: Event, now: float) -> None:
         match event:
+            case ClockStepped(skew):
+                self._clock_skew = skew
             case act.Terminated():
                 self._evict(Failure(Cause.SHUT_DOWN, f"the agent on {self._instance} was told to stop"), now)
             case act.StartdDied(how):
@@ -169,9 +179,11 @@ class Agent:
 
     def _on_attempt(self, attempt: Attempt, done: Done, now: float) -> None:
         attempt.on_done(done, now)
+        if isinstance(done.action, act.Run) and done.result:
+            self._a_job_ran = True
         if isinstance(done.action, act.Run | act.Clean) and done.failure:
             if done.failure.cause is Cause.CANNOT_START:
-                self._idle_timeout = 0
+                self._a_job_could_not_start = True
             elif done.failure.cause in (Cause.LOST, Cause.SHUT_DOWN, Cause.INTERNAL):
                 self._close("a slot is broken", now, done.failure)
         if attempt.cleaned:
@@ -227,7 +239,7 @@ class Agent:
         self._errands.append(act.SendLogs())
 
     def _report(self, now: float) -> Report:
-        return Report(
+        report = Report(
             version=VERSION,
             instance=self._instance,
             sequence=self._reporter.sequence,
@@ -237,5 +249,8 @@ class Agent:
             leaving=self._leave_by != NEVER and not self._logs_pending,
             failure=self.failure,
             logs_sent=self._logs_sent,
-            time=now,
+            time=max(0.0, now + self._clock_skew),
+            release=__version__,
+            abilities=abilities.OF_AGENT,
         )
+        return report if abilities.ANY_CAUSE in self._boot.abilities else first_release.translated(report)

@@ -2,7 +2,6 @@
 
 import contextlib
 import signal
-import time
 from collections.abc import Mapping
 
 from ec2e.agent import actions as act
@@ -13,7 +12,7 @@ from ec2e.aws.metadata import Metadata
 from ec2e.aws.s3 import Bucket
 from ec2e.aws.session import Account
 from ec2e.aws.sqs import Sqs
-from ec2e.loop import Loop
+from ec2e.loop import Loop, steady_time
 from ec2e.protocol.failures import Failure
 from ec2e.protocol.messages import decode_boot
 from ec2e.protocol.names import Names
@@ -31,7 +30,7 @@ def serve(settings: AgentSettings, config: Mapping[str, str], startd: Startd) ->
         performer = Performer(
             settings, config, names, metadata, Sqs(aws), Bucket(aws, boot.bucket), helper, startd.slots
         )
-        agent = Agent(boot, performer.host.instance, time.time())
+        agent = Agent(boot, performer.host.instance, steady_time())
         loop = Loop(agent, performer.perform, act.lanes(int(config["NUM_CPUS"])))
         signal.signal(signal.SIGTERM, lambda *_: loop.post(act.Terminated()))
         startd.watch(lambda how: loop.post(act.StartdDied(how)))

@@ -5,8 +5,10 @@ from unittest.mock import ANY
 import pytest
 from msgspec.structs import replace
 
+from ec2e import __version__
 from ec2e.agent import actions as act
-from ec2e.loop import Done
+from ec2e.loop import ClockStepped, Done
+from ec2e.protocol import abilities
 from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.messages import (
     MAX_MESSAGE_BYTES,
@@ -26,10 +28,11 @@ from ec2e.protocol.messages import (
 from ec2e.protocol.work import Resources
 from tests.fakes.machine import FakeMachine, Script
 
-BOOT = Boot("b", "us-east-1", "bucket", 120, 86400, 7200, 60, 900)
+BOOT = Boot("b", "us-east-1", "bucket", 120, 86400, 7200, 60, 900, abilities=abilities.OF_BROKER)
 HARDWARE = act.Hardware(Resources(4, 4000, 10_000, 2), ("GPU-a", "GPU-b"))
 SMALL = Resources(1, 100, 10)
 OUTAGE = Failure(Cause.OUTAGE, "no answer")
+NO_PROGRAM = Failure(Cause.CANNOT_START, "/no/such", 2)
 LONG = Script(seconds=1000)
 
 
@@ -76,7 +79,15 @@ def test_it_says_hello_only_once_its_inbox_exists():
     assert not instance.wait(100).reports
     instance.has_inbox = True
     assert instance.wait(3).reports == [
-        Report(version=VERSION, instance="i-1", sequence=1, capacity=HARDWARE.capacity, time=ANY)
+        Report(
+            version=VERSION,
+            instance="i-1",
+            sequence=1,
+            capacity=HARDWARE.capacity,
+            time=ANY,
+            release=__version__,
+            abilities=abilities.OF_AGENT,
+        )
     ]
 
 
@@ -258,13 +269,42 @@ def test_a_dead_starter_closes_the_instance_and_its_neighbour_finishes(instance)
     assert instance.powered_off
 
 
-def test_after_a_job_that_cannot_start_it_goes_as_soon_as_it_is_empty(instance):
-    failure = Failure(Cause.CANNOT_START, "/no/such", 2)
-    instance.place("a", Script(seconds=10)).place("b", Script(run_failure=failure))
-    assert instance.status("b") == AttemptStatus("b", Stage.ENDED, slot=2, failure=failure)
-    assert not instance.wait(9).reports[-1].closed
-    assert instance.wait(2).powered_off
+def test_if_its_only_job_cannot_start_it_goes_at_once(instance):
+    instance.place("a", Script(run_failure=NO_PROGRAM))
+    assert instance.status("a") == AttemptStatus("a", Stage.ENDED, slot=1, failure=NO_PROGRAM)
+    assert instance.wait(1).powered_off
     assert instance.reports[-1].failure is None
+
+
+@pytest.mark.parametrize("seconds", [0, 10], ids=["before", "after"])
+def test_a_job_that_cannot_start_costs_no_idle_time_where_another_has_run(instance, seconds):
+    instance.place("a", Script(seconds=seconds)).place("b", Script(run_failure=NO_PROGRAM))
+    assert not instance.wait(seconds + 118).reports[-1].closed
+    assert instance.wait(3).powered_off
+
+
+@pytest.mark.parametrize("skew", [-3600, 3600])
+def test_setting_the_clock_moves_the_reported_time_and_no_timer(skew):
+    instance = Instance(max_lifetime=9999, idle_timeout=5000).wait(4000)
+    instance.post(ClockStepped(skew))
+    assert instance.place("a", Script()).reports[-1].time == pytest.approx(instance.now + skew, abs=0.2)
+    assert not instance.wait(4999).powered_off
+    assert instance.wait(2).powered_off
+
+
+@pytest.mark.parametrize(
+    ("cause", "known"),
+    [(Cause.DISK, Cause.UNSUPPORTED), (Cause.SICK, Cause.RECLAIMED), (Cause.INPUT, Cause.INPUT)],
+)
+def test_a_broker_of_the_first_release_hears_only_causes_that_it_knows(cause, known):
+    failure = Failure(cause, "the detail")
+    old, new = (Instance(abilities=theirs).wait(1) for theirs in ((), abilities.OF_BROKER))
+    for instance in (old, new):
+        instance.place("a", Script(prepare_failure=failure))
+    assert new.status("a").failure == failure
+    told = old.status("a").failure
+    assert (told.cause, told.response) == (known, failure.response)
+    assert failure.reason in told.reason
 
 
 def test_it_leaves_when_it_has_been_idle(instance):
