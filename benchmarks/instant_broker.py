@@ -57,7 +57,7 @@ class InstantCloud:
                 ]
                 self._instances += new
                 return Launched(tuple(new))
-            case act.Survey():
+            case act.ListInstances():
                 return list(self._instances)
             case act.CreateInbox(instance):
                 self._report(instance)
@@ -72,7 +72,7 @@ class InstantCloud:
                 self._report(instance)
             case act.Receive(wait):
                 return self._receive(wait)
-            case act.Stage():
+            case act.StageInput():
                 return Staged()
             case act.Collect():
                 return Collected(Exit(False, 0, _usage()))

@@ -203,9 +203,17 @@ class Scenario:
         self._command(AskWhy(tuple(self.world.schedd.all)))
 
     def fault_one_call_fails(self):
-        calls = [act.Survey, act.Inspect, act.Terminate, act.Send, act.CreateInbox, act.Stage, act.Collect]
+        calls = [
+            act.ListInstances,
+            act.Inspect,
+            act.Terminate,
+            act.Send,
+            act.CreateInbox,
+            act.StageInput,
+            act.Collect,
+        ]
         call, refused = self.random.choice(calls), self.world.refused
-        may_be_denied = call is not act.Survey or not self.lost_database
+        may_be_denied = call is not act.ListInstances or not self.lost_database
         refused[call] = (
             Failure(Cause.SETTING, "denied") if may_be_denied and self.random.random() < 0.5 else OUTAGE
         )
@@ -240,7 +248,7 @@ class Scenario:
         listed = not world.records.launches and all(
             i.listed_from <= world.now for i in world.ec2.alive.values()
         )
-        if listed and len(world.settings.routes) == len(ROUTES) and act.Survey not in world.refused:
+        if listed and len(world.settings.routes) == len(ROUTES) and act.ListInstances not in world.refused:
             self.lost_database = True
             self.lost_events.update(
                 world.records.claims, (entry.job for entry in world.records.journal.values())

@@ -3,7 +3,7 @@
 import pytest
 
 from ec2e.agent.actions import Notices, Terms
-from ec2e.broker.actions import LANES, DeleteObjects, ListObjects, Reconfigured, SaveLedger, Stage
+from ec2e.broker.actions import LANES, DeleteObjects, ListObjects, Reconfigured, SaveLedger, StageInput
 from ec2e.protocol.commands import AskDrain, AskLogs, AskStatus, AskTail, AskWhy, Chunk, Refused
 from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.fleet import Market
@@ -116,7 +116,7 @@ def test_an_outage_leaves_a_running_job_alone():
 def test_a_job_is_told_that_an_outage_is_over_before_it_starts(seconds, seed):
     world = World(seed, IDLE_TIMEOUT=600)
     run_to(world, submit(world), Status.COMPLETED)
-    world.refused[Stage] = OUTAGE
+    world.refused[StageInput] = OUTAGE
     job = submit(world, seconds)
     world.run_until(lambda: RESOURCE_DOWN in job.events)
     world.refused.clear()
@@ -249,7 +249,7 @@ def test_one_clusters_slow_inputs_delay_no_other_job():
     for proc in range(50):
         world.schedd.submit(Job(f"1.{proc}", stage_seconds=600))
     world.run_for(10)
-    assert world.calls.count("Stage") < LANES["stage"] / 2
+    assert world.calls.count("StageInput") < LANES["stage"] / 2
     other = submit(world)
     world.run_until(lambda: other.completions, limit=60)
 
@@ -274,7 +274,7 @@ def test_an_upload_under_way_is_not_broken_off_when_an_earlier_job_takes_the_roo
     world = World(MAX_JOBS=1)
     uploading = Job("2.0", stage_seconds=60)
     world.schedd.submit(uploading)
-    world.run_until(lambda: "Stage" in world.calls)
+    world.run_until(lambda: "StageInput" in world.calls)
     world.schedd.submit(Job("1.0", script=Script(500)))
     world.run_for(30)
     assert uploading.claimed

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from ec2e.broker import actions as act
 from ec2e.broker import timings
-from ec2e.broker.reasons import Reasons
+from ec2e.broker.jobs.wait_reasons import Reasons
 from ec2e.protocol import messages
 from ec2e.protocol.commands import AskStatus
 from ec2e.protocol.failures import Cause, Failure, Fault

@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from ec2e.broker.journal import Journal
-from ec2e.broker.launches import Launches
+from ec2e.broker.fleet.launches import Launches
+from ec2e.broker.schedd.event_writer import EventWriter
 from tests.simulation.scenario import Scenario
 from tests.simulation.schedd import Job
 from tests.simulation.world import World
@@ -48,9 +48,9 @@ def forget_doubt(monkeypatch):
 
 def rewrite_events(monkeypatch):
     """Does not look whether an event was written just before a crash."""
-    start = Journal.__init__
+    start = EventWriter.__init__
     monkeypatch.setattr(
-        Journal, "__init__", lambda self, *parts: start(self, *parts) or self._retry_at.clear()
+        EventWriter, "__init__", lambda self, *parts: start(self, *parts) or self._retry_at.clear()
     )
 
 

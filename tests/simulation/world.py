@@ -157,12 +157,12 @@ class World:
             self._receiving = action
             self.later(action.wait + 0.01, self._end_poll, action)
         else:
-            slow = isinstance(action, act.Stage | act.Collect | act.CreateFleet)
+            slow = isinstance(action, act.StageInput | act.Collect | act.CreateFleet)
             seconds = self.random.uniform(0.001, 0.9 if slow else 0.05)
-            if isinstance(action, act.Stage):
+            if isinstance(action, act.StageInput):
                 seconds += self.schedd.all[action.work.job].stage_seconds
                 action.progress.done_bytes = int(seconds)
-            if isinstance(action, act.Survey):
+            if isinstance(action, act.ListInstances):
                 seconds += self.ec2.describe_seconds.get(action.region, 0)
             if isinstance(action, act.Receive):
                 seconds += self.queues.receive_seconds

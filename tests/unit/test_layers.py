@@ -12,7 +12,7 @@ LAYERS = [
     "emulator",
     "broker agent admin",
     "condor aws sandbox loop peer",
-    "settings shipped",
+    "settings shipped renamed",
     "protocol",
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}

@@ -16,10 +16,10 @@ from ec2e.aws.s3 import Bucket
 from ec2e.aws.session import Account
 from ec2e.aws.sqs import Sqs
 from ec2e.broker.actions import LANES, Reconfigured, Stop
+from ec2e.broker.commands.server import CommandServer
 from ec2e.broker.core import Broker
 from ec2e.broker.database import CannotOpen, Database
 from ec2e.broker.perform import Performer
-from ec2e.broker.server import CommandServer
 from ec2e.condor import config
 from ec2e.condor.schedd import Schedd
 from ec2e.loop import Loop, log_to

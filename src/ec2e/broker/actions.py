@@ -75,7 +75,7 @@ class CreateFleet(Struct, frozen=True):
     launching: Launching
 
 
-class Survey(Struct, frozen=True):
+class ListInstances(Struct, frozen=True):
     """Gives this broker's CloudInstances."""
 
     lane: ClassVar[str] = "ec2"
@@ -99,7 +99,7 @@ class DeleteTemplates(Struct, frozen=True):
     region: str
 
 
-class Stage(Struct, frozen=True):
+class StageInput(Struct, frozen=True):
     """Gives Staged, or None if it was cancelled."""
 
     lane: ClassVar[str] = "stage"

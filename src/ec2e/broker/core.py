@@ -10,20 +10,20 @@ from collections.abc import Callable, Sequence
 
 from ec2e.broker import timings
 from ec2e.broker.actions import Command, Reconfigured, Stop
-from ec2e.broker.answers import Answers
-from ec2e.broker.bulletin import Bulletin
-from ec2e.broker.claims import Claims
+from ec2e.broker.commands.answers import Answers
 from ec2e.broker.context import Context
-from ec2e.broker.dispatch import Dispatcher
-from ec2e.broker.fleet import Fleet
-from ec2e.broker.journal import Journal
-from ec2e.broker.link import ScheddLink
-from ec2e.broker.reasons import Reasons
+from ec2e.broker.fleet.assembly import Fleet
+from ec2e.broker.fleet.status_queue import Message
+from ec2e.broker.jobs.claims import Claims
+from ec2e.broker.jobs.dispatch import Dispatcher
+from ec2e.broker.jobs.shadow import Shadow
+from ec2e.broker.jobs.wait_publisher import WaitPublisher
+from ec2e.broker.jobs.wait_reasons import Reasons
 from ec2e.broker.records import Records
-from ec2e.broker.shadow import Shadow
-from ec2e.broker.status_queue import Message
-from ec2e.broker.sweeper import Sweeper
-from ec2e.broker.transfers import Transfers
+from ec2e.broker.schedd.event_writer import EventWriter
+from ec2e.broker.schedd.link import ScheddLink
+from ec2e.broker.storage.sweeper import Sweeper
+from ec2e.broker.storage.transfers import Transfers
 from ec2e.loop import Action, Done
 from ec2e.protocol.messages import Report, TailReply
 from ec2e.protocol.source import Status
@@ -42,13 +42,13 @@ class Broker:
         self._c = c = Context(settings, records, new_id, now)
         self._link = link = ScheddLink(c)
         self._fleet = fleet = Fleet(c, link, self._heard)
-        self._journal = journal = Journal(c, link)
+        self._event_writer = event_writer = EventWriter(c, link)
         self._transfers = transfers = Transfers(c, link, fleet.routes, fleet.attempts)
-        self._claims = claims = Claims(c, link, fleet.attempts, journal, transfers)
-        self._shadow = Shadow(c, fleet.routes, journal, transfers, claims)
+        self._claims = claims = Claims(c, link, fleet.attempts, event_writer, transfers)
+        self._shadow = Shadow(c, fleet.routes, event_writer, transfers, claims)
         self._dispatcher = dispatcher = Dispatcher(c, fleet, claims)
         reasons = Reasons(c, fleet, transfers, dispatcher)
-        self._bulletin = Bulletin(c, link, journal, claims, reasons)
+        self._wait_publisher = WaitPublisher(c, link, event_writer, claims, reasons)
         self._sweeper = Sweeper(c, dispatcher)
         self._answers = Answers(c, link, fleet, transfers, reasons, self._sweeper)
         c.touched.update(dict.fromkeys(fleet.attempts.of_job))
@@ -80,7 +80,7 @@ class Broker:
                 self._advance_jobs()
                 c.replan = False
         self._fleet.attempts.flush()
-        self._journal.flush()
+        self._event_writer.flush()
         self._link.flush()
         return c.take_actions()
 
@@ -105,7 +105,7 @@ class Broker:
         if attempt := self._fleet.attempts.of_job.get(job_id):
             self._transfers.tend(c.records.attempts[attempt])
         self._dispatcher.consider(job_id)
-        self._bulletin.consider(job_id)
+        self._wait_publisher.consider(job_id)
 
     def _heard(self, message: Message) -> None:
         if isinstance(message, Report):
@@ -125,7 +125,7 @@ class Broker:
             if self._link.synced:
                 self._sweeper.tick()
         if self._link.synced:
-            self._bulletin.tick()
+            self._wait_publisher.tick()
         out = records.claims or records.journal or records.instances or records.launches
         if self._restart_due and not out:
             self.finished = True  # condor_master starts the next broker

@@ -87,7 +87,7 @@ class Performer:
                 return ec2.catalog(route)
             case act.CreateFleet(launching):
                 return ec2.launch(launching.route, launching.catalog, launching.launch, launching.token)
-            case act.Survey(region):
+            case act.ListInstances(region):
                 return ec2.instances(region)
             case act.Terminate(region, instances):
                 ec2.terminate(region, instances)
@@ -95,7 +95,7 @@ class Performer:
                 return ec2.console(region, instance)
             case act.DeleteTemplates(region):
                 ec2.delete_templates(region)
-            case act.Stage(attempt, work, progress):
+            case act.StageInput(attempt, work, progress):
                 return files.stage(attempt, work, progress)
             case act.Collect(attempt, owner, spec, progress):
                 return files.collect(attempt, owner, spec, progress)

@@ -35,7 +35,7 @@ class Change(Struct, frozen=True):
     then: Phase | None  # None: the claim is over
     events: tuple[LogEvent, ...] = ()
     starts: float = 0.0  # the time of the start that the edit records
-    past: "Past | None" = None  # what the job's Past becomes
+    past: "JobHistory | None" = None  # what the job's JobHistory becomes
 
 
 class Claim(Struct, frozen=True, omit_defaults=True):
@@ -90,7 +90,7 @@ class Attempt(Struct, frozen=True, omit_defaults=True):
     failure: Failure | None = None  # how it ended, unless there is a result
 
 
-class Past(Struct, frozen=True, omit_defaults=True):
+class JobHistory(Struct, frozen=True, omit_defaults=True):
     """What a job's earlier attempts mean for its next. Its owner cannot edit this, unlike the ad."""
 
     faults: int = 0  # attempts lost since it was last held
@@ -227,7 +227,7 @@ class Records:
     def __init__(self) -> None:
         self.claims = Table(Claim)  # by job
         self.attempts = Table(Attempt)
-        self.pasts = Table(Past)  # by job
+        self.pasts = Table(JobHistory)  # by job
         self.journal = Table(Entry)
         self.instances = Table(Instance)
         self.launches = Table(Launching)
@@ -240,14 +240,14 @@ class Records:
     def tables(self) -> dict[str, Table[Any]]:
         return vars(self)
 
-    def past(self, job: JobId) -> Past:
-        return self.pasts.get(job, Past())
+    def past(self, job: JobId) -> JobHistory:
+        return self.pasts.get(job, JobHistory())
 
     def update_past(self, job: JobId, **changes: Any) -> None:
         self.set_past(job, msgspec.structs.replace(self.past(job), **changes))
 
-    def set_past(self, job: JobId, past: Past) -> None:
-        if past == Past():
+    def set_past(self, job: JobId, past: JobHistory) -> None:
+        if past == JobHistory():
             self.pasts.drop(job)
         else:
             self.pasts.put(job, past)

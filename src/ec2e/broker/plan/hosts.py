@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ec2e.broker.plan.menu import Menu
 from ec2e.broker.plan.model import Host, HostState
+from ec2e.broker.plan.type_options import TypeOptions
 from ec2e.protocol.fleet import Market
 from ec2e.protocol.source import Shape
 from ec2e.protocol.work import Resources
@@ -40,10 +40,10 @@ def _packing_order(host: Host) -> tuple[bool, bool, bool, int, int, str]:
 
 
 class Hosts:
-    def __init__(self, hosts: Sequence[Host], menu: Menu, needs: Sequence[Resources]) -> None:
+    def __init__(self, hosts: Sequence[Host], types: TypeOptions, needs: Sequence[Resources]) -> None:
         """`hosts` are the route's open ones, and `needs` those of its waiting jobs."""
         self._hosts = hosts
-        self._menu = menu
+        self._type_options = types
         cpus, memory = min(n.cpus or 1 for n in needs), min(n.memory_mb for n in needs)
         useful = [
             host
@@ -110,5 +110,5 @@ class Hosts:
             and (
                 shape.types is None or (host.type in shape.types if host.type else host.types <= shape.types)
             )
-            and not (host.room.gpus and self._menu.shuns_gpus(shape))
+            and not (host.room.gpus and self._type_options.shuns_gpus(shape))
         )

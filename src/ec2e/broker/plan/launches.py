@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from ec2e.broker.plan.limits import Allowance, Scope
-from ec2e.broker.plan.menu import Menu, Option
 from ec2e.broker.plan.model import Readiness, Wait, WaitKind
 from ec2e.broker.plan.sizing import Demand, Draft, size
 from ec2e.broker.plan.turns import Lane
+from ec2e.broker.plan.type_options import Option, TypeOptions
 from ec2e.protocol.fleet import MAX_SCRATCH_MB, Launch, Market
 from ec2e.protocol.work import Resources
 
@@ -30,12 +30,12 @@ SCRATCH_HEADROOM = 1.1  # for the file system's own use
 NEXT_PASS = Wait(WaitKind.BOOTING, "Waiting for an instance to start")
 
 
-class Launches:
+class LaunchPlanner:
     """Admits jobs in their fair order while the limits might stretch to them, then packs them exactly."""
 
-    def __init__(self, allowance: Allowance, menus: Mapping[str, Menu]) -> None:
+    def __init__(self, allowance: Allowance, types: Mapping[str, TypeOptions]) -> None:
         self._allowance = allowance
-        self._menus = menus
+        self._type_options = types
         self._demands: deque[Demand] = deque()
         # Lower bounds on what the admitted jobs will take: dollars an hour, and instances.
         self._worth: defaultdict[Scope, float] = defaultdict(float)
@@ -47,13 +47,13 @@ class Launches:
     def admit(self, lane: Lane) -> Wait | None:
         """Takes on the lane's next job, or says why not."""
         route, shape = lane.group.route, lane.group.shape
-        menu, scopes = self._menus[route], self._allowance.scopes[route]
-        cheapest = menu.cheapest(shape)
+        types, scopes = self._type_options[route], self._allowance.scopes[route]
+        cheapest = types.cheapest(shape)
         if isinstance(cheapest, Wait):
             return cheapest
         if refusal := self._refusal(lane, cheapest):
             return refusal
-        choice = menu.choice(shape)
+        choice = types.choice(shape)
         for scope in scopes:
             if scope in self._barred:
                 return self._barred[scope]
@@ -96,21 +96,21 @@ class Launches:
     def _refusal(self, lane: Lane, option: Option) -> Wait | None:
         route = lane.group.route
         if refusal := self._allowance.too_dear(route, option.price):
-            return self._menus[route].no_capacity() if self._menus[route].is_short else refusal
+            return self._type_options[route].no_capacity() if self._type_options[route].is_short else refusal
         if refusal := self._allowance.refusal(route, option.price):
             return refusal
-        offer = self._menus[route].offer
+        offer = self._type_options[route].offer
         # An instance that is still waiting for its jobs' input does not use up a ready job's probe.
         drafted = max(self._drafted[route, True], self._drafted[route, lane.readiness is Readiness.READY])
         if offer.max_launch is not None and drafted >= offer.max_launch:
-            return NEXT_PASS if offer.max_launch else self._menus[route].no_capacity()
+            return NEXT_PASS if offer.max_launch else self._type_options[route].no_capacity()
         if offer.max_cpus is not None and self._drafted_cpus[route] + option.room.cpus > offer.max_cpus:
-            return self._menus[route].no_capacity()
+            return self._type_options[route].no_capacity()
         return None
 
     def _draft(self, first: Demand) -> Draft | Wait:
         route = first.lane.group.route
-        fitting = [option for option in self._menus[route].options if option in first.choice.options]
+        fitting = [option for option in self._type_options[route].options if option in first.choice.options]
         if refusal := self._refusal(first.lane, fitting[0]):
             return refusal
         if self._drafted.total() >= MAX_DRAFTS:
@@ -127,7 +127,7 @@ class Launches:
 
     def _left(self, route: str) -> tuple[float, float]:
         """Dollars an hour, and vCPUs."""
-        most = self._menus[route].offer.max_cpus
+        most = self._type_options[route].offer.max_cpus
         dollars = min(scope.dollars for scope in self._allowance.scopes[route])
         return dollars, math.inf if most is None else most - self._drafted_cpus[route]
 
@@ -138,7 +138,7 @@ class Launches:
         ceiling = min(dollars, chosen.price * SPREAD[chosen.market])
         stand_ins = [
             option
-            for option in self._menus[route].options
+            for option in self._type_options[route].options
             if option is not chosen
             and option in draft.suitable
             and option.price <= ceiling

@@ -8,13 +8,13 @@ many jobs wait.
 from collections import defaultdict
 
 from ec2e.broker.plan.hosts import Hosts
-from ec2e.broker.plan.launches import NEXT_PASS, Launches
+from ec2e.broker.plan.launches import NEXT_PASS, LaunchPlanner
 from ec2e.broker.plan.limits import Allowance, Scope
-from ec2e.broker.plan.menu import Menu
 from ec2e.broker.plan.model import Group, Host, HostState, Plan, Readiness, Situation, Wait, WaitKind
 from ec2e.broker.plan.queue import Entry, Queue
 from ec2e.broker.plan.retire import make_way, outgrown
 from ec2e.broker.plan.turns import Lane, Turns
+from ec2e.broker.plan.type_options import TypeOptions
 from ec2e.protocol.work import JobId, Resources
 
 _STAGING = Wait(WaitKind.STAGING, "Sending the job's input to S3")
@@ -38,13 +38,15 @@ class _Pass:
         for host in situation.hosts:
             if host.state is not HostState.CLOSED:
                 open_hosts[host.route].append(host)
-        self._menus: dict[str, Menu] = {}
+        self._type_options: dict[str, TypeOptions] = {}
         self._hosts: dict[str, Hosts] = {}
         for route in needs:
             own, site = self._allowance.scopes[route]
-            self._menus[route] = Menu(situation.offers[route], own.money_limit() or site.money_limit())
-            self._hosts[route] = Hosts(open_hosts[route], self._menus[route], needs[route])
-        self._launches = Launches(self._allowance, self._menus)
+            self._type_options[route] = TypeOptions(
+                situation.offers[route], own.money_limit() or site.money_limit()
+            )
+            self._hosts[route] = Hosts(open_hosts[route], self._type_options[route], needs[route])
+        self._launches = LaunchPlanner(self._allowance, self._type_options)
         self._place: list[tuple[JobId, str]] = []
         self._retire: list[str] = []
         self._waits: dict[Group, Wait] = {}
@@ -108,7 +110,7 @@ class _Pass:
         """Keeps later, smaller jobs from taking each bit of room as it comes free."""
         group, hosts = lane.group, self._hosts[lane.group.route]
         scopes = self._allowance.scopes[group.route]
-        cheapest = self._menus[group.route].cheapest(group.shape)
+        cheapest = self._type_options[group.route].cheapest(group.shape)
         price = None if isinstance(cheapest, Wait) else cheapest.price
         binding = [] if price is None else [scope for scope in scopes if not scope.allows(price)]
         first = bool(binding) and self._contested.isdisjoint(binding)
@@ -118,7 +120,7 @@ class _Pass:
                 self._reserved.add(group.route)
                 lane.reserving = True
             if first:
-                self._drain(outgrown(self._situation.hosts, scopes, self._menus[group.route], lane))
+                self._drain(outgrown(self._situation.hosts, scopes, self._type_options[group.route], lane))
         elif first and price is not None:
             # Draining for a job that is not first in line would only hand the room to another.
             leaving = make_way(self._situation.hosts, scopes, price, self._promised)

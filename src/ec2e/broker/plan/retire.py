@@ -3,9 +3,9 @@
 from collections.abc import Container, Sequence
 
 from ec2e.broker.plan.limits import Scope
-from ec2e.broker.plan.menu import Menu
 from ec2e.broker.plan.model import Host, HostState
 from ec2e.broker.plan.turns import Lane
+from ec2e.broker.plan.type_options import TypeOptions
 
 # A host is replaced only by one this many times its size, in a fleet of at least this many.
 GROWTH = 4
@@ -32,9 +32,9 @@ def make_way(
     return chosen
 
 
-def outgrown(hosts: Sequence[Host], scopes: Sequence[Scope], menu: Menu, lane: Lane) -> list[Host]:
+def outgrown(hosts: Sequence[Host], scopes: Sequence[Scope], types: TypeOptions, lane: Lane) -> list[Host]:
     """The smallest host, if a trickle of jobs has used up MAX_INSTANCES and a long queue has come since."""
-    offer, shape = menu.offer, lane.group.shape
+    offer, shape = types.offer, lane.group.shape
     own = [host for host in hosts if host.route == lane.group.route]
     if len(own) < GROWTH or any(host.state is not HostState.UP for host in own):
         return []  # one at a time
@@ -49,7 +49,7 @@ def outgrown(hosts: Sequence[Host], scopes: Sequence[Scope], menu: Menu, lane: L
         and any(
             option.holds(shape.need) * cpus >= wanted
             and all(scope.allows(option.price, [smallest]) for scope in scopes)
-            for option in menu.choice(shape).options
+            for option in types.choice(shape).options
         )
     )
     return [smallest] if worthwhile else []

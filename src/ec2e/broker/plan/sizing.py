@@ -4,8 +4,8 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ec2e.broker.plan.menu import Choice, Option
 from ec2e.broker.plan.turns import Lane
+from ec2e.broker.plan.type_options import Choice, Option
 
 # An instance is billed until its last job ends, and a spot reclaim takes all its jobs. So it is larger
 # than this, in all or for each of its jobs, only where it has to be.

@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from ec2e.broker import figures
 from ec2e.broker.context import Context
-from ec2e.broker.dispatch import Dispatcher
-from ec2e.broker.fleet import Fleet
+from ec2e.broker.fleet.assembly import Fleet
+from ec2e.broker.jobs.dispatch import Dispatcher
 from ec2e.broker.plan.model import Group, Wait, WaitKind
 from ec2e.broker.records import Claim, Phase
-from ec2e.broker.transfers import Transfers
+from ec2e.broker.schedd import ad_attributes
+from ec2e.broker.storage.transfers import Transfers
 from ec2e.protocol.commands import Why
 from ec2e.protocol.failures import Failure
 from ec2e.protocol.source import SourceJob, Status
@@ -81,7 +81,7 @@ class Reasons:
         if job.status is not Status.IDLE or claim.failure:
             return None
         if claim.phase in (Phase.CLAIMING, Phase.STAGING):
-            return Reason(Why(WaitKind.STAGING.value, figures.STAGING, WAIT))
+            return Reason(Why(WaitKind.STAGING.value, ad_attributes.STAGING, WAIT))
         if claim.phase is Phase.PLACED:
             instance = self._c.records.attempts[claim.attempt].instance
             return Reason(Why("starting", f"Starting on {instance}", WAIT))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ec2e.broker import timings
 from ec2e.broker.actions import Acknowledge, Receive
 from ec2e.broker.context import Context
-from ec2e.broker.routes import Routes
+from ec2e.broker.fleet.routes import Routes
 from ec2e.loop import Done
 from ec2e.protocol.messages import BadMessage, Report, TailReply, WrongVersion, decode_status
 

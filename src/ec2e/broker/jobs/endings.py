@@ -3,8 +3,8 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ec2e.broker import figures
 from ec2e.broker.records import Attempt, Change, Claim, Phase
+from ec2e.broker.schedd import ad_attributes
 from ec2e.protocol.events import Evicted, Executed, Held, LogEvent, Terminated
 from ec2e.protocol.failures import Failure
 from ec2e.protocol.messages import Exit
@@ -14,10 +14,10 @@ from ec2e.protocol.work import Resources
 POLICY_HOLDS = (3, 5, 26, 46, 47)
 # The status that each verdict leads to, and its EC2HookArg.
 OUTCOMES = {
-    Act.COMPLETE: (Status.COMPLETED, figures.EXIT),
-    Act.REQUEUE: (Status.IDLE, figures.EVICT),
-    Act.HOLD: (Status.HELD, figures.HOLD),
-    Act.REMOVE: (Status.REMOVED, figures.REMOVE),
+    Act.COMPLETE: (Status.COMPLETED, ad_attributes.EXIT),
+    Act.REQUEUE: (Status.IDLE, ad_attributes.EVICT),
+    Act.HOLD: (Status.HELD, ad_attributes.HOLD),
+    Act.REMOVE: (Status.REMOVED, ad_attributes.REMOVE),
 }
 
 
@@ -62,21 +62,21 @@ def _is_eviction(verdict: Verdict, job: SourceJob) -> bool:
 
 def starting(claim: Claim, attempt: Attempt, stamp: str, now: float) -> Change:
     # As a figure, RemoteHost lets jobs on many instances share one edit. If that loses, `closing` clears it.
-    start = figures.of_start(claim, attempt, now) | {"RemoteHost": attempt.instance}
-    edit = Edit(claim.job, stamp, (Status.IDLE,), figures.running(now), start)
+    start = ad_attributes.of_start(claim, attempt, now) | {"RemoteHost": attempt.instance}
+    edit = Edit(claim.job, stamp, (Status.IDLE,), ad_attributes.running(now), start)
     return Change(edit, Phase.PLACED, (_executed(attempt, now),), starts=now)
 
 
 def attempt_figures(claim: Claim, attempt: Attempt | None, exit: Exit | None, now: float) -> Attributes:
     """All that an attempt leaves in the ad. One that no instance took leaves nothing."""
-    result = figures.of_exit(claim, exit) if exit else {}
+    result = ad_attributes.of_exit(claim, exit) if exit else {}
     if attempt and attempt.taken:
         usage = exit.usage if exit else attempt.usage
-        result |= figures.of_end(
-            claim, attempt, usage, figures.totals_after(claim, attempt, usage, bool(exit))
+        result |= ad_attributes.of_end(
+            claim, attempt, usage, ad_attributes.totals_after(claim, attempt, usage, bool(exit))
         )
         if attempt.slot and not claim.started:
-            result |= figures.of_start(claim, attempt, now)
+            result |= ad_attributes.of_start(claim, attempt, now)
     return result
 
 
@@ -91,7 +91,7 @@ def closing(
         attempt = replace(attempt, usage=replace(attempt.usage, wall=wall))
     if attempt and attempt.taken:
         usage = exit.usage if exit else attempt.usage
-        totals = figures.totals_after(claim, attempt, usage, bool(exit))
+        totals = ad_attributes.totals_after(claim, attempt, usage, bool(exit))
         if attempt.slot and not claim.started:
             events.append(_executed(attempt, now))
         if attempt.slot and _is_eviction(verdict, job):
@@ -107,7 +107,7 @@ def closing(
         changes["LastJobStatus"] = int(Status.RUNNING)  # it ran, though its ad never said so
     final = attempt_figures(claim, attempt, exit, now)
     if attempt and attempt.slot and not completes:
-        final |= figures.of_vacating(verdict, now)
+        final |= ad_attributes.of_vacating(verdict, now)
     if ending.spooled:
         final["SpooledOutputFiles"] = ",".join(ending.spooled)
     edit = Edit(claim.job, stamp, (job.status,), changes, final)
@@ -134,7 +134,7 @@ def _outcome(ending: Ending, taken: bool, totals: Totals) -> Attributes:
     """The attributes that the original EC2 Enhanced had."""
     changes: Attributes = {}
     if ending.exit:
-        changes = {"EC2JobStatus": int(Status.COMPLETED), "EC2HookArg": figures.EXIT}
+        changes = {"EC2JobStatus": int(Status.COMPLETED), "EC2HookArg": ad_attributes.EXIT}
     elif taken:
         changes = {"EC2JobStatus": int(Status.IDLE), "EC2HookArg": OUTCOMES[ending.verdict.act][1]}
     if ending.exit or ending.failure:

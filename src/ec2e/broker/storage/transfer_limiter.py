@@ -15,7 +15,7 @@ PER_OWNER = 12
 Then = Callable[[Done], None]
 
 
-class Turnstile:
+class TransferLimiter:
     def __init__(self, context: Context) -> None:
         self._c = context
         self._waiting: dict[str, dict[str, deque[tuple[Action, Then]]]] = {}  # by owner, then cluster

@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from ec2e.broker.attempts import Attempts
-from ec2e.broker.billing import Billing
 from ec2e.broker.context import Context
-from ec2e.broker.instances import Instances
-from ec2e.broker.launches import Launches
-from ec2e.broker.link import ScheddLink
+from ec2e.broker.fleet.attempts import Attempts
+from ec2e.broker.fleet.billing import Billing
+from ec2e.broker.fleet.instances import Instances
+from ec2e.broker.fleet.launches import Launches
+from ec2e.broker.fleet.routes import Routes
+from ec2e.broker.fleet.status_queue import Message, StatusQueue
+from ec2e.broker.fleet.survey import Surveyor
 from ec2e.broker.plan.model import Host, HostState, Offer, Situation
 from ec2e.broker.records import Instance, Life
-from ec2e.broker.routes import Routes
-from ec2e.broker.status_queue import Message, StatusQueue
-from ec2e.broker.survey import Surveyor
+from ec2e.broker.schedd.link import ScheddLink
 from ec2e.protocol.failures import Cause
 from ec2e.protocol.work import Resources
 
@@ -56,7 +56,7 @@ class Fleet:
 
     def situation(self, unsettled: set[str], last_served: Mapping[str, float]) -> Situation:
         c = self._c
-        ahead = self.attempts.turnover.ahead(c.now)
+        ahead = self.attempts.completion_rate.ahead(c.now)
         hosts = [*(self._host(i, ahead.get(i.id)) for i in c.records.instances.values()), *self._launching()]
         return Situation(
             hosts=hosts,
@@ -64,7 +64,7 @@ class Fleet:
             limits=c.settings.limits,
             placed=+self.attempts.placed,
             spent=self.billing.ledger.this_month(c.now),
-            turnover=self.attempts.turnover.by_route(c.now),
+            turnover=self.attempts.completion_rate.by_route(c.now),
             last_served=last_served,
         )
 

@@ -8,14 +8,15 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ec2e.broker import endings, retries, timings
-from ec2e.broker.claims import Claims
+from ec2e.broker import timings
 from ec2e.broker.context import Context
-from ec2e.broker.endings import Ending
-from ec2e.broker.journal import Journal
+from ec2e.broker.fleet.routes import Routes
+from ec2e.broker.jobs import endings, retries
+from ec2e.broker.jobs.claims import Claims
+from ec2e.broker.jobs.endings import Ending
 from ec2e.broker.records import Attempt, Claim, Phase
-from ec2e.broker.routes import Routes
-from ec2e.broker.transfers import Transfers
+from ec2e.broker.schedd.event_writer import EventWriter
+from ec2e.broker.storage.transfers import Transfers
 from ec2e.protocol.failures import Cause, Failure, Response
 from ec2e.protocol.ports import Collected
 from ec2e.protocol.source import Act, Answer, Judge, Remove, SourceJob, Status, Verdict
@@ -24,11 +25,16 @@ from ec2e.protocol.work import JobId
 
 class Shadow:
     def __init__(
-        self, context: Context, routes: Routes, journal: Journal, transfers: Transfers, claims: Claims
+        self,
+        context: Context,
+        routes: Routes,
+        event_writer: EventWriter,
+        transfers: Transfers,
+        claims: Claims,
     ) -> None:
         self._c = context
         self._routes = routes
-        self._journal = journal
+        self._event_writer = event_writer
         self._transfers = transfers
         self._claims = claims
 
@@ -48,7 +54,7 @@ class Shadow:
             claims.ask(Remove(job.id, job.policy.reason))
         elif job.policy:
             claims.close(claim, Ending(job.policy))
-        elif failure := self._journal.failures.pop(job.id, None):
+        elif failure := self._event_writer.failures.pop(job.id, None):
             claims.fail(claim, failure)
         elif claim.phase is Phase.PLACED:
             self._follow(claim, self._c.records.attempts[claim.attempt])

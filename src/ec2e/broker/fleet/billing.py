@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from ec2e.broker import timings
 from ec2e.broker.actions import LoadLedger, SaveLedger
 from ec2e.broker.context import Context
+from ec2e.broker.fleet.routes import Routes
 from ec2e.broker.plan.ledger import Ledger, days_between, shares
 from ec2e.broker.records import Attempt, Flag, Life, Spend
-from ec2e.broker.routes import Routes
 from ec2e.loop import Done
 
 RESTORED = "ledger restored"

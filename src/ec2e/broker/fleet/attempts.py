@@ -7,11 +7,11 @@ import msgspec
 
 from ec2e.broker import timings
 from ec2e.broker.actions import Send
-from ec2e.broker.billing import Billing
 from ec2e.broker.context import Context
+from ec2e.broker.fleet.billing import Billing
+from ec2e.broker.fleet.completion_rate import CompletionRate
+from ec2e.broker.fleet.routes import Routes
 from ec2e.broker.records import Attempt
-from ec2e.broker.routes import Routes
-from ec2e.broker.turnover import Turnover
 from ec2e.loop import Done
 from ec2e.protocol import messages
 from ec2e.protocol.failures import Cause, Failure, one_line
@@ -37,7 +37,7 @@ class Attempts:
         self._unanswered: dict[str, float] = {}  # when orders about an attempt were last sent
         self._outgoing: dict[str, list[Orders]] = {}
         self._forget: dict[str, tuple[str, ...]] = {}
-        self.turnover = Turnover()
+        self.completion_rate = CompletionRate()
         for attempt in self._table.values():
             self.of_job[attempt.job] = attempt.id
             if not attempt.ended:
@@ -136,7 +136,7 @@ class Attempts:
         if attempt.streams:
             self.streamed[attempt.id] = status.streamed
         if status.stage is Stage.ENDED:
-            self.turnover.note(attempt, status.has_result, self._c.now)
+            self.completion_rate.note(attempt, status.has_result, self._c.now)
             self._end(attempt, vetted(status.failure), status.has_result)
         self._c.touch(attempt.job)
 

@@ -6,14 +6,16 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ec2e.broker import endings, figures, retries, timings
-from ec2e.broker.attempts import Attempts
+from ec2e.broker import timings
 from ec2e.broker.context import Context
-from ec2e.broker.endings import Ending
-from ec2e.broker.journal import Journal
-from ec2e.broker.link import ScheddLink
-from ec2e.broker.records import Attempt, Change, Claim, Past, Phase
-from ec2e.broker.transfers import Transfers
+from ec2e.broker.fleet.attempts import Attempts
+from ec2e.broker.jobs import endings, retries
+from ec2e.broker.jobs.endings import Ending
+from ec2e.broker.records import Attempt, Change, Claim, JobHistory, Phase
+from ec2e.broker.schedd import ad_attributes
+from ec2e.broker.schedd.event_writer import EventWriter
+from ec2e.broker.schedd.link import ScheddLink
+from ec2e.broker.storage.transfers import Transfers
 from ec2e.protocol.events import Evicted, Held
 from ec2e.protocol.failures import Failure, Response
 from ec2e.protocol.messages import Exit
@@ -25,12 +27,17 @@ log = logging.getLogger(__name__)
 
 class Claims:
     def __init__(
-        self, context: Context, link: ScheddLink, attempts: Attempts, journal: Journal, transfers: Transfers
+        self,
+        context: Context,
+        link: ScheddLink,
+        attempts: Attempts,
+        event_writer: EventWriter,
+        transfers: Transfers,
     ) -> None:
         self._c = context
         self._link = link
         self._attempts = attempts
-        self._journal = journal
+        self._event_writer = event_writer
         self._transfers = transfers
         self._table = context.records.claims
         self.asking: set[JobId] = set()  # one question about a job at a time
@@ -47,7 +54,7 @@ class Claims:
         """With a failure, the job is claimed only so that it can be held."""
         c = self._c
         kept = "" if failure else c.records.past(job.id).kept
-        changes: Attributes = {"EC2WaitReason": None if failure or kept else figures.STAGING}
+        changes: Attributes = {"EC2WaitReason": None if failure or kept else ad_attributes.STAGING}
         then = Phase.REDELIVERING if kept else Phase.STAGING
         self._table.put(job.id, replace(_claim_of(job, Phase.CLAIMING, kept or c.new_id()), failure=failure))
         self.intend(job.id, Change(Edit(job.id, c.stamp, changes=changes, claims=True), then))
@@ -66,16 +73,16 @@ class Claims:
             self.close(claim, endings.requeued("The broker has no record of this run"))
 
     def publish_usage(self, claim: Claim, attempt: Attempt) -> None:
-        usage = figures.of_usage(claim, attempt, attempt.usage) | {"EC2HookArg": figures.UPDATE}
+        usage = ad_attributes.of_usage(claim, attempt, attempt.usage) | {"EC2HookArg": ad_attributes.UPDATE}
         if claim.started and attempt.usage.wall >= 1 and self._published.get(claim.job) != usage:
             self._published[claim.job] = usage
             self._link.ask(Annotate(claim.job, usage))
 
     def publish_outcome(self, claim: Claim, exit: Exit) -> None:
         """A local job that is held for its output shows how it exited, and periodic_release may ask."""
-        self._link.ask(Annotate(claim.job, figures.of_outcome(exit)))
+        self._link.ask(Annotate(claim.job, ad_attributes.of_outcome(exit)))
 
-    def fail(self, claim: Claim, failure: Failure, past: Past | None = None) -> None:
+    def fail(self, claim: Claim, failure: Failure, past: JobHistory | None = None) -> None:
         c = self._c
         if failure.response is Response.WAIT and claim.phase is Phase.STAGING:
             self.release(claim)
@@ -90,7 +97,7 @@ class Claims:
         self._table.update(claim.job, phase=Phase.YIELDING)
         self._c.touch(claim.job)
 
-    def close(self, claim: Claim, ending: Ending, past: Past | None = None) -> None:
+    def close(self, claim: Claim, ending: Ending, past: JobHistory | None = None) -> None:
         c = self._c
         log.info("job %s: %s %s", claim.job, ending.verdict.act.value, ending.verdict.reason)
         attempt = c.records.attempts.get(claim.attempt) if claim.phase is Phase.PLACED else None
@@ -107,7 +114,7 @@ class Claims:
         c = self._c
         attempt = c.records.attempts.get(claim.attempt)
         # The schedd's own events must come after these, and streamed output before the job is seen to end.
-        if self._journal.owes(job.id) or (attempt and self._transfers.awaits_streams(attempt)):
+        if self._event_writer.owes(job.id) or (attempt and self._transfers.awaits_streams(attempt)):
             return
         if job.status is Status.REMOVED:
             self.ask(FinishRemoval(job.id))
@@ -121,7 +128,7 @@ class Claims:
         attempt = c.records.attempts.get(claim.attempt)
         if job and attempt and claim.started and claim.phase is Phase.PLACED:
             reason = "Its claim was taken from EC2E"
-            self._journal.add(job.id, claim, [Evicted(c.now, reason, attempt.usage, attempt.need)])
+            self._event_writer.add(job.id, claim, [Evicted(c.now, reason, attempt.usage, attempt.need)])
             if job.stranded:
                 self._link.ask(Annotate(job.id, {"JobStatus": int(Status.IDLE), "RemoteHost": None}))
         elif job and job.claimable and attempt and attempt.slot:  # the edit that starts it may just have lost
@@ -132,7 +139,7 @@ class Claims:
         self._attempts.cancel(claim.attempt)
         self._transfers.cancel(claim)
         self._table.drop(claim.job)
-        self._journal.failures.pop(claim.job, None)
+        self._event_writer.failures.pop(claim.job, None)
         self._published.pop(claim.job, None)
         self._c.touch(claim.job)
         self._c.garbage = True
@@ -165,7 +172,7 @@ class Claims:
             if claim.phase is Phase.CLAIMING:
                 self._drop(claim)
             return
-        self._journal.add(job_id, claim, endings.still_true(change.events, job))
+        self._event_writer.add(job_id, claim, endings.still_true(change.events, job))
         if change.past:
             c.records.set_past(job_id, change.past)
         if change.then:

@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from ec2e.broker import timings
 from ec2e.broker.actions import CreateInbox, DeleteInbox, ReadConsole, SaveLogs, Terminate
-from ec2e.broker.attempts import Attempts, vetted
 from ec2e.broker.context import Context
+from ec2e.broker.fleet.attempts import Attempts, vetted
+from ec2e.broker.fleet.routes import Routes
 from ec2e.broker.plan.prices import price_of
 from ec2e.broker.records import Instance, Launching, Life
-from ec2e.broker.routes import Routes
 from ec2e.loop import Done
 from ec2e.protocol import messages
 from ec2e.protocol.failures import Cause, Failure

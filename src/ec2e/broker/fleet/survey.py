@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ec2e.broker import timings
-from ec2e.broker.actions import DeleteInbox, DeleteTemplates, ListInboxes, Survey
+from ec2e.broker.actions import DeleteInbox, DeleteTemplates, ListInboxes, ListInstances
 from ec2e.broker.context import Context
-from ec2e.broker.instances import Instances
-from ec2e.broker.launches import Launches
+from ec2e.broker.fleet.instances import Instances
+from ec2e.broker.fleet.launches import Launches
+from ec2e.broker.fleet.routes import Routes
+from ec2e.broker.fleet.status_queue import StatusQueue
 from ec2e.broker.records import Flag, Instance, Life
-from ec2e.broker.routes import Routes
-from ec2e.broker.status_queue import StatusQueue
 from ec2e.loop import Done
 from ec2e.protocol.failures import Cause, Failure, Response
 from ec2e.protocol.fleet import CloudInstance
@@ -68,7 +68,7 @@ class Surveyor:
                 interval = min(interval, timings.SURVEY_BUSY)
             if not region.busy and (not region.began or c.now >= region.began + interval):
                 region.began, region.busy = c.now, True
-                c.do(Survey(name), self._surveyed)
+                c.do(ListInstances(name), self._surveyed)
         if c.now >= self._list_inboxes_at:
             self._list_inboxes_at = c.now + timings.SURVEY_IDLE
             c.do(ListInboxes(), self._listed_inboxes)

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from ec2e.broker import timings
 from ec2e.broker.actions import WriteEvents
 from ec2e.broker.context import Context
-from ec2e.broker.link import ScheddLink
 from ec2e.broker.records import Claim, Entry
+from ec2e.broker.schedd.link import ScheddLink
 from ec2e.loop import Done
 from ec2e.protocol.events import LogEvent, Terminated
 from ec2e.protocol.failures import Failure
@@ -18,7 +18,7 @@ from ec2e.protocol.work import JobId
 log = logging.getLogger(__name__)
 
 
-class Journal:
+class EventWriter:
     def __init__(self, context: Context, link: ScheddLink) -> None:
         self._c = context
         self._link = link

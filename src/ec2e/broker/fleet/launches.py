@@ -5,10 +5,10 @@ from collections import Counter
 from ec2e.broker import timings
 from ec2e.broker.actions import CreateFleet
 from ec2e.broker.context import Context
-from ec2e.broker.instances import Instances
+from ec2e.broker.fleet.instances import Instances
+from ec2e.broker.fleet.routes import LAUNCH, Routes
 from ec2e.broker.plan.pace import Pace
 from ec2e.broker.records import Launching
-from ec2e.broker.routes import LAUNCH, Routes
 from ec2e.loop import Done
 from ec2e.protocol.failures import Cause
 from ec2e.protocol.fleet import CloudInstance, Launch, Launched

@@ -3,8 +3,8 @@
 from msgspec.structs import replace
 
 from ec2e.broker import timings
-from ec2e.broker.endings import Ending, held_for, requeued
-from ec2e.broker.records import Attempt, Past
+from ec2e.broker.jobs.endings import Ending, held_for, requeued
+from ec2e.broker.records import Attempt, JobHistory
 from ec2e.protocol.failures import Cause, Failure, Response
 from ec2e.settings import Route
 
@@ -15,8 +15,8 @@ CANNOT_START = (Cause.CANNOT_START, Cause.CANNOT_OPEN_INPUT, Cause.CANNOT_OPEN_O
 
 
 def after_failure(
-    failure: Failure, past: Past, attempt: Attempt | None, digest: str, route: Route | None, now: float
-) -> tuple[Ending, Past]:
+    failure: Failure, past: JobHistory, attempt: Attempt | None, digest: str, route: Route | None, now: float
+) -> tuple[Ending, JobHistory]:
     """`route` is None once it has been deleted; the job is then routed afresh, with no limit to pass."""
     ending = requeued(failure.reason, failure)
     if failure.cause in CANNOT_START and attempt:
@@ -34,7 +34,9 @@ def after_failure(
     return _spare_overflow(ending, past, route, now)
 
 
-def without_a_try(failure: Failure, past: Past, route: Route | None, now: float) -> tuple[Ending, Past]:
+def without_a_try(
+    failure: Failure, past: JobHistory, route: Route | None, now: float
+) -> tuple[Ending, JobHistory]:
     """For a job that was claimed only to be held."""
     reason = failure.reason
     if failure.response is Response.WAIT and route:
@@ -42,7 +44,7 @@ def without_a_try(failure: Failure, past: Past, route: Route | None, now: float)
     return _spare_overflow(held_for(failure, reason), past, route, now)
 
 
-def hopeless(past: Past, digest: str, route: Route) -> Failure | None:
+def hopeless(past: JobHistory, digest: str, route: Route) -> Failure | None:
     """A release loop must not buy an instance for each turn."""
     failure = past.start_failure
     if not failure or past.digest != digest or past.failed_starts < route.max_attempts:
@@ -54,7 +56,9 @@ def hopeless(past: Past, digest: str, route: Route) -> Failure | None:
     return replace(failure, detail=f"{note} {failure.detail}")
 
 
-def _spare_overflow(ending: Ending, past: Past, route: Route | None, now: float) -> tuple[Ending, Past]:
+def _spare_overflow(
+    ending: Ending, past: JobHistory, route: Route | None, now: float
+) -> tuple[Ending, JobHistory]:
     """A job that never asked for EC2 is not held for what happened there: the local pool may do better."""
     if not ending.verdict.code:
         return ending, past

@@ -2,10 +2,11 @@
 
 from msgspec.structs import replace
 
-from ec2e.broker import retries, timings
-from ec2e.broker.claims import Claims
+from ec2e.broker import timings
 from ec2e.broker.context import Context
-from ec2e.broker.fleet import STARTING, Fleet
+from ec2e.broker.fleet.assembly import STARTING, Fleet
+from ec2e.broker.jobs import retries
+from ec2e.broker.jobs.claims import Claims
 from ec2e.broker.plan.model import Group, Readiness, Wait, WaitKind
 from ec2e.broker.plan.planner import plan
 from ec2e.broker.plan.queue import Queue

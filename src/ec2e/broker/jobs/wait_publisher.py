@@ -1,12 +1,12 @@
 """Writes why each job waits in its ad, and in its log when AWS is the cause. Ends overlong waits."""
 
 from ec2e.broker import timings
-from ec2e.broker.claims import Claims
 from ec2e.broker.context import Context
-from ec2e.broker.journal import Journal
-from ec2e.broker.link import ScheddLink
-from ec2e.broker.reasons import Reason, Reasons
+from ec2e.broker.jobs.claims import Claims
+from ec2e.broker.jobs.wait_reasons import Reason, Reasons
 from ec2e.broker.records import Attempt
+from ec2e.broker.schedd.event_writer import EventWriter
+from ec2e.broker.schedd.link import ScheddLink
 from ec2e.protocol.events import ResourceDown, ResourceUp
 from ec2e.protocol.failures import Failure
 from ec2e.protocol.source import Annotate, Attributes, SourceJob, Status
@@ -14,13 +14,13 @@ from ec2e.protocol.work import JobId
 from ec2e.settings import Route
 
 
-class Bulletin:
+class WaitPublisher:
     def __init__(
-        self, context: Context, link: ScheddLink, journal: Journal, claims: Claims, reasons: Reasons
+        self, context: Context, link: ScheddLink, event_writer: EventWriter, claims: Claims, reasons: Reasons
     ) -> None:
         self._c = context
         self._link = link
-        self._journal = journal
+        self._event_writer = event_writer
         self._claims = claims
         self._reasons = reasons
         self._stale: dict[JobId, None] = {}
@@ -78,7 +78,7 @@ class Bulletin:
     def _blocked(self, job: SourceJob, route: Route, fault: Failure) -> Attributes:
         c = self._c
         if not 0 < job.unavailable_since <= c.now:
-            self._journal.add(job.id, job, [ResourceDown(c.now, f"ec2e {job.route}")])
+            self._event_writer.add(job.id, job, [ResourceDown(c.now, f"ec2e {job.route}")])
             return {"GridResourceUnavailableTime": int(c.now)}
         deadline = job.unavailable_since + route.max_wait
         if c.now < deadline:
@@ -91,7 +91,7 @@ class Bulletin:
         """While its route is blocked, a waiting job keeps its date through each probe."""
         blocked = self._reasons.fault_of(job.route)
         if not blocked and job.status is not Status.COMPLETED:
-            self._journal.add(job.id, job, [ResourceUp(self._c.now, f"ec2e {job.route}")])
+            self._event_writer.add(job.id, job, [ResourceUp(self._c.now, f"ec2e {job.route}")])
         return {} if blocked and reason else {"GridResourceUnavailableTime": None}
 
     def _reroute(self, job: SourceJob) -> Attributes:

@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from ec2e.broker import timings
-from ec2e.broker.actions import Collect, PullStreams, Stage
-from ec2e.broker.attempts import Attempts
+from ec2e.broker.actions import Collect, PullStreams, StageInput
 from ec2e.broker.context import Context
-from ec2e.broker.link import ScheddLink
+from ec2e.broker.fleet.attempts import Attempts
+from ec2e.broker.fleet.routes import Routes
 from ec2e.broker.records import Attempt, Claim, Phase
-from ec2e.broker.routes import Routes
-from ec2e.broker.turnstile import Turnstile
+from ec2e.broker.schedd.link import ScheddLink
+from ec2e.broker.storage.transfer_limiter import TransferLimiter
 from ec2e.loop import Done
 from ec2e.protocol.failures import Cause, Failure, Response
 from ec2e.protocol.ports import Progress, Staged
@@ -35,7 +35,7 @@ class Transfers:
         self._routes = routes
         self._attempts = attempts
         self.active: dict[str, Transfer] = {}  # by attempt
-        self._inputs, self._outputs = Turnstile(context), Turnstile(context)
+        self._inputs, self._outputs = TransferLimiter(context), TransferLimiter(context)
         self._pulling: set[str] = set()
         self._pulled: dict[str, tuple[int, bool]] = {}  # the count and whether it had ended, at the last pull
         self._grace: dict[str, float] = {}
@@ -65,7 +65,7 @@ class Transfers:
         elif transfer.direction == "output":
             self._start_collecting(attempt, transfer, c.records.claims.update(transfer.job, files=work.files))
         else:
-            action = Stage(attempt, work, transfer.progress)
+            action = StageInput(attempt, work, transfer.progress)
             self._inputs.do(transfer.owner, transfer.job, action, partial(self._staged, transfer))
 
     def _finish(self, transfer: Transfer, done: Done) -> None:

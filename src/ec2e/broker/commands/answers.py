@@ -7,13 +7,13 @@ from functools import partial
 from ec2e.broker import timings
 from ec2e.broker.actions import Command, ReadLogs
 from ec2e.broker.context import Context
-from ec2e.broker.fleet import Fleet
-from ec2e.broker.link import ScheddLink
-from ec2e.broker.reasons import Reasons
+from ec2e.broker.fleet.assembly import Fleet
+from ec2e.broker.fleet.routes import EVERY_ROUTE
+from ec2e.broker.jobs.wait_reasons import Reasons
 from ec2e.broker.records import Flag, Life
-from ec2e.broker.routes import EVERY_ROUTE
-from ec2e.broker.sweeper import Sweeper
-from ec2e.broker.transfers import Transfers
+from ec2e.broker.schedd.link import ScheddLink
+from ec2e.broker.storage.sweeper import Sweeper
+from ec2e.broker.storage.transfers import Transfers
 from ec2e.loop import Done
 from ec2e.protocol import commands as wire
 from ec2e.protocol import messages

@@ -3,7 +3,7 @@
 from ec2e.broker import timings
 from ec2e.broker.actions import DeleteObjects, ListObjects
 from ec2e.broker.context import Context
-from ec2e.broker.dispatch import Dispatcher
+from ec2e.broker.jobs.dispatch import Dispatcher
 from ec2e.loop import Done
 
 KEYS_PER_SECOND = 500  # a long listing is repeated less often

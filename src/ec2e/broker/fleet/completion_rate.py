@@ -17,7 +17,7 @@ class _Ending(NamedTuple):
     short: bool
 
 
-class Turnover:
+class CompletionRate:
     def __init__(self) -> None:
         self._endings: deque[_Ending] = deque()
 

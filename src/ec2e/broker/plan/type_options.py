@@ -50,7 +50,7 @@ def _fits(shape: Shape, kind: InstanceType) -> bool:
     return (shape.types is None or kind.name in shape.types) and shape.need.fits_in(kind.room())
 
 
-class Menu:
+class TypeOptions:
     """Works each thing out when first asked, since most passes ask for little."""
 
     def __init__(self, offer: Offer, money_limit: str | None) -> None:

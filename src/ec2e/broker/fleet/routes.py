@@ -10,9 +10,9 @@ from msgspec import Struct
 from ec2e.broker import timings
 from ec2e.broker.actions import Inspect
 from ec2e.broker.context import Context
-from ec2e.broker.link import ScheddLink
 from ec2e.broker.plan.model import Offer
 from ec2e.broker.records import Boots
+from ec2e.broker.schedd.link import ScheddLink
 from ec2e.loop import Done
 from ec2e.protocol.failures import Cause, Failure, Response
 from ec2e.protocol.fleet import Catalog, Launch, Launched, Market, Pool

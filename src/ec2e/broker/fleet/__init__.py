@@ -1,0 +1,1 @@
+"""The cloud: routes, launches, instances, the attempts on them, and their bill."""

@@ -1,0 +1,96 @@
+"""Released modules, classes and functions that have moved, and the import hook that keeps their old names."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+
+# Each old module's new name. Both are below `ec2e`. An old module may have become the package of its new one.
+MODULES = {
+    "broker.answers": "broker.commands.answers",
+    "broker.attempts": "broker.fleet.attempts",
+    "broker.billing": "broker.fleet.billing",
+    "broker.bulletin": "broker.jobs.wait_publisher",
+    "broker.claims": "broker.jobs.claims",
+    "broker.dispatch": "broker.jobs.dispatch",
+    "broker.endings": "broker.jobs.endings",
+    "broker.figures": "broker.schedd.ad_attributes",
+    "broker.fleet": "broker.fleet.assembly",
+    "broker.instances": "broker.fleet.instances",
+    "broker.journal": "broker.schedd.event_writer",
+    "broker.launches": "broker.fleet.launches",
+    "broker.link": "broker.schedd.link",
+    "broker.plan.menu": "broker.plan.type_options",
+    "broker.reasons": "broker.jobs.wait_reasons",
+    "broker.retries": "broker.jobs.retries",
+    "broker.routes": "broker.fleet.routes",
+    "broker.server": "broker.commands.server",
+    "broker.shadow": "broker.jobs.shadow",
+    "broker.status_queue": "broker.fleet.status_queue",
+    "broker.survey": "broker.fleet.survey",
+    "broker.sweeper": "broker.storage.sweeper",
+    "broker.transfers": "broker.storage.transfers",
+    "broker.turnover": "broker.fleet.completion_rate",
+    "broker.turnstile": "broker.storage.transfer_limiter",
+}
+# By a module's present name: each old name that it had, and its new one. That is a name in the same module,
+# or a dotted path below `ec2e`.
+NAMES: dict[str, dict[str, str]] = {
+    "broker.actions": {"Stage": "StageInput", "Survey": "ListInstances"},
+    "broker.fleet.completion_rate": {"Turnover": "CompletionRate"},
+    "broker.jobs.wait_publisher": {"Bulletin": "WaitPublisher"},
+    "broker.plan.launches": {"Launches": "LaunchPlanner"},
+    "broker.plan.type_options": {"Menu": "TypeOptions"},
+    "broker.records": {"Past": "JobHistory"},
+    "broker.schedd.event_writer": {"Journal": "EventWriter"},
+    "broker.storage.transfer_limiter": {"Turnstile": "TransferLimiter"},
+}
+
+
+def _became_package(module: str) -> bool:
+    return MODULES.get(module, "").startswith(f"{module}.")
+
+
+def _old_name(module: str, name: str) -> object:
+    new = NAMES.get(module, {}).get(name)
+    if new is None and _became_package(module) and not name.startswith("__"):
+        # `from package import submodule` asks here first, and must not load the package's other modules.
+        path = sys.modules[f"ec2e.{module}"].__path__
+        if not PathFinder.find_spec(f"ec2e.{module}.{name}", path):
+            new = f"{MODULES[module]}.{name}"
+    if new is None:
+        raise AttributeError(f"module 'ec2e.{module}' has no attribute {name!r}")
+    home, _, name = new.rpartition(".")
+    return getattr(importlib.import_module(f"ec2e.{home or module}"), name)
+
+
+class _MovedModuleLoader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        new = MODULES[self.name.removeprefix("ec2e.")]
+        sys.modules[self.name] = importlib.import_module(f"ec2e.{new}")
+
+
+class _OldNamesLoader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = lambda name: _old_name(self.name.removeprefix("ec2e."), name)
+        super().exec_module(module)
+
+
+class OldNameFinder:
+    """Old names exist only at run time, so mypy refuses them in the project's own code."""
+
+    @staticmethod
+    def find_spec(
+        name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        package, _, module = name.partition(".")
+        if package != "ec2e" or (module not in MODULES and module not in NAMES):
+            return None
+        if module in MODULES and not _became_package(module):
+            new = importlib.import_module(f"ec2e.{MODULES[module]}")
+            return ModuleSpec(name, _MovedModuleLoader(name, str(new.__file__)), origin=new.__file__)
+        spec = PathFinder.find_spec(name, path)
+        if spec and spec.origin:
+            spec.loader = _OldNamesLoader(name, spec.origin)
+        return spec
