@@ -10,22 +10,48 @@ from ec2e.cli.display import JobArgument, dollars, echo_json, json_option, wrapp
 from ec2e.condor import queue
 from ec2e.condor.queue import Job
 from ec2e.protocol.commands import AskWhy, Why, Whys
+from ec2e.protocol.missing_share import NO_SHARE
 from ec2e.protocol.source import Status
 
 # States in which nothing happens until someone acts.
 STUCK = ("held", "no route", "broker down", "drained", "budget", "no price")
 MAX_NAMED = 4
+POLICY_HOLD = 3
+COMMAND_NOT_RUN = (126, 127)  # a shell's exit codes for a program that it cannot run or find
+SEND_FILES = "Name the files that it uses in transfer_input_files, and its software in container_image."
 RELEASE = "Mend the cause, then: condor_release {}"
-AFTER_HOLD = {
+# By hold code and subcode, or else by code.
+AFTER_HOLD: dict[int | tuple[int, int], str] = {
     1: "To let it run: condor_release {}",
     15: "To let it run: condor_release {}",
     16: "Wait: its files are still being spooled.",
     34: "Raise RequestMemory with condor_qedit, then: condor_release {}",
     39: "Ask the admin to run ec2e check, then: condor_release {}",
     40: "When AWS answers again: condor_release {}",
+    (34, 104): "Raise RequestDisk with condor_qedit, then: condor_release {}",
+    (39, 3): "Ask the admin to bake the route's image again, then: condor_release {}",
+    (40, 3): "When that file system answers again: condor_release {}",
     41: "To go on waiting: condor_release {}",
     42: "The admin can read ec2e logs for the instance. To try again: condor_release {}",
 }
+
+
+def _about_share(job: Job) -> str:
+    """What to add about a job that has ended on EC2, if it seems to have counted on a shared file system."""
+    if not job.instance or job.host != job.instance:
+        return ""
+    if job.backups:
+        names = job.backups.split(", ")
+        more = f" and {len(names) - MAX_NAMED} more (see EC2OutputBackups)" if len(names) > MAX_NAMED else ""
+        return (
+            f". {NO_SHARE}, so the job did not see the files that its output has replaced."
+            f" They are kept as {', '.join(names[:MAX_NAMED])}{more}"
+        )
+    if job.expects_share and job.exit_code in COMMAND_NOT_RUN:
+        return f". That is a shell's code for a program that it cannot find or run. {NO_SHARE}"
+    if job.expects_share and not job.lists_inputs and (job.exit_code or job.exit_signal):
+        return f". {NO_SHARE}, and the job has no transfer_input_files, which is a likely cause"
+    return ""
 
 
 def _from_ad(job: Job) -> Why | None:
@@ -33,13 +59,17 @@ def _from_ad(job: Job) -> Why | None:
     where = f"{job.instance} ({job.instance_type})" if job.instance and job.host == job.instance else job.host
     if job.hold:
         text = f"Held, code {job.hold.code}, subcode {job.hold.subcode}: {job.hold.reason}"
-        return Why("held", text, AFTER_HOLD.get(job.hold.code, RELEASE))
+        if job.hold.code == POLICY_HOLD and (share := _about_share(job)):
+            text = text.rstrip(".") + share
+        step = AFTER_HOLD.get((job.hold.code, job.hold.subcode)) or AFTER_HOLD.get(job.hold.code, RELEASE)
+        return Why("held", text, step)
     if job.status is Status.REMOVED:
         return Why("removed", f"Removed {job.remove_reason}".strip())
     if job.status is Status.COMPLETED:
         how = f"exit code {job.exit_code}" if job.exit_signal is None else f"signal {job.exit_signal}"
         cost = f", for an estimated {dollars(job.cost)}" if job.successful else ""
-        return Why("done", f"Done, with {how}{where and ' on '}{where}{cost}")
+        share = _about_share(job)
+        return Why("done", f"Done, with {how}{where and ' on '}{where}{cost}{share}", share and SEND_FILES)
     if job.status is not Status.IDLE:
         step = "To see its output so far: ec2e tail {}" if job.claimed else ""
         return Why("running", f"Running{where and ' on '}{where}", step)

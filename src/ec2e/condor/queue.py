@@ -35,6 +35,9 @@ class Job(Struct, frozen=True):
     instance: str
     instance_type: str
     cost: float
+    expects_share: bool = False  # on a local slot it could run in its own directory, with no transfer
+    lists_inputs: bool = False
+    backups: str = ""  # EC2OutputBackups
 
 
 def jobs(selection: str) -> list[Job]:
@@ -113,4 +116,7 @@ def _job(job: JobId, ad: Ad, in_queue: bool) -> Job:
         instance=text("EC2InstanceId"),
         instance_type=text("EC2InstanceType"),
         cost=ad.number("EC2Cost"),
+        expects_share=text("ShouldTransferFiles").upper() != "YES" and not ad.integer("StageInFinish"),
+        lists_inputs=bool(text("TransferInput")),
+        backups=text("EC2OutputBackups"),
     )

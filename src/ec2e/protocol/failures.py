@@ -53,6 +53,7 @@ class Cause(enum.Enum):
     IMAGE_TOO_OLD = "image-too-old"
     STALLED = "stalled"
     SICK = "sick-instance"
+    GROUP = "group"
 
     @classmethod
     def _missing_(cls, value: object) -> "Cause":
@@ -85,6 +86,7 @@ TABLE: dict[Cause, Row] = {
     Cause.DISK: Row(HOLD, 34, 104, "Job has gone over its disk limit: {}. Raise request_disk"),
     Cause.CONTAINER: Row(HOLD, 35, 0, "Cannot run the job's container: {}"),
     Cause.CHECKPOINT: Row(HOLD, 36, None, "Failed to transfer the checkpoint: {}"),
+    Cause.GROUP: Row(HOLD, 49, 0, "Cannot install the job's primary_unix_group: {}"),
     # 37: the job's owner can fix it.
     Cause.UNSUPPORTED: Row(HOLD, 37, 1, "EC2E cannot run this job: {}"),
     Cause.REQUIREMENTS: Row(HOLD, 37, 2, "No EC2 slot meets the job's requirements: {}"),

@@ -92,14 +92,32 @@ class SubmitFiles(Protocol):
     def collect(self, attempt: str, owner: str, files: Files, progress: Progress) -> Collected | None:
         """Delivers the attempt's result, durably; None if S3 has none. It can be repeated."""
 
-    def pull_streams(self, attempt: str, owner: str, files: Files) -> None:
+    def pull_streams(self, attempt: str, owner: str, files: Files, progress: Progress | None = None) -> None:
         """Brings streamed stdout and stderr up to date. It can be repeated."""
 
     def delete_shared(self, keys: Iterable[str]) -> None:
         """Deletes large inputs from S3, so that the next job to need one uploads it again."""
 
-    def append(self, owner: str, path: str, records: list[bytes], unless_present: bool) -> None:
-        """Appends each record to an event log in one write."""
+    def append(
+        self,
+        owner: str,
+        path: str,
+        records: list[bytes],
+        unless_present: bool,
+        group: str | None = None,
+        patience: float | None = None,
+    ) -> None:
+        """Appends each record to an event log, whole or not at all. After a failure, some may be there.
 
-    def run(self, owner: str, command: list[str], stdin: bytes) -> None:
+        Every failure is of USER_LOG, with ETIMEDOUT if the log was silent for `patience` seconds.
+        """
+
+    def run(
+        self,
+        owner: str,
+        command: list[str],
+        stdin: bytes,
+        group: str | None = None,
+        patience: float | None = None,
+    ) -> None:
         """Runs a program, such as the mailer, with no shell."""

@@ -10,7 +10,7 @@ import zstandard
 from ec2e.protocol import manifest
 from ec2e.protocol.failures import Cause, Failure, fault
 from ec2e.protocol.manifest import BLOCK_BYTES, MAX_BLOCK_BYTES, MAX_FILES, Data, Directory, End, File, Record
-from ec2e.sandbox import parallel
+from ec2e.sandbox import activity, parallel
 from ec2e.sandbox.listing import Item
 
 _LEVEL = 1  # faster than the network, also on data that does not compress
@@ -21,11 +21,13 @@ _NOT_NAMES = frozenset({"", ".", ".."})
 
 def blocks(path: str, size: int, offset: int = 0) -> Iterator[bytes]:
     """At most `size` bytes, so a file that grows still ends, and a FIFO or a device reads as empty."""
+    activity.at(path)
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     try:
         end = offset + size
         while offset < end and (block := os.pread(fd, min(end - offset, BLOCK_BYTES), offset)):
             offset += len(block)
+            activity.step()
             yield block
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None

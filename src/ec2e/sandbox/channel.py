@@ -27,8 +27,12 @@ class Frame(enum.IntEnum):
     ANSWER = 4  # the value that ends a task
 
 
+class WorkerEnded(Fault):
+    """The other side was killed. A task that can be repeated is worth another try."""
+
+
 class Channel:
-    """`tick` is told of the bytes that move, and is called with 0 during a wait. It may raise."""
+    """`tick` is told of the bytes that move, and of 0 after each CHECK_MS of a wait. It may raise."""
 
     def __init__(self, incoming: int, outgoing: int, tick: Callable[[int], None] = lambda _: None) -> None:
         self._incoming, self._outgoing, self._tick = incoming, outgoing, tick
@@ -101,7 +105,7 @@ class Channel:
                 self._await(self._incoming, select.POLLIN)
                 continue
             if not size:
-                raise _broken("ended without an answer")
+                raise WorkerEnded(_broken("ended without an answer").failure)
             return size
 
     def _read(self, size: int) -> bytearray:

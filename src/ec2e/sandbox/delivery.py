@@ -1,4 +1,4 @@
-"""A durable landing among the owner's files."""
+"""Writes a job's output among its owner's files, and has it on disk before the job counts as complete."""
 
 import contextlib
 import errno
@@ -9,11 +9,12 @@ import tempfile
 from collections.abc import Iterable, Iterator
 
 from ec2e.protocol.failures import Cause
-from ec2e.sandbox import linux
+from ec2e.sandbox import activity, backups, linux
 from ec2e.sandbox.landing import Landing, write_all
 
 _FEW_FILES = 16  # past this, one sync of the file system is cheaper than one for each file
 _BLOCKS_BETWEEN_WRITEBACKS = 16  # the disk then works during the download, not only after it
+_LARGE_BYTES = 16 << 20
 _PRIVATE = 0o600
 
 
@@ -30,25 +31,27 @@ class Delivery(Landing):
         self._remapped = remapped
         self._hidden: dict[str, str] = {}  # where each new directory is until the commit
         self._in_place: dict[str, int] = {}  # temporary path to the mode that the destination gets
-        self._file_systems: dict[int, int] = {}  # a descriptor on each device
+        self._file_systems: dict[int, tuple[int, str]] = {}  # a descriptor and a directory on each device
         self._touched: set[str] = set()  # directories that have gained a name
         self._filled: set[str] = set()  # those of them that have gained a file
         self._files = 0
+        self._keeping: set[str] = set()  # temporary paths whose destinations are to be backed up
+        self.backups: list[str] = []  # filled by the commit
 
     def __exit__(self, *_: object) -> None:
         for temporary, path in self._waiting.items():
             if path in self._hidden:
-                shutil.rmtree(temporary, ignore_errors=True)
+                _remove(temporary)
         self._made = {path: mode for path, mode in self._made.items() if path not in self._hidden}
         super().__exit__()
-        for fd in self._file_systems.values():
+        for fd, _directory in self._file_systems.values():
             os.close(fd)
 
     def directory(self, path: str, mode: int) -> None:
         with self.noting(path):
             if not (hidden := self._within_hidden(path)):
                 hidden = self._temporary(path)
-                shutil.rmtree(hidden, ignore_errors=True)  # what a killed try left
+                _remove(hidden)  # what a killed try left
                 if self._remapped or _exists(path):
                     super().directory(path, mode)
                     return
@@ -58,7 +61,11 @@ class Delivery(Landing):
                 self._hidden[path], self._made[path] = hidden, mode
                 self._touched.add(_directory_of(path))
 
-    def file(self, path: str, mode: int, data: Iterable[bytes], *, in_place: bool = False) -> None:
+    def file(
+        self, path: str, mode: int, data: Iterable[bytes], *, in_place: bool = False, keep_old: bool = False
+    ) -> None:
+        """With `keep_old`, a file that is at `path` at the commit becomes a numbered backup."""
+        activity.at(path)
         try:
             if path.endswith("/"):
                 raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
@@ -67,11 +74,20 @@ class Delivery(Landing):
                 del self._waiting[hidden]  # it goes with its directory
             elif _exists(path):
                 path = os.path.realpath(path, strict=True) if os.path.islink(path) else path
-                self._replace(path, mode, data, in_place)
+                self._replace(path, mode, data, in_place, keep_old)
             else:
                 self._stage(self._temporary(path), path, mode, data)
+            if keep_old:
+                self._keeping.add(self._temporary(path))
         except OSError as error:
             self.note(path, error)
+
+    def clear_away(self, path: str) -> None:
+        """Removes whatever a killed try had written on its way to `path`."""
+        activity.at(path)
+        for destination in (path, os.path.realpath(path)):
+            _remove(self._temporary(destination))
+            _remove(self._temporary(destination, tempfile.gettempdir()))
 
     def commit(self) -> None:
         many = self._files > _FEW_FILES
@@ -83,22 +99,28 @@ class Delivery(Landing):
             self._sync_file_systems()
             return
         for directory in directories:
-            with self.noting(directory):
+            with self.noting(directory), activity.long_call(directory):
                 _sync_directory(directory)
 
     def _within_hidden(self, path: str) -> str | None:
         directory, _, name = path.rpartition("/")
         return f"{self._hidden[directory]}/{name}" if directory in self._hidden else None
 
-    def _replace(self, path: str, mode: int, data: Iterable[bytes], in_place: bool) -> None:
+    def _nearest_visible(self, directory: str) -> str:
+        """A directory on the same file system that has its name both before and after the commit."""
+        while directory in self._hidden:
+            directory = _directory_of(directory)
+        return directory
+
+    def _replace(self, path: str, mode: int, data: Iterable[bytes], in_place: bool, keep_old: bool) -> None:
         old = os.stat(path)
         if not stat.S_ISREG(old.st_mode):
             with open(path, "wb") as device:
-                device.writelines(data)
+                write_all(device.fileno(), data)
             return
         os.close(os.open(path, os.O_WRONLY))
         locked = not os.access(_directory_of(path), os.W_OK)
-        if in_place or locked or old.st_nlink > 1 or old.st_uid != os.geteuid():
+        if not keep_old and (in_place or locked or old.st_nlink > 1 or old.st_uid != os.geteuid()):
             temporary = self._temporary(path, tempfile.gettempdir() if locked else None)
             self._write(temporary, path, _PRIVATE, lambda fd: write_all(fd, data))
             self._in_place[temporary] = mode
@@ -116,12 +138,14 @@ class Delivery(Landing):
             with contextlib.suppress(PermissionError):  # not every file system has modes
                 os.fchmod(fd, mode)
             self._files += 1
-            if self._files <= _FEW_FILES:
-                os.fsync(fd)
+            # NFS would flush a large file at its close anyway, where a long wait would pass for a stall.
+            if self._files <= _FEW_FILES or os.lseek(fd, 0, os.SEEK_CUR) > _LARGE_BYTES:
+                with activity.long_call(_directory_of(temporary)):
+                    os.fsync(fd)
             if (directory := _directory_of(path)) not in self._filled:
                 self._filled.add(directory)
                 if (device := os.fstat(fd).st_dev) not in self._file_systems:
-                    self._file_systems[device] = os.dup(fd)
+                    self._file_systems[device] = os.dup(fd), self._nearest_visible(directory)
 
         self._write(temporary, path, _PRIVATE, fill)
 
@@ -130,11 +154,21 @@ class Delivery(Landing):
         self._touched.add(_directory_of(path))
 
     def _install(self, temporary: str, path: str) -> None:
-        if temporary not in self._in_place:
+        if temporary in self._keeping:
+            if backup := backups.install(temporary, path, self._tag):
+                self.backups.append(backup)
+        elif temporary in self._in_place:
+            self._copy_in(temporary, path)
+        else:
             _move(temporary, path)
-            return
+
+    def _copy_in(self, temporary: str, path: str) -> None:
         # Not truncated first, so that `tail -f` on a streamed file sees it only grow.
-        with open(temporary, "rb") as source, open(os.open(path, os.O_WRONLY), "wb") as out:
+        with (
+            activity.long_call(_directory_of(path)),
+            open(temporary, "rb") as source,
+            open(os.open(path, os.O_WRONLY), "wb") as out,
+        ):
             shutil.copyfileobj(source, out)
             out.truncate()
             with contextlib.suppress(PermissionError):
@@ -143,8 +177,8 @@ class Delivery(Landing):
         os.unlink(temporary)
 
     def _sync_file_systems(self) -> None:
-        for fd in self._file_systems.values():
-            with self.noting("."):
+        for fd, directory in self._file_systems.values():
+            with self.noting(directory), activity.long_call(directory):
                 linux.sync_file_system(fd)
 
 
@@ -161,7 +195,19 @@ def _directory_of(path: str) -> str:
     return os.path.dirname(path) or "."
 
 
+def _remove(temporary: str) -> None:
+    """A file or a whole directory, if it is there."""
+    try:
+        os.unlink(temporary)
+    except IsADirectoryError:
+        with activity.long_call(_directory_of(temporary)):
+            shutil.rmtree(temporary, ignore_errors=True)
+    except OSError:
+        pass
+
+
 def _move(source: str, path: str) -> None:
+    activity.step()
     try:
         os.rename(source, path)
     except OSError as error:

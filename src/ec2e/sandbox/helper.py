@@ -9,14 +9,13 @@ import errno
 import fcntl
 import itertools
 import os
-import select
 import socket
 import subprocess
 import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -24,10 +23,12 @@ import msgspec
 from ec2e.protocol.failures import Cause, Fault, fault
 from ec2e.protocol.manifest import BLOCK_BYTES
 from ec2e.protocol.ports import Cancelled, Progress
-from ec2e.sandbox.channel import Channel
+from ec2e.sandbox.abandoned import AbandonedWorkers, Stuck, hangs_up
+from ec2e.sandbox.activity import Activity
+from ec2e.sandbox.channel import CHECK_MS, Channel
 from ec2e.sandbox.zygote import GRACE_SECONDS, MAX_USER_LENGTH, Forget, Greet, Order, Start, Stop, Task
 
-PATIENCE_SECONDS = 60.0  # with a task that nobody can cancel
+PATIENCE_SECONDS = 60.0  # how long a task that has no Progress may be silent
 # A fork costs several times what a small task does, but a worker keeps the groups that it started with.
 SHIFT_SECONDS = 3.0
 
@@ -38,6 +39,11 @@ class _Worker(NamedTuple):
     number: int
     incoming: int
     outgoing: int
+    activity: Activity
+
+
+_Identity = tuple[str, str | None]  # a user and a primary group
+_Shift = dict[_Identity, list[_Worker]]  # idle workers
 
 
 class Helper:
@@ -47,30 +53,47 @@ class Helper:
         self._lock = threading.RLock()
         self._numbers = itertools.count()
         self._closed = threading.Event()
-        self._idle: dict[str, list[_Worker]] = defaultdict(list)  # by user; each shift has a new one
+        self._idle: _Shift = defaultdict(list)  # each shift has a new one
+        self._abandoned = AbandonedWorkers()
         self._spawn()
         threading.Thread(target=self._change_shifts, name="shifts", daemon=True).start()
 
     @contextlib.contextmanager
-    def start(self, user: str, task: Task, progress: Progress | None = None) -> Iterator[Channel]:
-        """Runs `task` as `user`, until it ends or the block is left."""
-        if not 0 < len(user) <= MAX_USER_LENGTH or not user.isprintable():
+    def start(
+        self,
+        user: str,
+        task: Task,
+        progress: Progress | None = None,
+        group: str | None = None,
+        subject: Hashable = None,
+    ) -> Iterator[Channel]:
+        """Runs `task` as `user`, with `group` as the primary group, until it ends or the block is left.
+
+        `subject` names what the task writes to. While a killed task of that user and subject is still
+        inside a system call, this one fails as STALLED.
+        """
+        if not _is_name(user):
             raise fault(Cause.ACCOUNT, f"{user!r} is not a user name")
-        tick = _follow(progress) if progress else _give_up_after(PATIENCE_SECONDS)
-        tick(0)
+        if group is not None and not _is_name(group):
+            raise fault(Cause.GROUP, f"{group!r} is not a group name")
+        if progress and progress.cancelled.is_set():
+            raise Cancelled
+        identity = user, group
+        self._abandoned.admit(user, type(task), subject)
         with self._lock:
             shift = self._idle
-        worker = self._recall(shift, user) or self._fork(user)
+        worker = self._recall(shift, identity) or self._fork(identity)
+        tick = _follow(progress, worker.activity) if progress else _give_up_after(PATIENCE_SECONDS)
         channel = Channel(worker.incoming, worker.outgoing, tick)
         try:
             channel.send(task)
             yield channel
         except BaseException:
-            self._stop(worker)
+            self._stop(worker, user, type(task), subject)
             raise
         with self._lock:
             if channel.answered and shift is self._idle:
-                shift[user].append(worker)
+                shift[identity].append(worker)
             else:
                 self._dismiss(worker)
 
@@ -80,13 +103,14 @@ class Helper:
             self._closed.set()
             self._end_shift()
             self._end_zygote()
+        self._abandoned.close()
 
-    def _recall(self, shift: dict[str, list[_Worker]], user: str) -> _Worker | None:
+    def _recall(self, shift: _Shift, identity: _Identity) -> _Worker | None:
         """Its user may have killed or stopped an idle worker, so it has to show that it is there."""
         with self._lock:
-            if not shift.get(user):
+            if not shift.get(identity):
                 return None
-            worker = shift[user].pop()
+            worker = shift[identity].pop()
         try:
             channel = Channel(worker.incoming, worker.outgoing, _give_up_after(GRACE_SECONDS))
             channel.send(Greet())
@@ -97,28 +121,32 @@ class Helper:
             return None
         return worker
 
-    def _fork(self, user: str) -> _Worker:
+    def _fork(self, identity: _Identity) -> _Worker:
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
             its_input, outgoing = _pipe(theirs, ours)
             incoming, its_output = _pipe(ours, theirs)
-            worker = _Worker(next(self._numbers), incoming, outgoing)
-            self._start(Start(worker.number, user), [its_input, its_output])
+            activity = ours.enter_context(contextlib.closing(Activity()))
+            worker = _Worker(next(self._numbers), incoming, outgoing, activity)
+            self._start(Start(worker.number, *identity), [its_input, its_output, activity.fd])
             ours.pop_all()
         return worker
 
-    def _stop(self, worker: _Worker) -> None:
-        """Gives the task time to remove its partial files. Its pipe closes when it has."""
+    def _stop(self, worker: _Worker, user: str, kind: type, subject: Hashable) -> None:
+        """Lets the task remove its partial files for as long as it gets on with that, and then kills it."""
+        path = worker.activity.path
         self._tell(Stop(worker.number, force=False))
-        hangup = select.poll()
-        hangup.register(worker.incoming, select.POLLHUP)
-        hangup.poll(GRACE_SECONDS * 1000)
+        worker.activity.has_moved()
+        while not hangs_up(worker.incoming, GRACE_SECONDS * 1000) and worker.activity.has_moved():
+            pass
         self._tell(Stop(worker.number, force=True))
+        self._abandoned.watch(Stuck(worker.incoming, user, kind, subject, path))
         self._dismiss(worker)
 
     def _dismiss(self, worker: _Worker) -> None:
         """It ends when it finds its pipes closed."""
         os.close(worker.incoming)
         os.close(worker.outgoing)
+        worker.activity.close()
         self._tell(Forget(worker.number))
 
     def _change_shifts(self) -> None:
@@ -174,11 +202,23 @@ def _pipe(reader: contextlib.ExitStack, writer: contextlib.ExitStack) -> tuple[i
     return read_end, write_end
 
 
-def _follow(progress: Progress) -> Callable[[int], None]:
+def _is_name(name: str) -> bool:
+    return 0 < len(name) <= MAX_USER_LENGTH and name.isprintable()
+
+
+def _follow(progress: Progress, activity: Activity) -> Callable[[int], None]:
+    """Silence is counted in waits for the worker, and not by the clock, so time spent on S3 is left out."""
+    waits = 0
+
     def tick(moved: int) -> None:
+        nonlocal waits
         progress.done_bytes += moved
         if progress.cancelled.is_set():
             raise Cancelled
+        waits = 0 if moved or activity.has_moved() else waits + 1
+        if progress.patience is not None and waits * CHECK_MS > progress.patience * 1000:
+            detail = f"{activity.path} has not answered for {progress.patience:g} s"
+            raise fault(Cause.STALLED, detail, errno.ETIMEDOUT)
 
     return tick
 

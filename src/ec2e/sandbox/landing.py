@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Self
 
 from ec2e.protocol.failures import Cause, Failure
+from ec2e.sandbox import activity
 from ec2e.sandbox.errors import WRITING, describe
 
 _NEW = os.O_WRONLY | os.O_CREAT | os.O_EXCL
@@ -33,6 +34,7 @@ class Landing:
     def __exit__(self, *_: object) -> None:
         os.umask(self._umask)
         for temporary in self._waiting:
+            activity.step()
             with contextlib.suppress(OSError):
                 os.unlink(temporary)
         for path in reversed(self._made):
@@ -50,6 +52,7 @@ class Landing:
 
     def parents(self, path: str) -> None:
         parent = os.path.dirname(path.rstrip("/"))
+        activity.at(parent)
         if parent and not os.path.lexists(parent):
             self.parents(parent)
             with self.noting(parent):
@@ -64,6 +67,7 @@ class Landing:
 
     def commit(self) -> None:
         for temporary, path in list(self._waiting.items()):
+            activity.at(path)
             try:
                 if temporary != path:
                     self._install(temporary, path)
@@ -81,7 +85,8 @@ class Landing:
 
     @contextlib.contextmanager
     def noting(self, path: str) -> Iterator[None]:
-        """Too slow for what is done to every file."""
+        """Notes an OSError. A context manager is too slow for what is done to every file."""
+        activity.at(path)
         try:
             yield
         except OSError as error:
@@ -126,3 +131,4 @@ def write_all(fd: int, blocks: Iterable[bytes]) -> None:
     for block in blocks:
         while block:  # after a short write, the next one gives the reason
             block = block[os.write(fd, block) :]
+        activity.step()

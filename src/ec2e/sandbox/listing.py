@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ec2e.protocol.failures import Cause, Failure, fault
 from ec2e.protocol.manifest import MAX_FILES, Directory, File
-from ec2e.sandbox import rules
+from ec2e.sandbox import activity, rules
 from ec2e.sandbox.errors import READING, describe
 
 
@@ -21,6 +21,15 @@ class Item(NamedTuple):
     @property
     def record(self) -> File | Directory:
         return (Directory if self.is_directory else File)(os.fsencode(self.name), self.mode)
+
+
+def _dangles(entry: os.DirEntry[str]) -> bool:
+    """HTCondor passes over a dangling link, unless the list names it."""
+    if not entry.is_symlink():
+        activity.step()
+        return False
+    activity.at(entry.path)
+    return not os.path.exists(entry.path)
 
 
 class Listing:
@@ -39,6 +48,7 @@ class Listing:
         if ".." in name.split("/"):
             self._note(path, OSError(errno.EPERM, "It would land outside the sandbox"))
             return
+        activity.at(path)
         try:
             os.stat(path)
         except OSError as error:
@@ -53,6 +63,7 @@ class Listing:
 
     def add_file(self, path: str, name: str, mode: int | None = None) -> None:
         """A file with a name of its own, such as the executable."""
+        activity.at(path)
         if os.path.isdir(path):
             self._note(path, OSError(errno.EISDIR, os.strerror(errno.EISDIR)))
         elif (item := self._take(path, name)) and mode:
@@ -62,13 +73,13 @@ class Listing:
         """Takes one path, and returns what lies in it. An empty name stands for a directory's contents."""
         if name and not ((item := self._take(path, name)) and item.is_directory):
             return []
+        activity.at(path)
         try:
             with os.scandir(path) as found:
-                # HTCondor passes over a dangling link, unless the list names it.
                 inside = [
                     (entry.path, f"{name}/{entry.name}" if name else entry.name)
                     for entry in found
-                    if not entry.is_symlink() or os.path.exists(entry.path)
+                    if not _dangles(entry)
                 ]
         except OSError as error:
             self._note(path, error)
@@ -76,6 +87,7 @@ class Listing:
         return sorted(inside, reverse=True)
 
     def _take(self, path: str, name: str) -> Item | None:
+        activity.at(path)
         try:
             status = os.stat(path)
             if stat.S_ISSOCK(status.st_mode):

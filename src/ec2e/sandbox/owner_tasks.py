@@ -1,38 +1,33 @@
 """What the helper does on the submit host, as a job's owner."""
 
 import errno
-import mmap
 import os
 import pwd
-import stat
 import subprocess
 import tempfile
 from collections.abc import Iterator
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from ec2e.protocol import manifest
 from ec2e.protocol.failures import Cause, Fault, fault
-from ec2e.protocol.manifest import MB, Chunk, Digest, Directory, File, Result
+from ec2e.protocol.manifest import MB, Chunk, Digest, File
 from ec2e.protocol.messages import Count
-from ec2e.protocol.ports import Collected
 from ec2e.protocol.work import Files
-from ec2e.sandbox import archive, rules
+from ec2e.sandbox import activity, archive, event_log, rules
 from ec2e.sandbox.channel import Channel
-from ec2e.sandbox.delivery import Delivery
 from ec2e.sandbox.errors import READING, WRITING, blame
-from ec2e.sandbox.landing import write_all
 from ec2e.sandbox.listing import Item, Listing
 from ec2e.sandbox.parallel import SharedDigest
 from ec2e.sandbox.plugins import SEARCH_PATH
+from ec2e.sandbox.result_tasks import ClearAway, Deliver
 
 LARGE_BYTES = 4 * MB  # from here up an input is worth requests of its own, for jobs to share it
 _MAX_COMPLAINT_BYTES = 500
 
 
 class Version(Struct, frozen=True):
-    """Of a file. No write leaves the ctime alone, and no user can set it."""
+    """Tells a file from its earlier states: every write changes the ctime, and no user can set it."""
 
     device: int
     inode: int
@@ -42,6 +37,7 @@ class Version(Struct, frozen=True):
 
     @classmethod
     def of(cls, path: str | bytes) -> "Version":
+        activity.at(os.fsdecode(path))
         fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # unlike stat, this makes NFS ask its server
         try:
             found = os.fstat(fd)
@@ -70,7 +66,7 @@ class PackInput(Struct, frozen=True, tag=True):
 
     def run(self, channel: Channel) -> None:
         with blame(Cause.IWD, path=self.files.iwd):
-            os.chdir(self.files.iwd)
+            activity.enter(self.files.iwd)
         items = self._list()
         total = sum(item.size for item in items.values())
         if total > rules.byte_limit(self.files.max_input_mb):
@@ -136,68 +132,6 @@ class SendLarge(Struct, frozen=True, tag=True):
                 sink.write(block)
 
 
-class Deliver(Struct, frozen=True, tag=True):
-    """Is sent a result, which it does not trust. One that is not valid changes no file."""
-
-    attempt: str
-    files: Files
-
-    def run(self, channel: Channel) -> Collected:
-        source = channel.reading()
-        result = manifest.read_manifest(source.read, Result)
-        if result.attempt != self.attempt:
-            raise fault(Cause.BAD_RESULT, f"the result of attempt {self.attempt} is that of {result.attempt}")
-        reader = archive.Reader(source)
-        with Delivery(self.attempt, remapped=bool(self.files.remaps)) as delivery:
-            with delivery.noting(self.files.iwd):
-                os.chdir(self.files.iwd)
-            if delivery.failure:
-                while source.read(MB):
-                    pass
-                return Collected(result.exit, delivery.failure, retry_delivery=True)
-            names = self._land(reader, result, delivery)
-            if reader.failure and reader.failure.cause not in (Cause.OUTPUT, Cause.OUTPUT_TOO_LARGE):
-                raise fault(Cause.BAD_RESULT, f"a result cannot fail with {reader.failure.cause.value}")
-            delivery.commit()
-        return Collected(
-            replace(result.exit, usage=replace(result.exit.usage, output_bytes=reader.size)),
-            reader.failure or delivery.failure,
-            retry_delivery=delivery.failure is not None,
-            spooled=tuple(names) if self.files.spooled else (),
-        )
-
-    def _land(self, reader: archive.Reader, result: Result, delivery: Delivery) -> list[str]:
-        """Returns what condor_transfer_data has to be told of."""
-        destinations = rules.Destinations(self.files)
-        streams, streamed = rules.stream_paths(self.files), rules.streamed(self.files)
-        names = []
-        for name, record, data in reader:
-            if not destinations.allows(name, isinstance(record, Directory), result.exit):
-                raise fault(Cause.BAD_RESULT, f"{name} is not among the job's outputs")
-            try:
-                path = destinations.path(name)
-                if rules.scheme(path):
-                    raise OSError(errno.EPERM, "The remap gives a URL")
-                if path != name and not os.path.isabs(path):
-                    delivery.parents(path)
-                if isinstance(record, Directory):
-                    delivery.directory(path, record.mode)
-                else:
-                    delivery.file(path, record.mode, self._limited(reader, data), in_place=name in streamed)
-            except OSError as error:
-                delivery.note(name, error)
-            if not delivery.failure and "/" not in name and name not in streams and name.isprintable():
-                names.append(name)
-        return names
-
-    def _limited(self, reader: archive.Reader, data: Iterator[bytes]) -> Iterator[bytes]:
-        limit = rules.byte_limit(self.files.max_output_mb)
-        for block in data:
-            if reader.size > limit:
-                raise fault(Cause.BAD_RESULT, "the result is over max_transfer_output_mb")
-            yield block
-
-
 class WriteChunk(Struct, frozen=True, tag=True):
     """Is sent one Chunk of a streamed file. Writing it twice does no harm."""
 
@@ -211,6 +145,7 @@ class WriteChunk(Struct, frozen=True, tag=True):
             raise fault(Cause.BAD_RESULT, f"a piece of {chunk.stream} is not one that the job streams")
         path = os.path.join(self.files.iwd, rules.stream_paths(self.files)[name])
         flags = os.O_WRONLY | os.O_CREAT | os.O_NOCTTY | (0 if chunk.offset else os.O_TRUNC)
+        activity.at(path)
         with blame(Cause.CANNOT_OPEN_OUTPUT, WRITING, path), open(os.open(path, flags, 0o666), "wb") as out:
             if out.seekable():
                 out.seek(min(chunk.offset, out.seek(0, os.SEEK_END)))
@@ -223,23 +158,8 @@ class Append(Struct, frozen=True, tag=True):
     unless_present: bool
 
     def run(self, channel: Channel) -> None:
-        flags = os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY
         with blame(Cause.USER_LOG, path=self.path):
-            fd = os.open(self.path, flags | (os.O_RDWR if self.unless_present else os.O_WRONLY), 0o664)
-            try:
-                self._append(fd)
-            finally:
-                os.close(fd)
-
-    def _append(self, fd: int) -> None:
-        found = os.fstat(fd)
-        missing = self.records
-        if self.unless_present and found.st_size:
-            with mmap.mmap(fd, 0, prot=mmap.PROT_READ) as log:
-                missing = [record for record in self.records if log.rfind(record) < 0]
-        write_all(fd, missing)
-        if stat.S_ISREG(found.st_mode):
-            os.fsync(fd)
+            event_log.append(self.path, self.records, self.unless_present)
 
 
 class Run(Struct, frozen=True, tag=True):
@@ -247,6 +167,7 @@ class Run(Struct, frozen=True, tag=True):
     stdin: bytes
 
     def run(self, channel: Channel) -> None:
+        activity.at(self.command[0])
         user = pwd.getpwuid(os.getuid())
         environment = {
             "PATH": SEARCH_PATH,
@@ -267,4 +188,4 @@ class Run(Struct, frozen=True, tag=True):
                 )
 
 
-OwnerTask = PackInput | HashLarge | SendLarge | Deliver | WriteChunk | Append | Run
+OwnerTask = PackInput | HashLarge | SendLarge | Deliver | ClearAway | WriteChunk | Append | Run

@@ -112,8 +112,13 @@ def streamed(files: Files) -> dict[str, Stream]:
 
 
 def returns_files(files: Files, exit: Exit) -> bool:
-    """Or else only stdout and stderr."""
+    """False when only stdout and stderr return."""
     return files.success_exit_code is None or (not exit.by_signal and exit.value == files.success_exit_code)
+
+
+def keeps_unsent(files: Files) -> bool:
+    """Whether outputs leave backups. Listed ones are meant to overwrite, and a spool holds only copies."""
+    return files.keep_unsent and files.outputs is None and not files.spooled
 
 
 def byte_limit(megabytes: int | None) -> float:
@@ -155,4 +160,14 @@ class Destinations:
 
     def path(self, name: str) -> str:
         """Absolute, or relative to the job's directory."""
-        return self._streams[name] if name in self._streamed else remaps.apply(self._remaps, name)
+        if name in self._streamed:  # the shadow writes these itself, whatever the output_directory
+            return self._streams[name]
+        target = remaps.apply(self._remaps, name)
+        return target if scheme(target) else os.path.join(self._files.output_directory or "", target)
+
+    def makes_parents(self, name: str, is_file: bool) -> bool:
+        """Whether HTCondor would make the missing directories on the way to its path."""
+        target = self._streams[name] if name in self._streamed else remaps.apply(self._remaps, name)
+        if os.path.isabs(target):
+            return self._files.make_remap_directories and is_file and name not in self._streamed
+        return target != name

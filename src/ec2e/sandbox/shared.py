@@ -6,6 +6,7 @@ import threading
 import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from ec2e.protocol.failures import Cause, Fault
 from ec2e.protocol.manifest import Shared
@@ -20,6 +21,11 @@ _MAX_DIGESTS = 20_000
 # Two writes within one tick of a file system's clock get the same ctime.
 _FINE_TICK_SECONDS = 0.02
 _COARSE_TICK_SECONDS = 2.0
+
+
+class _Reader(NamedTuple):
+    account: str
+    group: str | None
 
 
 class SharedInputs:
@@ -42,14 +48,26 @@ class SharedInputs:
             with self._lock:
                 self._staging.discard(attempt)
 
-    def share(self, attempt: str, owner: str, files: Sequence[Large], progress: Progress) -> list[Shared]:
-        """Leaves out a file that is being written to. That one travels in the job's own archive."""
+    def share(
+        self,
+        attempt: str,
+        owner: str,
+        files: Sequence[Large],
+        progress: Progress,
+        account: str | None = None,
+        group: str | None = None,
+    ) -> list[Shared]:
+        """Leaves out a file that is being written to. That one travels in the job's own archive.
+
+        The files are read as `account`, and stored for `owner` alone, even if other owners have that account.
+        """
+        reader = _Reader(account or owner, group)
         seen = time.monotonic()
         shared = []
         for large in files:
             try:
-                digest = self._digest(owner, large, seen, progress)
-                self._upload(attempt, owner, large, digest, progress)
+                digest = self._digest(reader, large, seen, progress)
+                self._upload(attempt, owner, reader, large, digest, progress)
             except Fault as error:
                 if (error.failure.cause, error.failure.errno) != (Cause.INPUT, errno.EBUSY):
                     raise
@@ -60,10 +78,10 @@ class SharedInputs:
     def delete(self, keys: Iterable[str]) -> None:
         """Spares a key while an attempt that uses it is being staged, or still has its input in S3."""
         for key in keys:
-            with self._locks.hold(key):
+            with self._locks.hold_if_free(key) as free:  # its holder may be an upload from a hung mount
                 with self._lock:
                     users = self._users.get(key, set())
-                    if users & self._staging:
+                    if not free or users & self._staging:
                         continue
                 if users and not users.isdisjoint(self._with_input()):
                     continue
@@ -74,16 +92,16 @@ class SharedInputs:
     def _with_input(self) -> Iterable[str | None]:
         return map(self._names.attempt_of, self._store.keys(self._names.input("")))
 
-    def _digest(self, owner: str, large: Large, seen: float, progress: Progress) -> str:
+    def _digest(self, reader: _Reader, large: Large, seen: float, progress: Progress) -> str:
         """Hashing starts a tick after the version was seen, so any later write makes a new version."""
-        identity = owner, large.version
+        identity = reader.account, large.version
         with self._locks.hold(identity, progress):
             with self._lock:
                 digest = self._digests.pop(identity, None)
             if digest is None:
                 tick = _FINE_TICK_SECONDS if large.version.changed_ns % 10**9 else _COARSE_TICK_SECONDS
                 progress.cancelled.wait(seen + tick - time.monotonic())
-                with self._helper.start(owner, HashLarge(large), progress) as task:
+                with self._helper.start(reader.account, HashLarge(large), progress, reader.group) as task:
                     digest = task.answer(Hashed).digest
             with self._lock:
                 self._digests[identity] = digest
@@ -91,7 +109,9 @@ class SharedInputs:
                     self._digests.popitem(last=False)
         return digest
 
-    def _upload(self, attempt: str, owner: str, large: Large, digest: str, progress: Progress) -> None:
+    def _upload(
+        self, attempt: str, owner: str, reader: _Reader, large: Large, digest: str, progress: Progress
+    ) -> None:
         key = self._names.shared(owner, digest)
         with self._locks.hold(key, progress):
             with self._lock:
@@ -99,6 +119,6 @@ class SharedInputs:
             if self._store.exists(key):
                 progress.done_bytes += large.version.size
                 return
-            with self._helper.start(owner, SendLarge(large), progress) as task:
+            with self._helper.start(reader.account, SendLarge(large), progress, reader.group) as task:
                 self._store.put(key, task.reading())
                 task.wait()

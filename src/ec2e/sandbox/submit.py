@@ -1,19 +1,31 @@
 """Users' files on the submit host: the SubmitFiles port."""
 
+import contextlib
+import errno
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import TypeVar
 
 from ec2e.protocol import manifest
 from ec2e.protocol.failures import Cause, Fault, fault
 from ec2e.protocol.manifest import MAX_MANIFEST_BYTES, MB, Input
+from ec2e.protocol.messages import Exit
 from ec2e.protocol.names import Names
 from ec2e.protocol.ports import Collected, Progress, Staged, Store
 from ec2e.protocol.work import Files, Work
-from ec2e.sandbox import rules
+from ec2e.sandbox import helper, rules
+from ec2e.sandbox.channel import Channel, WorkerEnded
 from ec2e.sandbox.helper import Helper
 from ec2e.sandbox.locks import Locks
-from ec2e.sandbox.owner_tasks import Append, Deliver, PackInput, Run, Survey, WriteChunk
+from ec2e.sandbox.owner_tasks import Append, OwnerTask, PackInput, Run, Survey, WriteChunk
+from ec2e.sandbox.result_tasks import ClearAway, Deliver
 from ec2e.sandbox.shared import SharedInputs
+
+TRIES = 3  # of a task whose worker is killed
+
+T = TypeVar("T")
 
 
 class SubmitSide:
@@ -25,13 +37,19 @@ class SubmitSide:
         self._attempts = Locks()
 
     def stage(self, attempt: str, work: Work, progress: Progress) -> Staged:
-        with (
-            self._shared.staging(attempt),
-            self._helper.start(work.owner, PackInput(work.files, rules.programs(work)), progress) as task,
-        ):
+        with self._shared.staging(attempt):
+            return _despite_kills(partial(self._stage, attempt, work, progress), progress)
+
+    def _stage(self, attempt: str, work: Work, progress: Progress) -> Staged:
+        files = work.files
+        with self._start(
+            work.owner, files, PackInput(files, rules.programs(work)), progress, attempt
+        ) as task:
             survey = task.receive(Survey)
             progress.total_bytes = survey.total_bytes
-            shared = self._shared.share(attempt, work.owner, survey.large, progress)
+            shared = self._shared.share(
+                attempt, work.owner, survey.large, progress, files.account, files.group
+            )
             head = manifest.encode(Input(work, tuple(shared)))
             if len(head) > MAX_MANIFEST_BYTES:
                 limit = MAX_MANIFEST_BYTES // MB
@@ -47,35 +65,98 @@ class SubmitSide:
 
     def collect(self, attempt: str, owner: str, files: Files, progress: Progress) -> Collected | None:
         with self._attempts.hold(attempt, progress):
-            with self._helper.start(owner, Deliver(attempt, files), progress) as task:
-                if not task.download(self._store, self._names.result(attempt)):
-                    return None
-                collected = task.answer(Collected)
-            if rules.streamed(files):  # a late pull would write old pieces over the whole file
+            deliver = partial(self._send_result, Deliver(attempt, files), Collected, owner, progress)
+            try:
+                collected = _despite_kills(deliver, progress)
+            except WorkerEnded:
+                return self._give_up_delivery(attempt, owner, files, progress)
+            if collected and rules.streamed(files):  # a late pull would write old pieces over the whole file
                 self._store.delete(self._store.keys(self._names.streams(attempt)))
         return collected
 
-    def pull_streams(self, attempt: str, owner: str, files: Files) -> None:
-        with self._attempts.hold(attempt):
+    def _send_result(
+        self, order: Deliver | ClearAway, answer: type[T], owner: str, progress: Progress
+    ) -> T | None:
+        with self._start(owner, order.files, order, progress, order.attempt) as task:
+            found = task.download(self._store, self._names.result(order.attempt))
+            return task.answer(answer) if found else None
+
+    def _give_up_delivery(
+        self, attempt: str, owner: str, files: Files, progress: Progress
+    ) -> Collected | None:
+        """The job has finished, so neither answer makes it run again."""
+        detail = f"the file helper was killed {TRIES} times while it wrote to {files.iwd}"
+        try:
+            exit = self._send_result(ClearAway(attempt, files), Exit, owner, progress)
+        except WorkerEnded:
+            raise fault(Cause.STALLED, detail, errno.EINTR) from None
+        failure = fault(Cause.OUTPUT, detail, errno.EINTR).failure
+        return Collected(exit, failure, retry_delivery=True) if exit else None
+
+    def pull_streams(self, attempt: str, owner: str, files: Files, progress: Progress | None = None) -> None:
+        def pull(key: str) -> None:
+            with self._start(owner, files, WriteChunk(files), progress, attempt) as task:
+                if task.download(self._store, key):
+                    task.wait()
+
+        with self._attempts.hold(attempt, progress):
             for key in self._store.keys(self._names.streams(attempt)):
-                with self._helper.start(owner, WriteChunk(files)) as task:
-                    if task.download(self._store, key):
-                        task.wait()
+                _despite_kills(partial(pull, key))
                 self._store.delete([key])
 
     def delete_shared(self, keys: Iterable[str]) -> None:
         """It may race with `stage`. Delete the inputs of the attempts that used a key first, or it stays."""
         self._shared.delete(keys)
 
-    def append(self, owner: str, path: str, records: list[bytes], unless_present: bool) -> None:
-        try:
-            with self._helper.start(owner, Append(path, records, unless_present)) as task:
+    def append(
+        self,
+        owner: str,
+        path: str,
+        records: list[bytes],
+        unless_present: bool,
+        group: str | None = None,
+        patience: float | None = None,
+    ) -> None:
+        def write() -> None:
+            nonlocal unless_present
+            order = Append(path, records, unless_present)
+            unless_present = True  # a worker that is killed may have written some of them
+            progress = Progress(patience=patience or helper.PATIENCE_SECONDS)
+            with self._helper.start(owner, order, progress, group, subject=path) as task:
                 task.wait()
-        except Fault as error:
-            if error.failure.cause is Cause.USER_LOG:
-                raise
-            raise fault(Cause.USER_LOG, f"{path}: {error.failure.detail}", error.failure.errno) from None
 
-    def run(self, owner: str, command: list[str], stdin: bytes) -> None:
-        with self._helper.start(owner, Run(command, stdin)) as task:
+        try:
+            _despite_kills(write)
+        except Fault as error:
+            failure = error.failure
+            if failure.cause is Cause.USER_LOG:
+                raise
+            number = errno.ETIMEDOUT if failure.cause is Cause.STALLED else failure.errno
+            raise fault(Cause.USER_LOG, f"{path}: {failure.detail}", number) from None
+
+    def run(
+        self,
+        owner: str,
+        command: list[str],
+        stdin: bytes,
+        group: str | None = None,
+        patience: float | None = None,
+    ) -> None:
+        progress = Progress(patience=patience) if patience else None
+        with self._helper.start(owner, Run(command, stdin), progress, group) as task:
             task.wait()
+
+    def _start(
+        self, owner: str, files: Files, task: OwnerTask, progress: Progress | None, subject: str | None = None
+    ) -> AbstractContextManager[Channel]:
+        return self._helper.start(files.account or owner, task, progress, files.group, subject)
+
+
+def _despite_kills(action: Callable[[], T], progress: Progress | None = None) -> T:
+    """A worker runs as its user, so `kill -9 -1` reaches it, and so does the kernel when memory is short."""
+    for _ in range(TRIES - 1):
+        with contextlib.suppress(WorkerEnded):
+            return action()
+        if progress:
+            progress.done_bytes = 0
+    return action()

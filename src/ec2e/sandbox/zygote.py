@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import grp
 import os
 import pwd
 import signal
@@ -14,7 +15,7 @@ import msgspec
 from msgspec import Struct
 
 from ec2e.protocol.failures import Cause, Fault, fault
-from ec2e.sandbox import linux
+from ec2e.sandbox import activity, linux
 from ec2e.sandbox.account_tasks import AccountTask
 from ec2e.sandbox.channel import Channel
 from ec2e.sandbox.owner_tasks import OwnerTask, Run
@@ -26,17 +27,18 @@ _MAX_ORDER_BYTES = 4096
 
 class Greet(Struct, frozen=True, tag=True):
     def run(self, channel: Channel) -> None:
-        """The answer is all that is wanted."""
+        """Does nothing. Its answer shows that the worker is alive."""
 
 
 Task = OwnerTask | AccountTask | Greet
 
 
 class Start(Struct, frozen=True, tag=True):
-    """Comes with the worker's two pipes."""
+    """Comes with the worker's two pipes and the descriptor of its Activity."""
 
     worker: int
     user: str
+    group: str | None = None
 
 
 class Stop(Struct, frozen=True, tag=True):
@@ -62,12 +64,12 @@ class Zygote:
         """Until the daemon closes the socket, or dies."""
         decoder = msgspec.msgpack.Decoder(Order)
         while True:
-            message, pipes, _, _ = socket.recv_fds(orders, _MAX_ORDER_BYTES, 2)
+            message, pipes, _, _ = socket.recv_fds(orders, _MAX_ORDER_BYTES, 3)
             if not message:
                 return
             match decoder.decode(message):
-                case Start(worker, user):
-                    self._fork(worker, user, pipes)
+                case Start() as start:
+                    self._fork(start, pipes)
                 case Stop(worker, force) if worker in self._workers:
                     _stop(self._workers[worker], force)
                 case Forget(worker) if worker in self._workers:
@@ -87,11 +89,11 @@ class Zygote:
         for pid in self._workers.values():
             _stop(pid, force=True)
 
-    def _fork(self, worker: int, user: str, pipes: list[int]) -> None:
+    def _fork(self, start: Start, pipes: list[int]) -> None:
         with contextlib.suppress(BlockingIOError):  # out of processes: the daemon sees the pipes close
             if not (pid := os.fork()):
-                _child(user, *pipes)
-            self._workers[worker] = pid
+                _child(start, *pipes)
+            self._workers[start.worker] = pid
         for pipe in pipes:
             os.close(pipe)
 
@@ -106,20 +108,38 @@ def _stop(pid: int, force: bool) -> None:
             os.killpg(pid, signal.SIGKILL)  # its plugins
 
 
-def _become(user: str) -> None:
+def _primary_group(account: pwd.struct_passwd, group: str | None) -> int:
+    """As in HTCondor, it must be one of the account's own groups, and not root's."""
+    if group is None:
+        return account.pw_gid
+    try:
+        gid = grp.getgrnam(group).gr_gid
+    except KeyError:
+        raise fault(Cause.GROUP, f"there is no group {group}") from None
+    if gid == 0:
+        raise fault(Cause.GROUP, f"{group} has gid 0")
+    if gid not in os.getgrouplist(account.pw_name, account.pw_gid):
+        raise fault(Cause.GROUP, f"{account.pw_name} is not a member of {group}")
+    if os.geteuid() != 0 and gid != os.getegid():
+        raise fault(Cause.GROUP, f"EC2E does not run as root, so it cannot switch to {group}")
+    return gid
+
+
+def _become(user: str, group: str | None = None) -> None:
     try:
         account = pwd.getpwnam(user)
     except KeyError:
         raise fault(Cause.ACCOUNT, f"there is no user {user}") from None
     if account.pw_uid == 0:
         raise fault(Cause.ACCOUNT, f"{user} has uid 0. Submit as an ordinary user")
+    gid = _primary_group(account, group)
     if os.geteuid() == 0:
         os.initgroups(user, account.pw_gid)
-        os.setresgid(account.pw_gid, account.pw_gid, account.pw_gid)
+        os.setresgid(gid, gid, gid)
         os.setresuid(account.pw_uid, account.pw_uid, account.pw_uid)
     elif account.pw_uid != os.geteuid():
         raise fault(Cause.ACCOUNT, f"EC2E does not run as root, so it cannot serve {user}")
-    # A change of uid resets both.
+    # These come last, because a change of uid resets both.
     linux.forbid_tracing()
     linux.signal_when_orphaned(signal.SIGTERM)
 
@@ -136,10 +156,10 @@ def _work(channel: Channel) -> None:
         channel.finish(task.run(channel))
         if isinstance(task, Run):  # stopping a later task would kill what a mailer leaves to send the mail
             return
-        os.chdir("/")
+        activity.enter("/")
 
 
-def _child(user: str, incoming: int, outgoing: int) -> NoReturn:
+def _child(start: Start, incoming: int, outgoing: int, record: int) -> NoReturn:
     try:
         os.setsid()
         signal.signal(signal.SIGTERM, _unwind)
@@ -149,7 +169,8 @@ def _child(user: str, incoming: int, outgoing: int) -> NoReturn:
         os.close(null)
         channel = Channel(incoming, outgoing)
         try:
-            _become(user)
+            activity.attach(record)
+            _become(start.user, start.group)
             _work(channel)
         except Fault as error:
             channel.fail(error.failure)

@@ -7,7 +7,7 @@ import pytest
 
 from ec2e.protocol.failures import Cause, fault
 from ec2e.protocol.messages import Exit, Usage
-from tests.unit.sandbox.rig import NAMES, Rig, failure_of, helper_and_zygote, mode, tree
+from tests.unit.sandbox.rig import NAMES, failure_of, mode, tree
 from tests.waiting import wait_for
 
 TREE = "mkdir -p d/e; printf x >d/x; printf y >d/e/y; printf a >a"
@@ -157,21 +157,39 @@ def test_a_remap_can_lead_into_a_directory_that_the_same_result_brings(rig):
     assert tree(rig.iwd) == ALL_OF_D | {"d/a": "a"}
 
 
-@pytest.mark.parametrize("meanwhile", ["true", "mkdir d"])
-def test_a_second_delivery_clears_away_what_a_killed_one_left(top, meanwhile):
-    with helper_and_zygote() as (helper, zygote), ThreadPoolExecutor() as pool:
-        rig = Rig(helper, top)
-        rig.setup("mkfifo z")
-        job = rig.job(outputs=("d", "a", "z")).start().run(f"{TREE}; chmod 500 d/e; printf z >z").upload()
-        killed = pool.submit(job.collect)
-        wait_for(lambda: len(list(rig.iwd.glob(".ec2e-*"))) == 2)
-        for worker in zygote.children():
-            worker.kill()
-        assert failure_of(killed.result).cause is Cause.INTERNAL
-        rig.setup(f"rm z; {meanwhile}")
-        assert job.collect().failure is None
-    assert tree(rig.iwd) == ALL_OF_D | {"a": "a", "z": "z"}
-    assert mode(rig.iwd / "d/e") == 0o500
+@pytest.mark.parametrize(
+    ("commands", "expected"),
+    [
+        ({}, {"o/p/a"}),
+        ({"outputs": ()}, set()),
+        ({"outputs": ("d",)}, {"o/p/d/x", "o/p/d/e/y"}),
+        ({"outputs": ("d/e/y",), "preserve_relative_paths": True}, {"o/p/d/e/y"}),
+        ({"remaps": "a=new/b"}, {"o/p/new/b"}),
+        ({"remaps": "a={iwd}/b"}, {"b"}),
+        ({"stdout": "out", "stderr": "logs/err"}, {"o/p/a", "o/p/out", "o/p/logs/err"}),
+        ({"stdout": "{iwd}/out", "stderr": "err", "stream_stderr": True}, {"o/p/a", "out", "err"}),
+    ],
+)
+@pytest.mark.parametrize("directory", ["o/p", "{iwd}/o/p/"])
+def test_an_output_directory_is_made_and_takes_the_place_of_the_jobs_own(rig, directory, commands, expected):
+    commands = commands | {"output_directory": directory}
+    commands = {k: v.format(iwd=rig.iwd) if isinstance(v, str) else v for k, v in commands.items()}
+    assert rig.job(**commands).start().run(TREE).finish().failure is None
+    assert {name for name, text in tree(rig.iwd).items() if text != "/"} == expected
+    assert mode(rig.iwd / "o") == mode(rig.iwd / "o/p") == 0o700
+
+
+def test_an_output_directory_that_cannot_be_made_holds_the_job_and_keeps_the_result(rig):
+    rig.setup("mkdir -m 555 locked")
+    collected = rig.job(output_directory="locked/o").start().run(TREE).finish()
+    assert (collected.failure.code, collected.failure.subcode) == (12, errno.EACCES)
+    assert collected.retry_delivery and "locked/o" in collected.failure.reason
+
+
+def test_a_newer_htcondor_makes_the_directories_of_an_absolute_remap(rig):
+    job = rig.job(remaps=f"a={rig.iwd}/x/y/a", make_remap_directories=True).start().run(TREE)
+    assert job.finish().failure is None
+    assert tree(rig.iwd) == {"x": "/", "x/y": "/", "x/y/a": "a"}
 
 
 def test_a_spooled_job_learns_the_names_that_condor_transfer_data_needs(rig):

@@ -1,0 +1,89 @@
+"""Appends events to a user's log so that no reader is left with half of one.
+
+HTCondor takes no lock on a user log unless ENABLE_USERLOG_LOCKING is set. Every writer appends each event in
+one write, and may do so at any moment.
+"""
+
+import contextlib
+import errno
+import mmap
+import os
+import stat
+
+from ec2e.sandbox import activity, linux
+from ec2e.sandbox.landing import write_all
+
+_FLAGS = os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY
+# How a text, an XML and a JSON event end. An XML log also has a header, which ends like its events.
+_ENDINGS = (b"...\n", b">\n", b"}\n")
+
+
+def append(path: str, records: list[bytes], unless_present: bool) -> None:
+    activity.at(path)
+    fd = os.open(path, _FLAGS | (os.O_RDWR if unless_present else os.O_WRONLY), 0o664)
+    try:
+        found = os.fstat(fd)
+        if not stat.S_ISREG(found.st_mode):
+            write_all(fd, records)
+            return
+        if unless_present and found.st_size:
+            records = _missing(fd, records)
+        _reserve(fd, sum(map(len, records)))
+        for record in records:
+            _write_whole(fd, record)
+            activity.step()
+        with activity.long_call(os.path.dirname(path)):
+            os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def _missing(fd: int, records: list[bytes]) -> list[bytes]:
+    """If the log ends in the middle of the first of them, only the rest of that one is missing.
+
+    A writer that is killed leaves such an end, and so does NFS, which may report a full disk late.
+    """
+    missing = []
+    with mmap.mmap(fd, 0, prot=mmap.PROT_READ) as log:
+        for record in records:
+            activity.step()
+            if log.rfind(record) < 0:
+                missing.append(record)
+        if missing:
+            end = log[-len(missing[0]) - max(map(len, _ENDINGS)) :]
+            missing[0] = missing[0][_written(end, missing[0]) :]
+    return missing
+
+
+def _written(end: bytes, record: bytes) -> int:
+    """How many bytes of the record stand at the end of the log, after a whole event or at its start."""
+    for size in range(len(record) - 1, 0, -1):
+        if end.endswith(record[:size]) and (len(end) == size or end[:-size].endswith(_ENDINGS)):
+            return size
+    return 0
+
+
+def _reserve(fd: int, size: int) -> None:
+    """Where the file system can do this, a full disk shows before any byte is written."""
+    try:
+        linux.reserve(fd, os.fstat(fd).st_size, size)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
+
+
+def _write_whole(fd: int, record: bytes) -> None:
+    written = os.write(fd, record)
+    if written == len(record):
+        return
+    end = os.lseek(fd, 0, os.SEEK_CUR)
+    start = end - written
+    try:
+        while written < len(record):  # the next write gives the reason
+            more = os.write(fd, record[written:])
+            written, end = written + more, end + more
+    except OSError:
+        with contextlib.suppress(OSError):
+            if os.fstat(fd).st_size == end:  # or else another writer's event would be cut off too
+                os.ftruncate(fd, start)
+        raise

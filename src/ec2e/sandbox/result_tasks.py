@@ -1,0 +1,137 @@
+"""What the helper does with a job's result on the submit host, as the job's owner."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+from typing import IO
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ec2e.protocol import manifest
+from ec2e.protocol.failures import Cause, fault, one_line
+from ec2e.protocol.manifest import MB, Directory, File, Result
+from ec2e.protocol.messages import Exit
+from ec2e.protocol.ports import Collected
+from ec2e.protocol.work import Files
+from ec2e.sandbox import activity, archive, rules
+from ec2e.sandbox.channel import Channel
+from ec2e.sandbox.delivery import Delivery
+
+_PATH_MAX = 4096
+
+
+class Deliver(Struct, frozen=True, tag=True):
+    """Is sent a result, which it does not trust. One that is not valid changes no file."""
+
+    attempt: str
+    files: Files
+
+    def run(self, channel: Channel) -> Collected:
+        source = channel.reading()
+        result = _read_result(source, self.attempt)
+        reader = archive.Reader(source)
+        with Delivery(self.attempt, remapped=bool(self.files.remaps)) as delivery:
+            with delivery.noting(self.files.iwd):
+                activity.enter(self.files.iwd)
+                if self.files.output_directory:
+                    delivery.parents(os.path.join(self.files.output_directory, "any file"))
+            if delivery.failure:
+                while source.read(MB):
+                    pass
+                return Collected(result.exit, delivery.failure, retry_delivery=True)
+            names = self._write_files(reader, result, delivery)
+            if reader.failure and reader.failure.cause not in (Cause.OUTPUT, Cause.OUTPUT_TOO_LARGE):
+                raise fault(Cause.BAD_RESULT, f"a result cannot fail with {reader.failure.cause.value}")
+            delivery.commit()
+        return Collected(
+            replace(result.exit, usage=replace(result.exit.usage, output_bytes=reader.size)),
+            reader.failure or delivery.failure,
+            retry_delivery=delivery.failure is not None,
+            spooled=tuple(names) if self.files.spooled else (),
+            backups=tuple(map(_as_shown, delivery.backups)),
+        )
+
+    def _write_files(self, reader: archive.Reader, result: Result, delivery: Delivery) -> list[str]:
+        """Returns what condor_transfer_data has to be told of."""
+        destinations = rules.Destinations(self.files)
+        streams, streamed = rules.stream_paths(self.files), rules.streamed(self.files)
+        sent = _SentFiles(self.files) if rules.keeps_unsent(self.files) else None
+        names = []
+        for name, record, data in reader:
+            if not destinations.allows(name, isinstance(record, Directory), result.exit):
+                raise fault(Cause.BAD_RESULT, f"{name} is not among the job's outputs")
+            try:
+                path = destinations.path(name)
+                if rules.scheme(path):
+                    raise OSError(errno.EPERM, "The remap gives a URL")
+                if destinations.makes_parents(name, isinstance(record, File)):
+                    delivery.parents(path)
+                if isinstance(record, Directory):
+                    delivery.directory(path, record.mode)
+                else:
+                    keep_old = sent is not None and name not in streams and path not in sent
+                    blocks = self._limited(reader, data)
+                    delivery.file(path, record.mode, blocks, in_place=name in streamed, keep_old=keep_old)
+            except OSError as error:
+                delivery.note(name, error)
+            if not delivery.failure and "/" not in name and name not in streams and name.isprintable():
+                names.append(name)
+        return names
+
+    def _limited(self, reader: archive.Reader, data: Iterator[bytes]) -> Iterator[bytes]:
+        limit = rules.byte_limit(self.files.max_output_mb)
+        for block in data:
+            if reader.size > limit:
+                raise fault(Cause.BAD_RESULT, "the result is over max_transfer_output_mb")
+            yield block
+
+
+class ClearAway(Struct, frozen=True, tag=True):
+    """Is sent a result, and removes the temporary files that a killed Deliver has left for it."""
+
+    attempt: str
+    files: Files
+
+    def run(self, channel: Channel) -> Exit:
+        source = channel.reading()
+        result = _read_result(source, self.attempt)
+        destinations = rules.Destinations(self.files)
+        with Delivery(self.attempt, remapped=False) as delivery:
+            with contextlib.suppress(OSError):
+                activity.enter(self.files.iwd)
+            for name, _, _ in archive.Reader(source):
+                with contextlib.suppress(OSError):  # a cycle of remaps
+                    delivery.clear_away(destinations.path(name))
+        return result.exit
+
+
+def _read_result(source: IO[bytes], attempt: str) -> Result:
+    result = manifest.read_manifest(source.read, Result)
+    if result.attempt != attempt:
+        raise fault(Cause.BAD_RESULT, f"the result of attempt {attempt} is that of {result.attempt}")
+    return result
+
+
+class _SentFiles:
+    """The files that the job was given a copy of. The current directory must be the job's."""
+
+    def __init__(self, files: Files) -> None:
+        self._paths = set()
+        for path in (*files.inputs, files.stdin):
+            if path and not rules.scheme(path):
+                activity.at(path)
+                self._paths.add(os.path.realpath(path))
+
+    def __contains__(self, path: str) -> bool:
+        if not self._paths:
+            return False
+        activity.at(path)
+        real = os.path.realpath(path)
+        return not self._paths.isdisjoint([real, *rules.parents(real)])
+
+
+def _as_shown(backup: str) -> str:
+    """Relative to the job's directory if it lies there, and safe to put in an ad."""
+    return one_line(os.path.abspath(backup).removeprefix(f"{os.getcwd()}/"), _PATH_MAX)
