@@ -78,7 +78,7 @@ class Deliver(Struct, frozen=True, tag=True):
                 delivery.note(name, error)
             if not delivery.failure and "/" not in name and name not in streams and name.isprintable():
                 names.append(name)
-        return names
+        return [directory] if (directory := rules.spooled_directory(self.files)) else names
 
     def _limited(self, reader: archive.Reader, data: Iterator[bytes]) -> Iterator[bytes]:
         limit = rules.byte_limit(self.files.max_output_mb)

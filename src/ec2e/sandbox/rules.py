@@ -121,6 +121,15 @@ def keeps_unsent(files: Files) -> bool:
     return files.keep_unsent and files.outputs is None and not files.spooled
 
 
+def spooled_directory(files: Files) -> str | None:
+    """The name at the top of a job's spool under which its output_directory lies, if it lies there.
+
+    condor_transfer_data looks only at the top, and fails unless stdout and stderr are there too.
+    """
+    top = os.path.normpath(files.output_directory or ".").partition("/")[0]
+    return top if files.spooled and top not in ("", ".", "..") else None
+
+
 def byte_limit(megabytes: int | None) -> float:
     return float("inf") if megabytes is None or megabytes < 0 else megabytes * MB
 
@@ -134,6 +143,7 @@ class Destinations:
         self._remaps = {name: path for name, path in self._streams.items() if name != path}
         self._remaps |= remaps.parse(files.remaps)
         self._never = never_output(files)
+        self._spooled_directory = spooled_directory(files)
         self._listed = {place(path, files.preserve_relative_paths) for path in files.outputs or ()}
         self._above = {parent for name in self._listed for parent in parents(name)}
 
@@ -163,7 +173,9 @@ class Destinations:
         if name in self._streamed:  # the shadow writes these itself, whatever the output_directory
             return self._streams[name]
         target = remaps.apply(self._remaps, name)
-        return target if scheme(target) else os.path.join(self._files.output_directory or "", target)
+        if scheme(target) or (name in self._streams and self._spooled_directory):
+            return target
+        return os.path.join(self._files.output_directory or "", target)
 
     def makes_parents(self, name: str, is_file: bool) -> bool:
         """Whether HTCondor would make the missing directories on the way to its path."""

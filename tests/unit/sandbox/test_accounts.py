@@ -3,6 +3,9 @@
 import grp
 import os
 import pwd
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -31,6 +34,23 @@ def test_the_accounts_own_group_may_be_named(rig):
     group = grp.getgrgid(pwd.getpwnam(OWNER).pw_gid if ROOT else os.getegid()).gr_name
     assert rig.job(group=group).start().run("printf a >a").finish().failure is None
     assert (rig.iwd / "a").group() == group
+
+
+@pytest.mark.skipif(not ROOT, reason="only root may change its group")
+def test_new_files_belong_to_the_group_that_is_named(rig):
+    groups = rig.top / "group"
+    groups.write_text(f"lab:*:58900:{OWNER}\n{Path('/etc/group').read_text()}")
+    script = f"""if True:
+        from ec2e.sandbox.helper import Helper
+        from ec2e.sandbox.submit import SubmitSide
+        submit = SubmitSide(Helper(), None, None)
+        for group in (None, "lab", None):
+            submit.append({OWNER!r}, f"{rig.iwd}/{{group}}", [], False, group)
+    """
+    with_groups = ["unshare", "--mount", "sh", "-c", f'mount --bind {groups} /etc/group && exec "$@"', "sh"]
+    subprocess.run([*with_groups, sys.executable, "-c", script], check=True)
+    gids = {path.name: path.stat().st_gid for path in rig.iwd.iterdir()}
+    assert gids == {"None": pwd.getpwnam(OWNER).pw_gid, "lab": 58900}
 
 
 @pytest.mark.parametrize("group", ["root", "bin", "no-such-group", "a\0b"])

@@ -198,6 +198,12 @@ def test_a_spooled_job_learns_the_names_that_condor_transfer_data_needs(rig):
     assert tree(rig.iwd) == {"_condor_stdout": "", "x": "x", "e": "/", "e/y": "y"}
 
 
+def test_a_spooled_jobs_output_directory_can_be_fetched_whole(rig):
+    job = rig.job(spooled=True, stdout="out", output_directory="o/p").start()
+    assert job.run(TREE).finish().spooled == ("o",)
+    assert tree(rig.iwd) == {"out": "", "o": "/", "o/p": "/", "o/p/a": "a"}
+
+
 def test_an_outage_passes_through_and_both_sides_can_try_again(rig):
     job = rig.job().start().run("printf a >a")
     assert job.collect() is None
