@@ -2,6 +2,7 @@ import pytest
 
 from ec2e import settings
 from ec2e.protocol.fleet import Market
+from ec2e.settings.knobs import AGENT_KNOBS, BROKER_KNOBS, LIMIT_KNOBS, ROUTE_KNOBS, SHIPPED_MACROS
 
 SITE = {
     "EC2E_REGION": "us-east-1",
@@ -63,6 +64,61 @@ def test_an_ambiguous_value_is_named_and_stops_every_route(knob, text, advice):
     (problem,) = loaded.problems
     assert problem.message.startswith(f"EC2E_{knob} = {text}: ") and advice in problem.message
     assert all(route.problem == problem for route in loaded.routes.values())
+
+
+EVERY_KNOB = {
+    **dict.fromkeys(SHIPPED_MACROS, "value"),
+    **{name: knob.default for name, knob in (BROKER_KNOBS | LIMIT_KNOBS | ROUTE_KNOBS | AGENT_KNOBS).items()},
+    **{f"ROUTE_BIG_{name}": knob.default for name, knob in (LIMIT_KNOBS | ROUTE_KNOBS).items()},
+}
+
+
+@pytest.mark.parametrize("knob", EVERY_KNOB)
+def test_a_trailing_comment_in_any_knob_is_refused_by_name(knob):
+    text = f"{EVERY_KNOB[knob]} # don't ask".strip()
+    found = [load(**{knob: text}).problems]
+    if knob in AGENT_KNOBS:
+        found.append(settings.load_agent({f"EC2E_{knob}": text}).problems)
+    for (problem,) in found:
+        assert problem.message.upper().startswith(f"EC2E_{knob} = ") and "line of its own" in problem.message
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "alice # removed: user2",
+        "alice#user2",
+        "alice,#user2",
+        '"alice # user2"',
+        "alice\t#\tuser2",
+        "alice // user2",
+        "alice ; user2",
+        "alice (not user2)",
+    ],
+)
+def test_a_bad_list_of_admins_makes_nobody_else_an_admin(text):
+    loaded = load(ADMINS=text)
+    assert set(loaded.admins) <= {"alice"}
+    assert [problem.knob for problem in loaded.problems] == ["EC2E_ADMINS"]
+
+
+def test_a_comment_stops_the_route_and_does_not_open_it_to_everyone():
+    route = load(ALLOW='Owner == "a" # || Owner == "b"').routes["ours"]
+    assert (route.allow, route.problem.knob) == ('Owner == "a"', "EC2E_ALLOW")
+
+
+def test_a_comment_does_not_move_the_brokers_database():
+    assert load(DATABASE="/spool/ec2e.db # was /tmp").database == "/spool/ec2e.db"
+
+
+def test_a_number_sign_that_is_part_of_a_value_is_kept():
+    allow, attributes = r'Project == "run \" #2"', 'Site = "o\'brien # 1"; Rack = "#4"'
+    loaded = load(ALLOW=allow, MACHINE_ATTRS=attributes, DATABASE="/data/#1/run#2.db", SOCKET='"/a #b"')
+    route = loaded.routes["ours"]
+    assert (route.allow, route.machine_attrs, loaded.problems) == (allow, attributes, ())
+    assert (loaded.database, loaded.socket) == ("/data/#1/run#2.db", "/a #b")
+    agent = settings.load_agent({"EC2E_GPU_DISCOVERY": "sh -c 'echo # none' a#b"})
+    assert (agent.gpu_discovery, agent.problems) == (("sh", "-c", "echo # none", "a#b"), ())
 
 
 def test_a_routes_own_knob_wins_and_its_mistake_stops_no_other():

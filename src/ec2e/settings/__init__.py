@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from ec2e.protocol.fleet import Market
 from ec2e.settings.knobs import AGENT_KNOBS, BROKER_KNOBS, LIMIT_KNOBS, ROUTE_KNOBS, SHIPPED_MACROS, Knob
+from ec2e.settings.syntax import MISPLACED_COMMENT, without_comments
 
 
 class Problem(Struct, frozen=True):
@@ -88,21 +89,30 @@ class AgentSettings(Struct, frozen=True):
 def _read(
     config: Mapping[str, str], knobs: Mapping[str, Knob], prefix: str = "EC2E_"
 ) -> tuple[dict[str, Any], dict[str, Problem]]:
-    """Each knob's value by field name, with the default in place of a bad one, and the problems likewise."""
+    """Each knob's value by field name, with a stand-in for a bad one, and the problems likewise."""
     values, problems = {}, {}
     for short, knob in knobs.items():
         name, field = prefix + short, short.lower()
         text = config.get(name.upper(), "").strip()
         try:
-            values[field] = knob.parse(text or knob.default)
+            # A knob with a comment is refused, but the broker must still find its socket and log to say so.
+            values[field] = knob.parse(without_comments(text) or knob.default)
         except ValueError as error:
             values[field] = ""  # for a knob that must be set
             with contextlib.suppress(ValueError):
-                values[field] = knob.parse(knob.default)
+                values[field] = knob.parse(knob.default if knob.if_bad is None else knob.if_bad)
             hint = " (a comment needs a line of its own)" if "#" in text else ""
             stated = f"{name} = {text}: {error}{hint}" if text else f"{name} is not set: run ec2e setup"
             problems[field] = Problem(name, stated)
+        if comment := _comment_in(name, text):
+            problems[field] = comment
     return values, problems
+
+
+def _comment_in(name: str, text: str) -> Problem | None:
+    if without_comments(text) == text.strip():
+        return None
+    return Problem(name, f"{name} = {text}: {MISPLACED_COMMENT}")
 
 
 def route_names(config: Mapping[str, str]) -> dict[str, str]:
@@ -144,6 +154,10 @@ def load(config: Mapping[str, str]) -> Settings:
     for name in route_names(config).values():
         routes[name], found = _route(config, name, site_problems)
         problems += found
+    # The knobs that no route reads, such as the broker's environment, stop no route.
+    named = {problem.knob.upper() for problem in problems}
+    others = sorted(name for name in config if name.startswith("EC2E_") and name not in named)
+    problems += filter(None, (_comment_in(name, config[name]) for name in others))
     return Settings(limits=Limits(**limits), routes=routes, problems=tuple(dict.fromkeys(problems)), **values)
 
 

@@ -14,13 +14,14 @@ from ec2e.settings.syntax import (
     money_limit,
     prices,
     unquote,
-    words,
+    user_names,
 )
 
 
 class Knob(NamedTuple):
     parse: Callable[[str], Any]
     default: str
+    if_bad: str | None = None  # stands in for a bad value, where the default could allow more
 
 
 _REGION = Knob(matching(r"[a-z]{2,4}(-[a-z]+)+-\d+", "a region, like us-east-1"), "")
@@ -33,7 +34,7 @@ BROKER_KNOBS = {
     "SOCKET": Knob(unquote, ""),
     "DATABASE": Knob(unquote, ""),
     "BROKER_LOG": Knob(unquote, ""),
-    "ADMINS": Knob(words, "condor"),
+    "ADMINS": Knob(user_names, "condor", if_bad=""),
     "WATCHDOG_TIMEOUT": Knob(_seconds, "300"),
     "STALL_TIMEOUT": Knob(_seconds, "30"),
 }

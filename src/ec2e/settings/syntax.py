@@ -7,6 +7,15 @@ from collections.abc import Callable
 
 from ec2e.protocol.fleet import Market
 
+MISPLACED_COMMENT = "a comment needs a line of its own, since HTCondor keeps it as part of the value"
+# A quoted string, or else a # that starts a word. A quote inside a word, as in o'brien, starts no string.
+_STRING_OR_COMMENT = re.compile(r"""(?<!\w)("(?:\\.|[^"\\])*"|'[^']*')|(?<![^\s,;"')])#.*""")
+
+
+def without_comments(text: str) -> str:
+    """A # inside quotes, or inside a word such as /data/run#2, is part of the value."""
+    return _STRING_OR_COMMENT.sub(lambda found: found[1] or "", text).strip()
+
 
 def unquote(text: str) -> str:
     text = text.strip()
@@ -16,6 +25,12 @@ def unquote(text: str) -> str:
 
 def words(text: str) -> tuple[str, ...]:
     return tuple(re.findall(r"[^\s,\"']+", text))
+
+
+def user_names(text: str) -> tuple[str, ...]:
+    if not all(re.fullmatch(r"\w[\w.@$\\-]*", word) for word in words(text)):
+        raise ValueError("expected the names of users, and nothing else")
+    return words(text)
 
 
 def matching(pattern: str, expected: str, fold: bool = True) -> Callable[[str], str]:
