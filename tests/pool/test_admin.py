@@ -29,3 +29,11 @@ def test_the_commands_that_setup_prints_start_the_broker_afresh(rig):
     rig.run(printed.splitlines()[-1])
     wait_for(lambda: rig.broker_pid() != before, "another broker")
     assert "nothing left" in rig.run(["ec2e", "teardown", "--broker-id", "second", "--yes"]).stdout
+
+
+def test_check_warns_of_a_newer_schedd_and_still_passes(rig):
+    address = rig.directory() / "address"
+    real = (rig.pool.directory / "spool" / ".schedd_address").read_text()
+    address.write_text(re.sub(r"CondorVersion: \S+", "CondorVersion: 99.1.0", real))
+    done = rig.run(["env", f"_CONDOR_SCHEDD_ADDRESS_FILE={address}", "ec2e", "check"])
+    assert "Warning The schedd is HTCondor 99.1.0, newer than any" in " ".join(done.stdout.split())

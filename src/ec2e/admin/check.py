@@ -19,6 +19,7 @@ from ec2e.aws.session import Account
 from ec2e.aws.sqs import Sqs
 from ec2e.aws.survey import Survey
 from ec2e.condor import config as condor_config
+from ec2e.condor import route_order, versions
 from ec2e.protocol.failures import Cause, Fault, Response
 from ec2e.protocol.fleet import Catalog
 from ec2e.protocol.names import Names
@@ -55,6 +56,7 @@ class Report(Struct):
     routes: dict[str, str] = {}  # what each route that AWS accepts would launch
     other_brokers: list[str] = []
     identity: str = ""  # whose credentials were used
+    warnings: list[str] = []  # unlike faults, they leave the exit status alone
 
     def add(self, message: str, knob: str = "", fix: str = "", passing: bool = False) -> None:
         """Routes share knobs, so the same fault is often found twice."""
@@ -87,6 +89,9 @@ def check(config: Mapping[str, str]) -> Report:
     settings = knobs.load(config)
     for problem in (*condor_config.problems(config), *settings.problems, *knobs.unknown_knobs(config)):
         report.add(problem.message, problem.knob)
+    report.warnings += versions.warnings(config)
+    with contextlib.suppress(Fault):  # a tool that fails is among the problems already
+        report.warnings += route_order.warnings(config)
     # The rest is still tried, with defaults for the values that could not be read.
     unread = {problem.knob.upper() for problem in settings.problems}
     settings = knobs.load({knob: value for knob, value in config.items() if knob not in unread})

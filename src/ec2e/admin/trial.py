@@ -14,6 +14,7 @@ from typing import Any
 from ec2e.protocol.source import Status
 
 _POLL_SECONDS = 1
+_COMMAND_TIMEOUT = 120
 _ATTRIBUTES = "JobStatus,HoldReason,EC2Route,EC2WaitReason,EC2InstanceId"
 # No log: the broker writes the last event after the job has left the queue, and its directory has gone.
 _SUBMIT = """\
@@ -77,7 +78,10 @@ class _Shell:
             self._options["env"]["HOME"] = owner.pw_dir
 
     def run(self, *command: str, stdin: str = "", check: bool = True) -> str:
-        done = subprocess.run(command, input=stdin, **self._options)
+        try:
+            done = subprocess.run(command, input=stdin, timeout=_COMMAND_TIMEOUT, **self._options)
+        except subprocess.TimeoutExpired:
+            raise TrialFailed(f"{command[0]} did not answer in {_COMMAND_TIMEOUT} s: see SchedLog") from None
         if check and done.returncode:
             raise TrialFailed(f"{command[0]} failed: {' '.join(done.stderr.split())}")
         return str(done.stdout)

@@ -59,6 +59,7 @@ def _show(report: Report) -> None:
             ("Note", f"Other brokers use this account and region, with limits of their own: {others}")
         )
     lines += [("Note", note) for note in report.notes]
+    lines += [("Warning", warning) for warning in report.warnings]
     for label, text in lines:
         say(text, f"{label:<13}")
     for number, fault in enumerate(report.faults, 1):

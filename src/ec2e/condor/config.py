@@ -15,21 +15,33 @@ _TIMEOUT = 60
 _KNOB = re.compile(r"^([^#\s]+) (?:= ?([^\n]*)|@=(\w+)\n(.*?)^@\3)$", re.M | re.S)
 
 
-def _config_val(*arguments: str) -> subprocess.CompletedProcess[str]:
-    command = ["condor_config_val", *arguments]
+def run_tool(*command: str) -> subprocess.CompletedProcess[str]:
+    """Runs an HTCondor tool that reads the configuration. One that is missing or hangs raises Fault."""
     try:
         return subprocess.run(
             command, capture_output=True, encoding="utf-8", errors="replace", timeout=_TIMEOUT
         )
     except FileNotFoundError:
-        raise fault(Cause.SETTING, "condor_config_val is not on the PATH: install HTCondor") from None
+        raise fault(Cause.SETTING, f"{command[0]} is not on the PATH: install HTCondor") from None
     except subprocess.TimeoutExpired:
-        raise fault(Cause.SETTING, f"HTCondor's configuration took over {_TIMEOUT} s to read") from None
+        advice = "look for a file or an included command that hangs"
+        raise fault(
+            Cause.SETTING, f"{command[0]} took over {_TIMEOUT} s to read HTCondor's configuration: {advice}"
+        ) from None
 
 
 def read() -> dict[str, str]:
     """Every knob's expanded value, by upper-case name. A file that HTCondor rejects raises Fault."""
-    dump = _config_val("-dump", "-expand")
+    return _dump("-expand")
+
+
+def read_unexpanded(subsystem: str = "TOOL") -> dict[str, str]:
+    """Like `read`, with macros as they were written, and as the given daemon would read the files."""
+    return _dump("-subsystem", subsystem)
+
+
+def _dump(*options: str) -> dict[str, str]:
+    dump = run_tool("condor_config_val", "-dump", *options)
     if dump.returncode:
         raise fault(Cause.SETTING, f"HTCondor cannot read its configuration: {dump.stderr.strip()}")
     return {
@@ -40,7 +52,7 @@ def read() -> dict[str, str]:
 
 def source_of(knob: str) -> str:
     """Where the knob was last set, as "FILE, line N"; empty if no file sets it."""
-    found = re.search(r"^ # at: ([^<].*)$", _config_val("-verbose", knob).stdout, re.M)
+    found = re.search(r"^ # at: ([^<].*)$", run_tool("condor_config_val", "-verbose", knob).stdout, re.M)
     return found[1] if found else ""
 
 

@@ -1,13 +1,17 @@
 """Checks the Job Router's routes, and the knobs that hold ClassAd expressions."""
 
 import re
-import subprocess
 from collections.abc import Iterator, Mapping
 
 from ec2e import settings
 from ec2e.condor import slot
+from ec2e.condor.config import run_tool
 from ec2e.condor.expressions import clauses, parse
+from ec2e.protocol.failures import Fault
 from ec2e.settings import Problem
+from ec2e.settings.syntax import MISPLACED_COMMENT, without_comments
+
+REQUIREMENTS = re.compile(r"^[ \t]*REQUIREMENTS[ \t]+([^=\s].*)$", re.I | re.M)
 
 _PREFIX = "JOB_ROUTER_ROUTE_"
 _OLD_KNOBS = ("JOB_ROUTER_ENTRIES", "JOB_ROUTER_DEFAULTS")
@@ -27,8 +31,13 @@ _FIXED_CLAUSES = {
 
 def requirements(route: str) -> str:
     """The expression on the last REQUIREMENTS line of a route's text."""
-    found = re.findall(r"^\s*REQUIREMENTS\s+([^=\s].*)$", route, re.I | re.M)
+    found = REQUIREMENTS.findall(route)
     return found[-1].strip() if found else "true"
+
+
+def listed(config: Mapping[str, str]) -> dict[str, str]:
+    """The name of every route that the router tries, in its order, by that name in upper case."""
+    return {name.upper(): name for name in config.get(f"{_PREFIX}NAMES", "").replace(",", " ").split()}
 
 
 def problems(config: Mapping[str, str]) -> list[Problem]:
@@ -56,23 +65,27 @@ def _old_syntax(config: Mapping[str, str]) -> Iterator[Problem]:
 
 
 def _routes(config: Mapping[str, str]) -> Iterator[Problem]:
-    listed = {name.upper(): name for name in config.get(f"{_PREFIX}NAMES", "").replace(",", " ").split()}
-    for key, name in listed.items():
-        if not config.get(_PREFIX + key):
-            yield Problem(f"{_PREFIX}NAMES", f"{_PREFIX}NAMES has {name}, but {_PREFIX}{name} is not set")
-    dropped = _dropped() if listed else {}
+    names = listed(config)
+    yield from _names(config)
+    try:
+        rejected = dropped() if names else {}
+    except Fault as error:
+        rejected = {}
+        yield Problem(f"{_PREFIX}NAMES", f"The routes could not be checked: {error.failure.detail}")
     for knob, text in config.items():
         key = knob.removeprefix(_PREFIX)
         if key in (knob, "NAMES") or not _FOR_EC2.search(text):
             continue
-        name = listed.get(key, key.lower())
+        name = names.get(key, key.lower())
         knob = _PREFIX + name
         if text.lstrip().startswith(("[", "/*")):
             yield Problem(knob, f"{knob} {_REWRITE}")
-        elif key not in listed:
+        elif key not in names:
             yield Problem(knob, f"{knob} is not in use: add {name} to {_PREFIX}NAMES, or remove it")
-        elif key in dropped:
-            yield Problem(knob, f"The Job Router drops {knob}: {dropped[key]}")
+        elif commented := [line for line in text.splitlines() if without_comments(line) != line.strip()]:
+            yield Problem(knob, f"{knob} has the line {commented[0].strip()}: {MISPLACED_COMMENT}")
+        elif key in rejected:
+            yield Problem(knob, f"The Job Router drops {knob}: {rejected[key]}")
         elif missing := list(_missing(text, name)):
             yield Problem(knob, f"{knob} lacks {'; '.join(missing)}")
     if settings.route_names(config) and "JOB_ROUTER" not in re.split(
@@ -80,6 +93,16 @@ def _routes(config: Mapping[str, str]) -> Iterator[Problem]:
     ):
         advice = "extend the list instead of replacing it: DAEMON_LIST = $(DAEMON_LIST) ..."
         yield Problem("DAEMON_LIST", f"DAEMON_LIST lacks JOB_ROUTER, so no job is routed: {advice}")
+
+
+def _names(config: Mapping[str, str]) -> Iterator[Problem]:
+    knob = f"{_PREFIX}NAMES"
+    if "#" in config.get(knob, ""):
+        yield Problem(knob, f"{knob} = {config[knob]}: {MISPLACED_COMMENT}")
+        return
+    for key, name in listed(config).items():
+        if not config.get(_PREFIX + key):
+            yield Problem(knob, f"{knob} has {name}, but {_PREFIX}{name} is not set")
 
 
 def _missing(text: str, name: str) -> Iterator[str]:
@@ -92,10 +115,10 @@ def _missing(text: str, name: str) -> Iterator[str]:
             yield f"&& {clause} in its REQUIREMENTS, outside any ||"
 
 
-def _dropped() -> dict[str, str]:
+def dropped() -> dict[str, str]:
     """The router's own verdict on the configuration in force: why it ignores a route, by upper-case name."""
-    command = ["condor_job_router_info", "-config", "-diagnostic"]
-    told = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace").stdout
+    done = run_tool("condor_job_router_info", "-config", "-diagnostic")
+    told = done.stdout + done.stderr
     found = re.findall(rf"CONFIGURATION ERROR: (.*)\s+Ignoring route entry in {_PREFIX}(\S+)", told)
     macros = " (it expands no $(MACRO) there)"
     return {

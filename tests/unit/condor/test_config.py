@@ -1,7 +1,10 @@
+import os
+import sys
+
 import pytest
 
 from ec2e import settings, shipped
-from ec2e.condor import config
+from ec2e.condor import config, route_order, versions
 from ec2e.protocol.failures import Fault
 
 EXAMPLES = sorted((shipped.ROUTER_CONFIG / "examples").glob("*.conf"))
@@ -57,6 +60,8 @@ def test_a_sites_own_route_is_kept_and_not_judged(read):
         ("EC2E_ALLOW = Owner ==", "EC2E_ALLOW", "Owner =="),
         ("EC2E_ROUTE_ec2_MACHINE_ATTRS = A = (", "EC2E_ROUTE_ec2_MACHINE_ATTRS", "not a ClassAd"),
         ("JOB_ROUTER_ROUTE_NAMES = ec2 typo", "JOB_ROUTER_ROUTE_NAMES", "typo"),
+        ("JOB_ROUTER_ROUTE_NAMES = ec2 # big", "JOB_ROUTER_ROUTE_NAMES", "line of its own"),
+        (route(f"{MATCH}\n{FIXED}\nMaxJobs = 9 # slowly"), "JOB_ROUTER_ROUTE_x", "9 # slowly: a comment"),
         ("JOB_ROUTER_ENTRIES = [ requirements = WantAWS ]", "JOB_ROUTER_ENTRIES", "old syntax"),
         ("DAEMON_LIST = MASTER SCHEDD EC2E_BROKER", "DAEMON_LIST", "JOB_ROUTER"),
         (route("[ requirements = WantAWS ]"), "JOB_ROUTER_ROUTE_x", "old syntax"),
@@ -71,3 +76,40 @@ def test_each_problem_names_its_knob_and_cause(read, text, knob, named):
     [problem] = config.problems(read(text))
     assert problem.knob == knob
     assert named in problem.message
+
+
+def test_a_router_tool_that_hangs_is_a_problem_that_names_it(read, tmp_path, monkeypatch):
+    knobs = read()
+    (tmp_path / "condor_job_router_info").write_text("#!/bin/sh\nexec sleep 600\n")
+    (tmp_path / "condor_job_router_info").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setattr(config, "_TIMEOUT", 0.2)
+    [problem] = config.problems(knobs)
+    assert "condor_job_router_info took over 0.2 s" in problem.message
+
+
+def test_there_is_a_warning_if_the_router_cannot_put_the_routes_in_order(read):
+    assert route_order.warnings(read(f"EC2E_PYTHON = {sys.executable}", *EXAMPLES)) == []
+    [warning] = route_order.warnings(read("EC2E_PYTHON = /bin/false", *EXAMPLES))
+    assert "/bin/false -m ec2e.condor.route_order" in warning
+
+
+@pytest.mark.parametrize(
+    ("installed", "running", "named"),
+    [
+        ("23.9.6", None, None),
+        ("25.13.9", "25.7.2", None),
+        ("25.14.0", None, "25.14.0"),
+        ("25.2.1", "26.0.1", "26.0.1"),
+    ],
+)
+def test_there_is_a_warning_for_a_schedd_newer_than_any_tested(tmp_path, installed, running, named):
+    address = tmp_path / "address"
+    if running:
+        address.write_text(f"<127.0.0.1:9618>\n$CondorVersion: {running} 2027-01-01 BuildID: 1 $\n")
+    found = versions.warnings({"CONDOR_VERSION": installed, "SCHEDD_ADDRESS_FILE": str(address)})
+    assert [warning.split()[4].rstrip(",") for warning in found] == ([named] if named else [])
+
+
+def test_htcondor_states_its_version(read):
+    assert int(read()["CONDOR_VERSION"].partition(".")[0]) >= 23
