@@ -37,6 +37,14 @@ MODULES = {
 # By a module's present name: each old name that it had, and its new one. That is a name in the same module,
 # or a dotted path below `ec2e`.
 NAMES: dict[str, dict[str, str]] = {
+    "admin.check": {"Report": "CheckReport"},
+    "admin.setup": {"Plan": "SetupPlan"},
+    "aws.ec2": {"Ec2": "Ec2Fleets"},
+    "aws.errors": {"Refusal": "AwsRefusal"},
+    "aws.metadata": {"Metadata": "MetadataClient"},
+    "aws.session": {"Account": "AwsAccount"},
+    "aws.sqs": {"Sqs": "SqsQueues"},
+    "aws.survey": {"Survey": "RouteSurvey"},
     "broker.actions": {"Stage": "StageInput", "Survey": "ListInstances"},
     "broker.fleet.completion_rate": {"Turnover": "CompletionRate"},
     "broker.jobs.wait_publisher": {"Bulletin": "WaitPublisher"},

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 from ec2e import settings, shipped
-from ec2e.aws.metadata import Metadata
+from ec2e.aws.metadata import MetadataClient
 from ec2e.condor import config
 from ec2e.protocol.failures import Fault
 from ec2e.protocol.messages import BOOT_MARK, BadMessage, Boot, decode_boot
@@ -39,7 +39,7 @@ def commands(user_data: str, account_prefix: str, cpus: int) -> list[list[str]]:
 def main() -> None:
     try:
         agent = settings.load_agent(config.read())
-        user_data = Metadata(agent.metadata_url).user_data()
+        user_data = MetadataClient(agent.metadata_url).user_data()
         for command in commands(user_data, agent.job_account_prefix, os.cpu_count() or 1):
             subprocess.run(command, check=True)
     except BadMessage as error:

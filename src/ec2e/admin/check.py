@@ -11,13 +11,13 @@ from msgspec import Struct
 
 from ec2e import settings as knobs
 from ec2e.admin import credentials
-from ec2e.aws.ec2 import Ec2
+from ec2e.aws.ec2 import Ec2Fleets
 from ec2e.aws.errors import DENIED, UNKNOWN_CREDENTIALS, AwsFault
 from ec2e.aws.identity import identity
 from ec2e.aws.s3 import Bucket
-from ec2e.aws.session import Account
-from ec2e.aws.sqs import Sqs
-from ec2e.aws.survey import Survey
+from ec2e.aws.session import AwsAccount
+from ec2e.aws.sqs import SqsQueues
+from ec2e.aws.survey import RouteSurvey
 from ec2e.condor import config as condor_config
 from ec2e.condor import route_order, versions
 from ec2e.protocol.failures import Cause, Fault, Response
@@ -50,7 +50,7 @@ class Finding(Struct, frozen=True):
     passing: bool = False  # AWS failed, so this may be nobody's mistake
 
 
-class Report(Struct):
+class CheckReport(Struct):
     faults: list[Finding] = []
     notes: list[str] = []
     routes: dict[str, str] = {}  # what each route that AWS accepts would launch
@@ -83,9 +83,9 @@ class Report(Struct):
             self.add_fault(error)
 
 
-def check(config: Mapping[str, str]) -> Report:
+def check(config: Mapping[str, str]) -> CheckReport:
     """Takes on the broker's credentials for this process, if the configuration names them."""
-    report = Report()
+    report = CheckReport()
     settings = knobs.load(config)
     for problem in (*condor_config.problems(config), *settings.problems, *knobs.unknown_knobs(config)):
         report.add(problem.message, problem.knob)
@@ -103,7 +103,7 @@ def check(config: Mapping[str, str]) -> Report:
     return report
 
 
-def _sign_as_broker(config: Mapping[str, str], report: Report) -> bool:
+def _sign_as_broker(config: Mapping[str, str], report: CheckReport) -> bool:
     knob = credentials.KNOB
     try:
         stated = credentials.adopt_brokers(config)
@@ -123,24 +123,24 @@ def _sign_as_broker(config: Mapping[str, str], report: Report) -> bool:
     return True
 
 
-def _check_account(settings: Settings, report: Report) -> None:
-    account, names = Account(settings.region), Names(settings.broker_id)
+def _check_account(settings: Settings, report: CheckReport) -> None:
+    account, names = AwsAccount(settings.region), Names(settings.broker_id)
     report.identity = identity(account).arn
     probe = f"check-{secrets.token_hex(8)}"
     if settings.bucket:
         with report.catching():
             _try_bucket(Bucket(account, settings.bucket), names.input(probe))
-    queues = Sqs(account)
+    queues = SqsQueues(account)
     with report.catching():
         _try_queue(queues, names.inbox_prefix + probe)
     with report.catching():
         brokers = (name.split("_") for name in queues.names("ec2e_"))
         report.other_brokers = [b[1] for b in brokers if b[2:] == ["status"] and b[1] != settings.broker_id]
-    ec2 = Ec2(account, settings)
+    ec2 = Ec2Fleets(account, settings)
     for route in settings.routes.values():
         if not route.region:
             continue
-        survey = Survey(account, ec2, settings, route)
+        survey = RouteSurvey(account, ec2, settings, route)
         catalog = survey.run()
         for error in survey.faults:
             report.add_fault(error)
@@ -159,7 +159,7 @@ def _try_bucket(bucket: Bucket, key: str) -> None:
         bucket.delete([key])
 
 
-def _try_queue(queues: Sqs, name: str) -> None:
+def _try_queue(queues: SqsQueues, name: str) -> None:
     """An inbox of its own: reading the status queue would hide reports from the broker."""
     queues.create(name)
     try:
@@ -169,7 +169,7 @@ def _try_queue(queues: Sqs, name: str) -> None:
         queues.delete(name)
 
 
-def _check_prices(settings: Settings, route: Route, catalog: Catalog, report: Report) -> None:
+def _check_prices(settings: Settings, route: Route, catalog: Catalog, report: CheckReport) -> None:
     if not catalog.price_problem:
         return
     limited = any(

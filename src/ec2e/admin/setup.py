@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ec2e.admin import credentials
 from ec2e.aws.identity import Identity, identity
-from ec2e.aws.session import Account
-from ec2e.aws.sqs import Sqs
+from ec2e.aws.session import AwsAccount
+from ec2e.aws.sqs import SqsQueues
 from ec2e.aws.stack import Deployed, Stack
 from ec2e.protocol.names import Names
 from ec2e.settings import Settings
@@ -24,7 +24,7 @@ class Choices(NamedTuple):
     permissions_boundary: str | None = None
 
 
-class Plan(NamedTuple):
+class SetupPlan(NamedTuple):
     stack: Stack
     who: Identity
     region: str
@@ -60,9 +60,9 @@ def retention_days(settings: Settings) -> int:
     return max(_LEAST_RETENTION_DAYS, math.ceil(2 * longest / 86400))
 
 
-def plan(settings: Settings, choices: Choices) -> Plan:
+def plan(settings: Settings, choices: Choices) -> SetupPlan:
     """Changes nothing."""
-    account, broker = Account(settings.region), settings.broker_id
+    account, broker = AwsAccount(settings.region), settings.broker_id
     stack = Stack(account, broker)
     who = identity(account)
     deployed = stack.find()
@@ -91,13 +91,13 @@ def plan(settings: Settings, choices: Choices) -> Plan:
         "BrokerRoleName": role(choices.broker_role, "BrokerRoleName")[0],
         "PermissionsBoundary": chosen(choices.permissions_boundary, "PermissionsBoundary"),
         "MakeStatusQueue": kept.get("MakeStatusQueue")
-        or ("No" if queue in Sqs(account).names(queue) else "Yes"),
+        or ("No" if queue in SqsQueues(account).names(queue) else "Yes"),
     }
     current = deployed is not None and stack.is_current(deployed, parameters)
-    return Plan(stack, who, settings.region, parameters, exists=bool(kept), current=current)
+    return SetupPlan(stack, who, settings.region, parameters, exists=bool(kept), current=current)
 
 
-def configuration(plan: Plan, deployed: Deployed) -> dict[str, str]:
+def configuration(plan: SetupPlan, deployed: Deployed) -> dict[str, str]:
     """The broker's id is among the knobs, so that renaming the host does not part it from its stack."""
     knobs = {
         "EC2E_BROKER_ID": plan.parameters["BrokerId"],

@@ -1,7 +1,7 @@
 """The emergency stop. It asks AWS alone, so it works with the broker and the schedd dead."""
 
-from ec2e.aws.ec2 import Ec2
-from ec2e.aws.session import Account
+from ec2e.aws.ec2 import Ec2Fleets
+from ec2e.aws.session import AwsAccount
 from ec2e.protocol.failures import Fault, fault
 from ec2e.settings import Settings
 
@@ -16,7 +16,7 @@ def terminate_everything(settings: Settings) -> list[str]:
 
     A region that fails raises Fault, once the others have been dealt with.
     """
-    ec2 = Ec2(Account(settings.region), settings)
+    ec2 = Ec2Fleets(AwsAccount(settings.region), settings)
     terminated: list[str] = []
     failures = []
     for region in regions_of(settings):

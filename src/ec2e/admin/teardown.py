@@ -1,11 +1,11 @@
 """Removes all that one broker has in an AWS account."""
 
 from ec2e.admin.stop import regions_of
-from ec2e.aws.ec2 import Ec2
+from ec2e.aws.ec2 import Ec2Fleets
 from ec2e.aws.errors import ignoring
 from ec2e.aws.s3 import Bucket
-from ec2e.aws.session import Account
-from ec2e.aws.sqs import Sqs
+from ec2e.aws.session import AwsAccount
+from ec2e.aws.sqs import SqsQueues
 from ec2e.aws.stack import Stack
 from ec2e.protocol.names import Names
 from ec2e.settings import Settings
@@ -15,11 +15,11 @@ class Teardown:
     """Making one only looks. A bucket that the stack did not make is never touched."""
 
     def __init__(self, settings: Settings) -> None:
-        self._account = Account(settings.region)
+        self._account = AwsAccount(settings.region)
         self._names = Names(settings.broker_id)
         self._regions = regions_of(settings)
-        self._ec2 = Ec2(self._account, settings)
-        self._sqs = Sqs(self._account)
+        self._ec2 = Ec2Fleets(self._account, settings)
+        self._sqs = SqsQueues(self._account)
         self.stack = Stack(self._account, settings.broker_id)
         self.deployed = self.stack.find()
         self.bucket = self.stack.resources(self.deployed).get("Bucket") if self.deployed else None

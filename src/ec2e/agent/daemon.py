@@ -8,10 +8,10 @@ from ec2e.agent import actions as act
 from ec2e.agent.core import Agent
 from ec2e.agent.performer import Performer
 from ec2e.agent.startd import Startd
-from ec2e.aws.metadata import Metadata
+from ec2e.aws.metadata import MetadataClient
 from ec2e.aws.s3 import Bucket
-from ec2e.aws.session import Account
-from ec2e.aws.sqs import Sqs
+from ec2e.aws.session import AwsAccount
+from ec2e.aws.sqs import SqsQueues
 from ec2e.loop import Loop, steady_time
 from ec2e.protocol.failures import Failure
 from ec2e.protocol.messages import decode_boot
@@ -23,12 +23,12 @@ from ec2e.settings import AgentSettings
 def serve(settings: AgentSettings, config: Mapping[str, str], startd: Startd) -> Failure | None:
     """Returns when it is time to power off, with the fault if one is why."""
     with contextlib.closing(Helper()) as helper:
-        metadata = Metadata(settings.metadata_url)
+        metadata = MetadataClient(settings.metadata_url)
         boot = decode_boot(metadata.user_data())
-        aws = Account(boot.region, settings.metadata_url)
+        aws = AwsAccount(boot.region, settings.metadata_url)
         names = Names(boot.broker)
         performer = Performer(
-            settings, config, names, metadata, Sqs(aws), Bucket(aws, boot.bucket), helper, startd.slots
+            settings, config, names, metadata, SqsQueues(aws), Bucket(aws, boot.bucket), helper, startd.slots
         )
         agent = Agent(boot, performer.host.instance, steady_time())
         loop = Loop(agent, performer.perform, act.lanes(int(config["NUM_CPUS"])))

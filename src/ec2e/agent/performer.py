@@ -11,7 +11,7 @@ from ec2e.agent.containers import Containers
 from ec2e.agent.job import Job
 from ec2e.agent.process import Host, Seat
 from ec2e.agent.slots import Slots
-from ec2e.aws.metadata import Metadata
+from ec2e.aws.metadata import MetadataClient
 from ec2e.protocol.failures import Cause, fault
 from ec2e.protocol.messages import VERSION, Report, TailReply, TailRequest, encode
 from ec2e.protocol.names import Names
@@ -28,7 +28,7 @@ class Performer:
         settings: AgentSettings,
         config: Mapping[str, str],
         names: Names,
-        metadata: Metadata,
+        metadata: MetadataClient,
         queues: Queues,
         store: Store,
         helper: Helper,

@@ -12,7 +12,7 @@ from ec2e.aws.bundle import agent_bundle
 from ec2e.aws.errors import DENIED, NO_SUCH_TEMPLATE, AwsFault, Stated, ignoring, stated_by
 from ec2e.aws.prices import OnDemandPrices
 from ec2e.aws.s3 import Bucket
-from ec2e.aws.session import Account, Reply, Service
+from ec2e.aws.session import AwsAccount, Reply, Service
 from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.fleet import Catalog, CloudInstance, Launch, Launched, Market, Pool
 from ec2e.protocol.names import BROKER_TAG, LAUNCH_TAG, ROUTE_TAG, Names
@@ -22,10 +22,10 @@ _MAX_IDS = 1000
 _NO_SUCH_INSTANCE = {"InvalidInstanceID.NotFound", "InvalidInstanceID.Malformed"}
 
 
-class Ec2:
+class Ec2Fleets:
     """Instances are in their route's region. The bucket stays in the broker's."""
 
-    def __init__(self, account: Account, settings: Settings) -> None:
+    def __init__(self, account: AwsAccount, settings: Settings) -> None:
         self._account = account
         self._settings = settings
         self._names = Names(settings.broker_id)

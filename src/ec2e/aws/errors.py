@@ -123,7 +123,7 @@ def stated_by(route: Route) -> dict[str, Stated]:
     return {name: Stated(route.knob(name), value) for name, value in values.items()}
 
 
-class Refusal(NamedTuple):
+class AwsRefusal(NamedTuple):
     """An error from AWS or from the way there."""
 
     code: str
@@ -150,25 +150,25 @@ class Circumstances(NamedTuple):
     action_worked: bool
 
 
-def refusal_of(error: Exception) -> Refusal:
+def refusal_of(error: Exception) -> AwsRefusal:
     if isinstance(error, exceptions.ClientError):
         code = str(error.response.get("Error", {}).get("Code", ""))
         message = error.response.get("Error", {}).get("Message") or ""
         broken = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500) >= 500
-        return Refusal(code, message, broken, maybe_done=broken and code not in THROTTLED | CAPACITY)
+        return AwsRefusal(code, message, broken, maybe_done=broken and code not in THROTTLED | CAPACITY)
     name = type(error).__name__
     if isinstance(error, exceptions.EndpointConnectionError | exceptions.ConnectTimeoutError):
-        return Refusal(name, str(error), outage=True)
+        return AwsRefusal(name, str(error), outage=True)
     if isinstance(error, ResponseParserError):
-        return Refusal(name, "the reply was not AWS's", outage=True, maybe_done=True)
+        return AwsRefusal(name, "the reply was not AWS's", outage=True, maybe_done=True)
     if isinstance(
         error, exceptions.ConnectionError | exceptions.HTTPClientError | exceptions.IncompleteReadError
     ):
-        return Refusal(name, str(error), outage=True, maybe_done=True)
-    return Refusal(name, str(error))
+        return AwsRefusal(name, str(error), outage=True, maybe_done=True)
+    return AwsRefusal(name, str(error))
 
 
-def classify(refusal: Refusal, at: Circumstances) -> AwsFault:
+def classify(refusal: AwsRefusal, at: Circumstances) -> AwsFault:
     cause, culprit, advice = _diagnose(refusal, at)
     # A complaint about a signature quotes the request, with its session token.
     quotable = refusal.message and refusal.code not in (EXPIRED | UNKNOWN_CREDENTIALS) - {"NoCredentials"}
@@ -178,7 +178,7 @@ def classify(refusal: Refusal, at: Circumstances) -> AwsFault:
     return AwsFault(failure, refusal.code, refusal.maybe_done, culprit.knob if culprit else "")
 
 
-def _diagnose(refusal: Refusal, at: Circumstances) -> tuple[Cause, Stated | None, str]:
+def _diagnose(refusal: AwsRefusal, at: Circumstances) -> tuple[Cause, Stated | None, str]:
     code = refusal.code
     if code in EXPIRED:
         return Cause.CREDENTIALS, None, "they have expired"

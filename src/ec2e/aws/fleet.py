@@ -2,7 +2,7 @@
 
 import time
 
-from ec2e.aws.errors import NOT_IN_ZONE, Refusal
+from ec2e.aws.errors import NOT_IN_ZONE, AwsRefusal
 from ec2e.aws.session import Reply, Service
 from ec2e.aws.template import tag_specification
 from ec2e.protocol.failures import Cause, Failure
@@ -60,7 +60,7 @@ def outcome(ec2: Service, reply: Reply, catalog: Catalog, launch: Launch, token:
     # That some zone lacks the type is seldom why nothing was launched, so it is told last.
     for error in sorted(reply.get("Errors", ()), key=lambda error: error["ErrorCode"] in NOT_IN_ZONE):
         failure = ec2.fault(
-            "create_fleet", Refusal(error["ErrorCode"], error.get("ErrorMessage", ""))
+            "create_fleet", AwsRefusal(error["ErrorCode"], error.get("ErrorMessage", ""))
         ).failure
         failures.append(failure)
         if failure.cause is Cause.CAPACITY:

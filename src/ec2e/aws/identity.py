@@ -5,7 +5,7 @@ from typing import NamedTuple
 import botocore.session
 from botocore.exceptions import BotoCoreError
 
-from ec2e.aws.session import Account
+from ec2e.aws.session import AwsAccount
 
 
 class Identity(NamedTuple):
@@ -13,7 +13,7 @@ class Identity(NamedTuple):
     arn: str
 
 
-def identity(account: Account) -> Identity:
+def identity(account: AwsAccount) -> Identity:
     """It needs no permission, so it fails only for the credentials themselves."""
     reply = account.service("sts").call("get_caller_identity")
     return Identity(reply["Account"], reply["Arn"])

@@ -12,7 +12,7 @@ _TIMEOUT = 2
 _PAUSES = (0.2, 1.0)  # before each further try: the service throttles, and starts with the instance
 
 
-class Metadata:
+class MetadataClient:
     def __init__(self, url: str) -> None:
         self._url = url.rstrip("/")
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))

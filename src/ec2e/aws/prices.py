@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from ec2e.aws.errors import Stated
-from ec2e.aws.session import Account, Service
+from ec2e.aws.session import AwsAccount, Service
 from ec2e.protocol.failures import Fault
 
 _PRICING_REGION = "us-east-1"  # one of the few that serve the API; it knows the others' prices
@@ -24,7 +24,7 @@ _PRODUCT = {
 class OnDemandPrices:
     """A whole region takes about ten calls, so it is kept for a day, and for longer if AWS fails."""
 
-    def __init__(self, account: Account) -> None:
+    def __init__(self, account: AwsAccount) -> None:
         self._pricing = account.service("pricing", {"REGION": Stated("the Pricing API", _PRICING_REGION)})
         self._known: dict[str, tuple[float, dict[str, float]]] = {}
 

@@ -10,9 +10,9 @@ from typing import IO, Any
 from botocore.exceptions import IncompleteReadError, ReadTimeoutError, ResponseStreamingError
 
 from ec2e.aws import parts
-from ec2e.aws.errors import AwsFault, Refusal, Stated
+from ec2e.aws.errors import AwsFault, AwsRefusal, Stated
 from ec2e.aws.parts import Buffers
-from ec2e.aws.session import Account, Reply
+from ec2e.aws.session import AwsAccount, Reply
 from ec2e.protocol.failures import Cause, Fault, fault
 from ec2e.protocol.manifest import BLOCK_BYTES
 
@@ -22,7 +22,7 @@ _BODY_TRIES = 3
 
 
 class Bucket:
-    def __init__(self, account: Account, name: str) -> None:
+    def __init__(self, account: AwsAccount, name: str) -> None:
         self._name = name
         self._s3 = account.service("s3", {"BUCKET": Stated("EC2E_BUCKET", name)})
 
@@ -67,7 +67,7 @@ class Bucket:
         while batch := list(itertools.islice(remaining, _MAX_DELETES)):
             reply = self._call("delete_objects", Delete={"Objects": batch, "Quiet": True})
             for error in reply.get("Errors", ()):
-                raise self._s3.fault("delete_objects", Refusal(error["Code"], error["Key"]))
+                raise self._s3.fault("delete_objects", AwsRefusal(error["Code"], error["Key"]))
 
     def _call(self, operation: str, **params: Any) -> Reply:
         return self._s3.call(operation, Bucket=self._name, **params)

@@ -12,8 +12,8 @@ from botocore.exceptions import ClientError
 from botocore.loaders import create_loader
 
 from ec2e.aws import errors
-from ec2e.aws.errors import AwsFault, Circumstances, Refusal, Stated
-from ec2e.aws.metadata import Metadata
+from ec2e.aws.errors import AwsFault, AwsRefusal, Circumstances, Stated
+from ec2e.aws.metadata import MetadataClient
 from ec2e.protocol.failures import Fault
 
 Reply = dict[str, Any]
@@ -44,7 +44,7 @@ class _Unusable(Exception):
 class _Login:
     """The credentials as they were when it was first used, and the clients that sign with them."""
 
-    def __init__(self, metadata: Metadata | None) -> None:
+    def __init__(self, metadata: MetadataClient | None) -> None:
         self._session = botocore.session.Session()
         self._session.register_component("data_loader", _MODELS)
         if metadata:
@@ -87,12 +87,12 @@ class _Login:
         return self._clients[key]
 
 
-class Account:
+class AwsAccount:
     """Signs with the default credential chain, or with the instance role at `metadata_url` alone."""
 
     def __init__(self, region: str, metadata_url: str | None = None) -> None:
         self.region = region
-        self._metadata = Metadata(metadata_url) if metadata_url else None
+        self._metadata = MetadataClient(metadata_url) if metadata_url else None
         self._login = _Login(self._metadata)
         self.answered: dict[str, set[str]] = {}  # the services that have accepted it, by region
 
@@ -120,7 +120,7 @@ class Account:
 class Service:
     """One AWS service in one region. Its calls raise AwsFault."""
 
-    def __init__(self, account: Account, name: str, knobs: Mapping[str, Stated], tries: int) -> None:
+    def __init__(self, account: AwsAccount, name: str, knobs: Mapping[str, Stated], tries: int) -> None:
         self._account = account
         self._name = name
         self._tries = tries
@@ -145,7 +145,7 @@ class Service:
         try:
             reply = self._account.with_client(self._name, self.region, self._tries, act)
         except _Unusable as error:
-            raise self.fault(operation, Refusal("NoCredentials", str(error))) from None
+            raise self.fault(operation, AwsRefusal("NoCredentials", str(error))) from None
         except errors.SDK_ERRORS as error:
             raise self.fault(operation, errors.refusal_of(error)) from None
         self._account.answered.setdefault(self.region, set()).add(self._name)
@@ -154,7 +154,7 @@ class Service:
             self._worked.add(operation)
         return reply
 
-    def fault(self, operation: str, refusal: Refusal) -> AwsFault:
+    def fault(self, operation: str, refusal: AwsRefusal) -> AwsFault:
         """Also for the errors that come inside a successful reply."""
         answered = self._account.answered.get(self.region, ())
         circumstances = Circumstances(

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ec2e.aws.errors import NO_SUCH_QUEUE, AwsFault, Refusal, ignoring
-from ec2e.aws.session import Account, Reply
+from ec2e.aws.errors import NO_SUCH_QUEUE, AwsFault, AwsRefusal, ignoring
+from ec2e.aws.session import AwsAccount, Reply
 from ec2e.protocol.messages import MAX_MESSAGE_BYTES
 from ec2e.protocol.ports import NoSuchQueue, Received
 
@@ -33,8 +33,8 @@ def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
         yield batch
 
 
-class Sqs:
-    def __init__(self, account: Account) -> None:
+class SqsQueues:
+    def __init__(self, account: AwsAccount) -> None:
         self._sqs = account.service("sqs")
         self._urls: dict[str, str] = {}
 
@@ -93,5 +93,5 @@ class Sqs:
                 return
         first = failed[entries[0]["Id"]]
         raise self._sqs.fault(
-            operation, Refusal(first["Code"], first.get("Message", ""), not first["SenderFault"])
+            operation, AwsRefusal(first["Code"], first.get("Message", ""), not first["SenderFault"])
         )

@@ -8,7 +8,7 @@ from ec2e import shipped
 from ec2e.aws.catalog import find_subnets
 from ec2e.aws.errors import AwsFault, Stated, ignoring
 from ec2e.aws.s3 import Bucket
-from ec2e.aws.session import Account
+from ec2e.aws.session import AwsAccount
 from ec2e.protocol.failures import Cause, fault
 from ec2e.protocol.names import BROKER_TAG
 
@@ -33,7 +33,7 @@ class Deployed(NamedTuple):
 
 
 class Stack:
-    def __init__(self, account: Account, broker: str) -> None:
+    def __init__(self, account: AwsAccount, broker: str) -> None:
         self.name = f"ec2e-{broker}"
         self._broker = broker
         self._account = account

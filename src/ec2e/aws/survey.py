@@ -7,9 +7,9 @@ from typing import TypeVar
 from ec2e.aws import catalog as catalogs
 from ec2e.aws import fleet, template
 from ec2e.aws.bundle import agent_bundle
-from ec2e.aws.ec2 import Ec2
+from ec2e.aws.ec2 import Ec2Fleets
 from ec2e.aws.errors import AwsFault, ignoring, stated_by
-from ec2e.aws.session import Account, Reply
+from ec2e.aws.session import AwsAccount, Reply
 from ec2e.protocol.failures import Fault
 from ec2e.protocol.fleet import Catalog, Launch, Pool
 from ec2e.protocol.names import Names
@@ -20,8 +20,8 @@ from ec2e.settings.knobs import ROUTE_KNOBS
 T = TypeVar("T")
 
 
-class Survey:
-    def __init__(self, account: Account, fleets: Ec2, settings: Settings, route: Route) -> None:
+class RouteSurvey:
+    def __init__(self, account: AwsAccount, fleets: Ec2Fleets, settings: Settings, route: Route) -> None:
         self._fleets = fleets
         self._settings = settings
         self._route = route

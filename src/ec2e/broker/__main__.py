@@ -11,10 +11,10 @@ import time
 from msgspec.structs import replace
 
 from ec2e import __version__, settings
-from ec2e.aws.ec2 import Ec2
+from ec2e.aws.ec2 import Ec2Fleets
 from ec2e.aws.s3 import Bucket
-from ec2e.aws.session import Account
-from ec2e.aws.sqs import Sqs
+from ec2e.aws.session import AwsAccount
+from ec2e.aws.sqs import SqsQueues
 from ec2e.broker.actions import LANES, Reconfigured, Stop
 from ec2e.broker.commands.server import CommandServer
 from ec2e.broker.core import Broker
@@ -50,11 +50,11 @@ class Daemon:
         start = self._settings()
         log.info("EC2E %s broker %s starting, pid %d", __version__, start.broker_id, os.getpid())
         self._database = Database(start.database)
-        names, account = Names(start.broker_id), Account(start.region)
+        names, account = Names(start.broker_id), AwsAccount(start.region)
         schedd, helper, store = Schedd(), Helper(), Bucket(account, start.bucket)
         files = SubmitSide(helper, store, names)
         performer = Performer(
-            names, schedd, Sqs(account), store, Ec2(account, start), files, lambda: self._config
+            names, schedd, SqsQueues(account), store, Ec2Fleets(account, start), files, lambda: self._config
         )
         self._core = Broker(start, self._database.records, lambda: secrets.token_hex(12), time.time())
         self._loop = Loop(self._core, performer, LANES)

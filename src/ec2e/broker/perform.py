@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from ec2e.aws.ec2 import Ec2
+from ec2e.aws.ec2 import Ec2Fleets
 from ec2e.broker import actions as act
 from ec2e.broker.records import Entry, Spend
 from ec2e.condor import eventlog, mail
@@ -45,7 +45,7 @@ class Performer:
         schedd: Schedd,
         queues: Queues,
         store: Store,
-        ec2: Ec2,
+        ec2: Ec2Fleets,
         files: SubmitFiles,
         config: Callable[[], Mapping[str, str]],
     ) -> None:

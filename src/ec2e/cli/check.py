@@ -6,7 +6,7 @@ import click
 import msgspec
 
 from ec2e import settings as knobs
-from ec2e.admin.check import Finding, Report, check
+from ec2e.admin.check import CheckReport, Finding, check
 from ec2e.admin.trial import TrialFailed, run_trial
 from ec2e.cli.display import echo_json, json_option, say
 from ec2e.condor import config as condor_config
@@ -29,7 +29,7 @@ def check_command(run_job: bool, user: str | None, as_json: bool) -> None:
     try:
         config = condor_config.read()
     except Fault as error:
-        report = Report([Finding(error.failure.detail)])
+        report = CheckReport([Finding(error.failure.detail)])
     else:
         report = check(config)
         if run_job and not report.faults:
@@ -42,7 +42,7 @@ def check_command(run_job: bool, user: str | None, as_json: bool) -> None:
         sys.exit(_AWS_FAILED if all(fault.passing for fault in report.faults) else _FAULTS)
 
 
-def _run_job(settings: knobs.Settings, user: str | None, report: Report) -> None:
+def _run_job(settings: knobs.Settings, user: str | None, report: CheckReport) -> None:
     timeout = _TRIAL_SECONDS + max((route.boot_timeout for route in settings.routes.values()), default=0)
     try:
         report.notes.append(run_trial(user, timeout, lambda news: say(news, err=True)))
@@ -50,7 +50,7 @@ def _run_job(settings: knobs.Settings, user: str | None, report: Report) -> None
         report.add(f"The trial job failed: {error}")
 
 
-def _show(report: Report) -> None:
+def _show(report: CheckReport) -> None:
     lines = [("Credentials", report.identity)] if report.identity else []
     lines += [("Route", f"{name}: {summary}") for name, summary in report.routes.items()]
     if report.other_brokers:

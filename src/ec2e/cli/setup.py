@@ -68,7 +68,7 @@ def setup_command(
     _show_next_steps(plan, setup.configuration(plan, deployed))
 
 
-def _show_plan(plan: setup.Plan) -> None:
+def _show_plan(plan: setup.SetupPlan) -> None:
     state = "is up to date. It holds" if plan.current else f"will {'be changed to ' * plan.exists}hold"
     say(f"The stack {plan.stack.name}, in {plan.region} of AWS account {plan.who.account}, {state}:")
     click.echo()
@@ -78,7 +78,7 @@ def _show_plan(plan: setup.Plan) -> None:
     say("The account also gets AWSServiceRoleForEC2Spot if it has none. You pay only for what jobs use.")
 
 
-def _show_next_steps(plan: setup.Plan, configuration: dict[str, str]) -> None:
+def _show_next_steps(plan: setup.SetupPlan, configuration: dict[str, str]) -> None:
     click.echo(f"\n1. Put these lines in {_ADMINS_FILE}:\n")
     for knob, value in configuration.items():
         click.echo(f"{knob} = {value}")

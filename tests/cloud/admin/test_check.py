@@ -3,7 +3,7 @@ import json
 import pytest
 
 from ec2e.admin.credentials import KNOB, broker_environment
-from ec2e.aws.sqs import Sqs
+from ec2e.aws.sqs import SqsQueues
 from tests.cloud.admin.commands import ec2e, prose
 from tests.cloud.aws.cloud import refusal
 
@@ -23,7 +23,7 @@ def faults(**knobs):
 
 
 def test_a_good_configuration_passes_names_other_brokers_and_leaves_nothing(cloud, account):
-    queues = Sqs(account)
+    queues = SqsQueues(account)
     existing = ["ec2e_lab_i-1", "ec2e_lab_status", "ec2e_site_status"]
     for name in existing:
         queues.create(name)

@@ -2,7 +2,7 @@ import json
 import re
 
 from ec2e import settings
-from ec2e.aws.sqs import Sqs
+from ec2e.aws.sqs import SqsQueues
 from tests.cloud.admin.commands import ec2e, launch, prose
 from tests.cloud.aws.cloud import CONFIG, refusal
 
@@ -31,7 +31,7 @@ def test_setup_prints_a_working_configuration_and_can_run_twice(cloud, account):
         "SecurityGroups"
     ]
     assert group["IpPermissions"] == []
-    assert Sqs(account).names("ec2e_") == ["ec2e_site_status"]
+    assert SqsQueues(account).names("ec2e_") == ["ec2e_site_status"]
 
 
 def test_a_dry_run_shows_the_plan_and_makes_nothing(cloud):
@@ -75,7 +75,7 @@ def test_the_policies_fit_iams_limit_with_the_longest_broker_id(cloud):
 
 
 def test_a_status_queue_that_the_broker_made_is_kept(cloud, account):
-    Sqs(account).create("ec2e_site_status")
+    SqsQueues(account).create("ec2e_site_status")
     assert ec2e("setup").exit_code == 0
     assert parameters(cloud)["MakeStatusQueue"] == "No"
 
@@ -114,7 +114,7 @@ def test_a_stack_that_rolls_back_reports_its_first_failure(cloud):
 
 
 def test_teardown_refuses_while_jobs_are_out_and_then_removes_only_its_own(cloud, account, image):
-    s3, iam, queues = cloud.client("s3"), cloud.client("iam"), Sqs(account)
+    s3, iam, queues = cloud.client("s3"), cloud.client("iam"), SqsQueues(account)
     bucket = printed_knobs(ec2e("setup"))["EC2E_BUCKET"]
     iam.create_access_key(UserName=f"{bucket}-broker")
     s3.put_object(Bucket=bucket, Key="site/jobs/out/a", Body=b"result")

@@ -12,7 +12,7 @@ from moto.core import DEFAULT_ACCOUNT_ID
 from moto.ec2.models import ec2_backends
 
 from ec2e import settings
-from ec2e.aws.session import Account
+from ec2e.aws.session import AwsAccount
 
 REGION = "us-east-1"
 IMAGE = "/ec2e/image"
@@ -106,4 +106,4 @@ def image(cloud):
 
 @pytest.fixture
 def account(cloud):
-    return Account(REGION)
+    return AwsAccount(REGION)

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from ec2e.aws.ec2 import Ec2
+from ec2e.aws.ec2 import Ec2Fleets
 from ec2e.protocol.failures import Cause, Fault
 from tests.cloud.aws.cloud import configured, refusal
 
@@ -11,7 +11,7 @@ pytestmark = pytest.mark.usefixtures("image")
 
 def catalog_of(account, **knobs):
     settings = configured(**knobs)
-    return Ec2(account, settings).catalog(settings.routes["main"])
+    return Ec2Fleets(account, settings).catalog(settings.routes["main"])
 
 
 def price_list(**prices):
@@ -70,7 +70,7 @@ def test_stated_prices_serve_both_markets_and_save_the_calls(account, cloud):
 def test_other_prices_come_from_aws_and_the_price_list_is_read_once(account, cloud):
     cloud.answer("GetProducts", price_list(m7i_large=9, m7i_xlarge=0.2))
     settings = configured(INSTANCE_TYPES="m7i.large m7i.xlarge")
-    ec2 = Ec2(account, settings)
+    ec2 = Ec2Fleets(account, settings)
     catalog = ec2.catalog(settings.routes["main"])
     assert [kind.on_demand_price for kind in catalog.types] == [0.1, 0.2]
     assert catalog.types[1].spot_prices

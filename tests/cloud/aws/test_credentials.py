@@ -8,9 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from ec2e.aws import metadata
-from ec2e.aws.metadata import Metadata
-from ec2e.aws.session import Account
-from ec2e.aws.sqs import Sqs
+from ec2e.aws.metadata import MetadataClient
+from ec2e.aws.session import AwsAccount
+from ec2e.aws.sqs import SqsQueues
 from ec2e.protocol.failures import Cause, Fault
 
 ROLE = {"AccessKeyId": "role", "SecretAccessKey": "s", "Token": "t", "Expiration": "2999-01-01T00:00:00Z"}
@@ -78,7 +78,7 @@ def failure_of(queues):
 
 
 def test_credentials_that_appear_or_are_replaced_are_picked_up(server, tmp_path):
-    queues = Sqs(Account("us-east-1"))
+    queues = SqsQueues(AwsAccount("us-east-1"))
     assert failure_of(queues).cause is Cause.SETTING
     write_key(tmp_path, "first")
     assert queues.names("") == []
@@ -90,7 +90,7 @@ def test_credentials_that_appear_or_are_replaced_are_picked_up(server, tmp_path)
 
 def test_a_broken_credentials_file_is_not_quoted(server, tmp_path):
     (tmp_path / "credentials").write_text("SECRET with no section\n")
-    detail = failure_of(Sqs(Account("us-east-1"))).detail
+    detail = failure_of(SqsQueues(AwsAccount("us-east-1"))).detail
     assert "ConfigParseError" in detail
     assert "SECRET" not in detail
 
@@ -98,20 +98,20 @@ def test_a_broken_credentials_file_is_not_quoted(server, tmp_path):
 def test_an_instance_signs_with_its_role_whatever_else_there_is(server, tmp_path):
     write_key(tmp_path, "first")
     server.key = "role"
-    assert Sqs(Account("us-east-1", server.url)).names("") == []
+    assert SqsQueues(AwsAccount("us-east-1", server.url)).names("") == []
 
 
 def test_metadata_bypasses_proxies_and_renews_its_token(server, monkeypatch):
     # Sent to a proxy, the request would name the whole URL, which the server does not know.
     monkeypatch.setenv("http_proxy", server.url)
-    service = Metadata(server.url)
+    service = MetadataClient(server.url)
     assert service.instance_id() == "i-1"
     server.token = "two"
     assert service.instance_id() == "i-1"
 
 
 def test_notices_are_absent_until_they_are_posted(server):
-    service = Metadata(server.url)
+    service = MetadataClient(server.url)
     assert (service.spot_notice(), service.rebalance_advised()) == (None, False)
     server.pages["meta-data/spot/instance-action"] = '{"action": "terminate", "time": "2030-01-01T08:22:00Z"}'
     server.pages["meta-data/events/recommendations/rebalance"] = "{}"
@@ -120,4 +120,4 @@ def test_notices_are_absent_until_they_are_posted(server):
 
 def test_missing_metadata_is_a_fault_that_names_it(server):
     with pytest.raises(Fault, match="has no meta-data/instance-type"):
-        Metadata(server.url).instance_type()
+        MetadataClient(server.url).instance_type()

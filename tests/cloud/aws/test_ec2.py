@@ -4,7 +4,7 @@ import hashlib
 import pytest
 from botocore.exceptions import EndpointConnectionError, ReadTimeoutError
 
-from ec2e.aws.ec2 import Ec2
+from ec2e.aws.ec2 import Ec2Fleets
 from ec2e.protocol.failures import Cause, Fault
 from ec2e.protocol.fleet import Launch, Market, Pool
 from ec2e.protocol.messages import decode_boot
@@ -17,7 +17,7 @@ A, B = (Pool("m7i.large", f"{REGION}{zone}", Market.SPOT) for zone in "ab")
 class Broker:
     def __init__(self, account, **knobs):
         settings = configured(**knobs)
-        self.ec2, self.route = Ec2(account, settings), settings.routes["main"]
+        self.ec2, self.route = Ec2Fleets(account, settings), settings.routes["main"]
         self.catalog = self.ec2.catalog(self.route)
 
     def launch(self, token="t1", count=1, pools=(A, B), disk_mb=1000):

@@ -3,7 +3,7 @@ from botocore.exceptions import EndpointConnectionError
 from botocore.parsers import ResponseParserError
 
 from ec2e.aws.errors import Stated
-from ec2e.aws.session import Account
+from ec2e.aws.session import AwsAccount
 from ec2e.protocol.failures import Cause, Fault
 from tests.cloud.aws.cloud import REGION, refusal
 
@@ -55,7 +55,7 @@ def test_silence_is_an_outage_unless_the_region_does_not_exist(cloud, account, e
 
 
 def test_a_region_newer_than_the_sdk_can_have_an_outage_once_it_has_answered(cloud):
-    sqs = Account("eu-new-9").service("sqs")
+    sqs = AwsAccount("eu-new-9").service("sqs")
     cloud.answer("ListQueues", {})
     sqs.call("list_queues")
     assert failure_of(cloud, sqs, EndpointConnectionError(endpoint_url="x")).cause is Cause.OUTAGE

@@ -1,13 +1,13 @@
 import pytest
 
-from ec2e.aws.sqs import ATTRIBUTES, Sqs
+from ec2e.aws.sqs import ATTRIBUTES, SqsQueues
 from ec2e.protocol.failures import Fault
 from ec2e.protocol.ports import NoSuchQueue
 
 
 @pytest.fixture
 def queues(account):
-    queues = Sqs(account)
+    queues = SqsQueues(account)
     queues.create("q")
     return queues
 
@@ -49,7 +49,7 @@ def test_a_stale_receipt_is_let_go(queues, cloud):
 
 
 def test_a_queue_that_another_deleted_is_missing_until_it_is_made_again(queues, account):
-    other = Sqs(account)
+    other = SqsQueues(account)
     other.delete("q")
     other.delete("q")
     for use in (lambda: queues.receive("q", 0), lambda: queues.send("q", ["x"])):
