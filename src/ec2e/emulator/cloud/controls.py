@@ -43,6 +43,10 @@ class Controls:
         image = self._instances.image
         self._instances.image = replace(image, files={**image.files, Path(path): Path(source or path)})
 
+    def bake_release(self, package: Path | None) -> None:
+        """Instances that boot from now on run the agent and hooks of this `ec2e` directory, or else ours."""
+        self._instances.image = replace(self._instances.image, package=package)
+
     def calls(self, start: int = 0) -> list[Call]:
         return self._gateway.calls[start:]
 

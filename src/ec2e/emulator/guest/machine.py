@@ -60,12 +60,13 @@ class Machine:
         (directory / "agent").mkdir()
         # Installed as provisioning would: pip may leave them without their run bits.
         (directory / "hooks").mkdir()
-        for hook in shipped.HOOKS.glob("*.p[ly]"):
+        hooks = image.package / "data" / "hooks" if image.package else shipped.HOOKS
+        for hook in hooks.glob("*.p[ly]"):
             shutil.copyfile(hook, directory / "hooks" / hook.name)
             (directory / "hooks" / hook.name).chmod(0o755)
         (directory / "gpus").write_text(hardware.gpu_discovery())
         os.mkfifo(directory / "power", 0o600)
-        worker = (shipped.HOOKS / "50-ec2e-worker.conf").read_text()
+        worker = (hooks / "50-ec2e-worker.conf").read_text()
         knobs = _KNOBS.format(hardware=hardware, directory=inside, metadata_url=metadata_url)
         parts = [image.programs, self._layout, f"EC2E_HOOKS = {inside}/hooks", worker, installation.CONFINED]
         (directory / "condor_config").write_text("\n".join([*parts, knobs, image.config, ""]))
@@ -85,6 +86,9 @@ class Machine:
             "AWS_EC2_METADATA_DISABLED": "true",
             **installation.NO_AWS_FILES,
         }
+        if image.package:
+            shutil.copytree(image.package, directory / "python" / "ec2e")
+            environment["PYTHONPATH"] = str(inside / "python")
         with (directory / "log" / "Console").open("ab") as console:
             self._kept = Kept(command, env=environment, stdout=console, stderr=console)
 
