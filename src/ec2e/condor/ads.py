@@ -16,6 +16,16 @@ def quote(text: str) -> str:
     return '"' + text.replace('"', '\\"') + '"'
 
 
+def on_one_line(text: str) -> str:
+    """The whole text, with a space for each character that `quote` cannot write."""
+    return text.replace("\n", " ").replace("\r", " ").replace("\0", " ")
+
+
+def saturated(number: int) -> int:
+    """The nearest integer that a ClassAd can hold. Its parser cannot read the very lowest."""
+    return max(1 - 2**63, min(number, 2**63 - 1))
+
+
 def unparse(value: Value) -> str:
     """The right-hand side of `Name = value`."""
     match value:
@@ -24,7 +34,7 @@ def unparse(value: Value) -> str:
         case bool():
             return str(value).lower()
         case int():
-            return str(int(value))
+            return str(saturated(int(value)))
         case float():
             return repr(value) if math.isfinite(value) else f'real("{value}")'
         case Expression():

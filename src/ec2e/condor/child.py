@@ -1,16 +1,24 @@
-"""The process behind `schedd.Schedd`. Its standard input is a socket to the broker."""
+"""The process behind `schedd.Schedd`. Its standard input is a socket to the broker.
+
+Its arguments are the descriptor of its notepad, and the jobs that its forerunners died reading.
+"""
 
 import logging
+import resource
 import signal
+import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from multiprocessing.connection import Connection as Channel
 
 import htcondor2
 
 from ec2e.condor import config
 from ec2e.condor.connection import Connection, Refused
+from ec2e.condor.isolation import Isolation
 from ec2e.condor.journal import Journal
 from ec2e.condor.mirror import Mirror
+from ec2e.condor.notepad import Notepad
 from ec2e.condor.reader import Reader
 from ec2e.condor.requests import Requests
 from ec2e.condor.schedd import LogLine, Rules
@@ -23,14 +31,20 @@ log = logging.getLogger(__name__)
 class Session:
     """One whole reading of the queue, and what has changed since."""
 
-    def __init__(self, rules: Rules, knobs: dict[str, str], on_call: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        rules: Rules,
+        knobs: dict[str, str],
+        on_call: Callable[[], None],
+        isolation: Isolation | None = None,
+    ) -> None:
         self._schedd = schedd = Connection(on_call)
         path = (
             knobs.get("SCHEDD.JOB_QUEUE_LOG")
             or knobs.get("JOB_QUEUE_LOG")
             or f"{knobs['SPOOL']}/job_queue.log"
         )
-        self.mirror = Mirror(schedd, Journal(path), self.reader(rules, knobs))
+        self.mirror = Mirror(schedd, Journal(path), self.reader(rules, knobs), isolation)
         self._requests = Requests(schedd, self.mirror)
         self._first = True
 
@@ -46,7 +60,8 @@ class Session:
 
 
 class Server:
-    def __init__(self, on_call: Callable[[], None]) -> None:
+    def __init__(self, on_call: Callable[[], None], isolation: Isolation | None = None) -> None:
+        self._isolation = isolation
         self._on_call = on_call
         self._rules = Rules({}, {})
         self._knobs: dict[str, str] = {}
@@ -70,7 +85,9 @@ class Server:
         # The first call after the schedd restarts fails, on a security session that it has forgotten.
         for _ in range(2):
             try:
-                self._session = self._session or Session(self._rules, self._knobs, self._on_call)
+                self._session = self._session or Session(
+                    self._rules, self._knobs, self._on_call, self._isolation
+                )
                 return self._session.sync(requests)
             except (Refused, OSError) as error:
                 self._session, reason = None, str(error)
@@ -92,7 +109,11 @@ def main() -> None:
     # The broker decides when this process ends, and may need it while shutting down.
     for number in (signal.SIGHUP, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
-    server = Server(on_call=lambda: channel.send(None))
+    # Any user can crash this process, and must not fill the disk by it.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    notepad, *suspects = sys.argv[1:]
+    on_progress = partial(channel.send, None)
+    server = Server(on_progress, Isolation(Notepad(int(notepad)), suspects, on_progress))
     try:
         while True:
             requests, rules = channel.recv()

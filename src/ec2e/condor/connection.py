@@ -1,6 +1,7 @@
 """The calls that are made to the schedd."""
 
 import contextlib
+import errno
 import itertools
 import subprocess
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -153,7 +154,14 @@ class Connection:
         self._on_call()
         pairs = [f"{name}={source}" for name, source in sources.items()]
         command = ["condor_qedit", "-constraint", constraint, *pairs]
-        done = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, errors="replace")
+        try:
+            done = subprocess.run(
+                command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, errors="replace"
+            )
+        except OSError as error:
+            if error.errno == errno.E2BIG:  # It is the fault of these jobs, and no outage.
+                raise Refused("the edit is too long for condor_qedit") from None
+            raise
         if done.returncode:
             raise Refused(done.stderr.partition(" by constraint")[0].strip())
 

@@ -6,10 +6,10 @@ import signal
 from collections.abc import Mapping
 
 from ec2e.condor import arguments, need, releases, slot, unsupported
-from ec2e.condor.ads import quote, unparse
+from ec2e.condor.ads import on_one_line, quote, unparse
 from ec2e.condor.expressions import Ad, is_number, parse, words
 from ec2e.protocol import abilities
-from ec2e.protocol.failures import Cause, fault, one_line
+from ec2e.protocol.failures import Cause, fault
 from ec2e.protocol.source import Status
 from ec2e.protocol.work import INSTANCE_ATTRIBUTES, Container, Files, JobId, Resources, Work
 
@@ -63,7 +63,7 @@ class _Strings:
         sources = {name: text for name, text in self._job.sources().items() if not _PRIVATE.fullmatch(name)}
         for name, source in sources.items():
             if "$$(" in source and self._job.text(name):
-                sources[name] = quote(one_line(self.get(name, instance_expands=True) or "", self._job.size))
+                sources[name] = quote(on_one_line(self.get(name, instance_expands=True) or ""))
         runs = str(self._job.integer("NumShadowStarts") + 1)
         return sources | {
             "JobStatus": str(Status.RUNNING.value),

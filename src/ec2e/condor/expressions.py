@@ -4,12 +4,14 @@ import contextlib
 import functools
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import classad2
 import htcondor2  # noqa: F401 (importing it adds HTCondor's functions, like countMatches, to the language)
 
+from ec2e.condor.ads import saturated
+from ec2e.protocol.failures import Cause, Failure, one_line
 from ec2e.protocol.source import Expression, Value
 
 Tree = Any  # classad2.ExprTree
@@ -73,10 +75,15 @@ def is_true(value: object) -> bool:
 
 
 class Ad:
-    """A ClassAd. A value that is missing, in error or of the wrong type reads as the default."""
+    """A ClassAd. A value that is missing, in error or of the wrong type reads as the default.
+
+    So does one that cannot be used at all, but it is noted in `unusable`, and the job is held for it.
+    """
 
     def __init__(self, classad: Any) -> None:
         self._classad = classad
+        self.unusable: dict[str, str] = {}  # attribute to why
+        self.on_read: Callable[[str], None] | None = None
         try:
             text: str = classad.printOld()
         except UnicodeDecodeError as error:
@@ -104,18 +111,36 @@ class Ad:
         return self.source(name) != "undefined"
 
     def value(self, name: str, target: "Ad | None" = None) -> Any:
-        if not self.has(name):
+        if self.on_read:
+            self.on_read(name)
+        if not self.has(name) or name in self.unusable:
             return None
         try:
             found = self._classad[name]
+            if isinstance(found, classad2.ExprTree):
+                return found.eval(self._classad, target._classad if target else None)
         except (KeyError, ValueError, OverflowError, RuntimeError):
             return None
-        return self.evaluate(found, target) if isinstance(found, classad2.ExprTree) else found
+        except Exception:  # For a list with text that is not UTF-8, the bindings raise SystemError.
+            self.unusable[name] = "it cannot be read"
+            return None
+        return found
+
+    def discard(self, name: str, why: str) -> None:
+        """Makes sure that nothing evaluates the attribute, even through another."""
+        self.unusable.setdefault(name, why)
+        self._classad[name] = None
+
+    def complaint(self) -> Failure | None:
+        """Names the first attribute that was found to be unusable, if any was."""
+        for name, why in self.unusable.items():
+            return Failure(Cause.UNSUPPORTED, one_line(f"its {name} is {self.source(name)[:200]}, and {why}"))
+        return None
 
     def evaluate(self, tree: Tree, target: "Ad | None" = None) -> Any:
         try:
             return tree.eval(self._classad, target._classad if target else None)
-        except (ValueError, OverflowError, RuntimeError):  # It has no Python value: it is not UTF-8, say.
+        except Exception:  # It has no Python value: it is not UTF-8, say.
             return None
 
     def text(self, name: str, default: str = "") -> str:
@@ -132,6 +157,14 @@ class Ad:
 
     def integer(self, name: str) -> int:
         return self.optional_integer(name) or 0
+
+    def tally(self, name: str) -> float:
+        """A count, a date or a running total, which the broker does sums with."""
+        figure = self.number(name)
+        if abs(figure) < 2**53:
+            return figure
+        self.unusable[name] = "that is too large to count with"
+        return 0.0
 
     def flag(self, name: str, default: bool = False) -> bool:
         value = self.value(name)
@@ -164,9 +197,15 @@ class Ad:
         self._sources = sources | {name.lower(): "overlaid" for name in values}
         try:
             for name, value in values.items():
-                self._classad[name] = parse(value.text) if isinstance(value, Expression) else value
+                self._classad[name] = _native(value)
             yield
         finally:
             self._sources = sources
             for name, tree in before.items():
                 self._classad[name] = tree
+
+
+def _native(value: Value) -> Any:
+    if isinstance(value, Expression):
+        return parse(value.text)
+    return saturated(value) if type(value) is int else value

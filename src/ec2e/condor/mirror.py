@@ -1,22 +1,24 @@
 """The jobs that concern EC2E, kept up to date, and what has not yet been reported of them."""
 
 import itertools
-import logging
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
+from typing import TypeVar
 
 from msgspec.structs import replace
 
-from ec2e.condor.connection import Connection, Refused, among, batches, ordered
+from ec2e.condor.connection import Connection, among, batches, ordered
 from ec2e.condor.expressions import Ad
+from ec2e.condor.isolation import Isolation
 from ec2e.condor.journal import Journal
-from ec2e.condor.reader import MANAGER, Reader, is_claimed, status_of
-from ec2e.protocol.failures import Cause, Failure
-from ec2e.protocol.source import SourceJob
+from ec2e.condor.reader import MANAGER, Reader, is_claimed, stamp_of, status_of
+from ec2e.protocol.failures import Failure
+from ec2e.protocol.source import SourceJob, Status, hold_for
 from ec2e.protocol.work import JobId
 
-log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 POLICY_INTERVAL = 1
 # The journal of a dead schedd looks like that of an idle one.
@@ -32,8 +34,11 @@ _OURS = f'(EC2Route =!= undefined || EC2Edit =!= undefined || ManagedManager =?=
 
 
 class Mirror:
-    def __init__(self, schedd: Connection, journal: Journal, reader: Reader) -> None:
+    def __init__(
+        self, schedd: Connection, journal: Journal, reader: Reader, isolation: Isolation | None = None
+    ) -> None:
         self._schedd = schedd
+        self._isolation = isolation or Isolation()
         self._journal = journal
         self.reader = reader
         self.jobs: dict[JobId, SourceJob] = {}
@@ -96,6 +101,11 @@ class Mirror:
                 missing.append(job)
         yield from self._fetch(missing)
 
+    def examine(self, job: JobId, ad: Ad, reading: Callable[[], T]) -> T | Failure:
+        """Whatever evaluates a job's ad goes through here, so that no ad can stop the other jobs."""
+        self._schedd.account_of(job, ad)  # The reading may be made in a fork, where it must ask nothing.
+        return self._isolation.read(job, ad, reading)
+
     def report(self) -> tuple[tuple[SourceJob, ...], tuple[JobId, ...]]:
         """What has changed, and what has gone, since the last report."""
         jobs = ordered(self._unreported)
@@ -120,9 +130,9 @@ class Mirror:
         for job, ad in self._fetch(jobs):
             absent.discard(job)
             if job in edited:
-                stamps[job] = ad.text("EC2Edit")
-            self._record(job, self._read(job, ad))
-            if is_claimed(ad):
+                stamps[job] = stamp_of(ad)
+            self._record(job, source := self._read(job, ad))
+            if source and source.claimed:
                 self.claimed[job] = ad
                 if self.reader.policy.may_fire(ad):
                     self._timed.add(job)
@@ -131,16 +141,21 @@ class Mirror:
         return stamps
 
     def _read(self, job: JobId, ad: Ad) -> SourceJob | None:
-        try:
-            return self.reader.source_job(job, ad, time.time())
-        except Refused:
-            raise
-        except Exception as error:  # One owner's ad must not stop the whole queue.
-            log.exception("Cannot read the ad of job %s", job)
-            refusal = Failure(Cause.UNSUPPORTED, f"its ad cannot be read: {error!r}")
-            claimed = is_claimed(ad)
-            route, status = ad.text("EC2Route"), status_of(ad)
-            return SourceJob(job, ad.text("Owner"), route, status, claimed, not claimed, refusal=refusal)
+        source = self.examine(job, ad, partial(self.reader.source_job, job, ad, time.time()))
+        if not isinstance(source, Failure):
+            return source
+        # By now the ad has only literals left, and these few are enough to hold the job or let it go.
+        claimed, status = is_claimed(ad), status_of(ad)
+        return SourceJob(
+            id=job,
+            owner=ad.text("Owner"),
+            route=ad.text("EC2Route"),
+            status=status,
+            claimed=claimed,
+            claimable=not claimed and status is Status.IDLE,
+            refusal=source,
+            policy=hold_for(source) if claimed else None,
+        )
 
     def _record(self, job: JobId, source: SourceJob | None) -> None:
         self.claimed.pop(job, None)
@@ -154,7 +169,10 @@ class Mirror:
 
     def _apply_policy(self) -> None:
         for job in self._timed:
-            verdict = self.reader.policy.periodic(self.claimed[job], time.time())
+            ad = self.claimed[job]
+            verdict = self.examine(job, ad, partial(self.reader.policy.periodic, ad, time.time()))
+            if isinstance(verdict, Failure):
+                verdict = hold_for(verdict)
             if verdict != self.jobs[job].policy:
                 self.jobs[job] = replace(self.jobs[job], policy=verdict)
                 self._unreported.add(job)

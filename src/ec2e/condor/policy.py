@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ec2e.condor.expressions import Ad, is_number, is_true, parse
 from ec2e.protocol.failures import one_line
-from ec2e.protocol.source import Act, Attributes, Judge, Status, Verdict
+from ec2e.protocol.source import Act, Attributes, Judge, Status, Verdict, hold_for
 
 JOB_POLICY = 3
 JOB_POLICY_UNDEFINED = 5
@@ -120,6 +120,12 @@ def disarmed(job: Ad, completion: Attributes) -> Attributes:
     return {"PeriodicRemove": False} if aborts else {}
 
 
+def _unusable(job: Ad) -> Verdict | None:
+    """Any other verdict might rest on the value that could not be read, so this one comes first."""
+    complaint = job.complaint()
+    return hold_for(complaint) if complaint else None
+
+
 class Policy:
     def __init__(self, config: Mapping[str, str]) -> None:
         self._system = {k: list(_system_rules(f"SYSTEM_PERIODIC_{k.upper()}", config)) for k in _PERIODIC}
@@ -132,14 +138,22 @@ class Policy:
 
     def periodic(self, job: Ad, now: float) -> Verdict | None:
         status = job.integer("JobStatus")
-        if status not in (Status.IDLE, *_RUNNING) or not self.may_fire(job):
+        if status not in (Status.IDLE, *_RUNNING):
             return None
+        verdict = self._periodic(job, status, now) if self.may_fire(job) else None
+        return _unusable(job) or verdict
+
+    def at_exit(self, job: Ad, request: Judge, now: float) -> Verdict:
+        verdict = self._at_exit(job, request, now)
+        return _unusable(job) or verdict
+
+    def _periodic(self, job: Ad, status: int, now: float) -> Verdict | None:
         with job.overlaid(_wall_clock(job, now)):
             if status in _RUNNING and (verdict := _overrun(job, now) or self._check(job, "Vacate")):
                 return verdict
             return self._hold_or_remove(job, now)
 
-    def at_exit(self, job: Ad, request: Judge, now: float) -> Verdict:
+    def _at_exit(self, job: Ad, request: Judge, now: float) -> Verdict:
         with job.overlaid(_wall_clock(job, now) | request.figures):
             if verdict := self._hold_or_remove(job, now):
                 # The shadow lets a job that has exited complete, whichever expression sends it away.

@@ -5,6 +5,8 @@ import os
 import re
 from collections.abc import Callable, Mapping
 
+from msgspec.structs import replace
+
 from ec2e.condor import describe, larger_retry, unsupported
 from ec2e.condor.admission import Gate
 from ec2e.condor.expressions import Ad
@@ -26,6 +28,11 @@ _CLASSAD_FORMATS = {1: "xml", 2: "json"}  # by UserLogUseXML
 
 def is_claimed(job: Ad) -> bool:
     return job.text("Managed") == "External" and job.text("ManagedManager") == MANAGER
+
+
+def stamp_of(job: Ad) -> str:
+    """The stamp of the last edit that won. It is read as text, since only a forged one needs evaluating."""
+    return job.source("EC2Edit").strip('"')
 
 
 def status_of(job: Ad) -> Status:
@@ -73,10 +80,12 @@ class Reader:
         else:
             logs, notify = self._logs(job), _notify(job)
         status = status_of(job)
+        if status in (Status.IDLE, Status.RUNNING):
+            _check_revivable(job)
         unattended = job.text("Managed") != "External" and job.source("CurrentHosts") in ("0", "undefined")
         more_inputs = [name for name in unsupported.input_lists(job) if name not in _FINGERPRINTED]
         sources = "\n".join(map(job.source, [*_FINGERPRINTED, *more_inputs]))
-        return SourceJob(
+        source = SourceJob(
             id=job_id,
             owner=job.text("Owner"),
             route=gate.route.name if gate else _unknown_route(job),
@@ -90,12 +99,11 @@ class Reader:
             priority=job.integer("JobPrio"),
             submitted=job.integer("QDate"),
             group=one_line(job.text("AcctGroup") or job.text("AccountingGroup").rpartition(".")[0], 200),
-            holds=job.integer("NumHolds"),
+            holds=int(job.tally("NumHolds")),
             hold=hold_of(job),
-            policy=self.policy.periodic(job, now) if claimed else None,
             removed_by_policy=job.text("RemoveReason").startswith(("The job attribute", "The system macro")),
             wait_reason=one_line(job.text("EC2WaitReason"), 4000),
-            unavailable_since=job.integer("GridResourceUnavailableTime"),
+            unavailable_since=int(job.tally("GridResourceUnavailableTime")),
             totals=_totals(job),
             logs=logs,
             notify=notify,
@@ -104,13 +112,23 @@ class Reader:
             fingerprint=hashlib.sha256(sources.encode()).hexdigest()[:16],
             release=self._release,
             account=account,
-            primary_group=one_line(job.text("PrimaryUnixGroup"), 200) or None,
+            primary_group=job.text("PrimaryUnixGroup") or None,
             retry_memory=larger_retry.after_memory(job),
             retry_disk=larger_retry.after_disk(job),
         )
+        # These come last, since any of the readings above may have found a value that cannot be used.
+        if claimed:
+            source = replace(source, policy=self.policy.periodic(job, now))
+        if complaint := job.complaint():
+            source = replace(source, shape=None, refusal=complaint)
+        return source
 
     def work(self, job_id: JobId, job: Ad) -> Work | Failure:
         """Admits the job again, since its owner may have edited it after the broker chose it."""
+        described = self._work(job_id, job)
+        return job.complaint() or described
+
+    def _work(self, job_id: JobId, job: Ad) -> Work | Failure:
         gate = self._gates.get(job.text("EC2Route").lower())
         admitted = gate.admit(job) if gate else None
         if not gate or not admitted:
@@ -173,21 +191,28 @@ def _unknown_route(job: Ad) -> str:
     return one_line(job.text("EC2Route") or job.source("EC2Route"), 200) if job.has("EC2Route") else ""
 
 
+def _check_revivable(job: Ad) -> None:
+    """The schedd lets no job start or complete whose ad says that it was once removed."""
+    for attribute in ("LastJobStatus", "JobStatusOnRelease"):
+        if job.integer(attribute) == Status.REMOVED:
+            job.unusable[attribute] = "the schedd lets no such job run"
+
+
 def _totals(job: Ad) -> Totals:
     return Totals(
-        run_attempts=job.integer("EC2RunAttempts"),
-        starts=job.integer("NumJobStarts"),
-        shadow_starts=job.integer("NumShadowStarts"),
-        completions=job.integer("NumJobCompletions"),
-        wall=job.number("RemoteWallClockTime"),
-        slot_time=job.number("CumulativeSlotTime"),
-        committed=job.integer("CommittedTime"),
-        user_cpu=job.number("CumulativeRemoteUserCpu"),
-        system_cpu=job.number("CumulativeRemoteSysCpu"),
-        bytes_sent=job.number("BytesSent"),
-        bytes_received=job.number("BytesRecvd"),
-        cost=job.number("EC2Cost"),
-        first_start=job.integer("JobStartDate"),
+        run_attempts=int(job.tally("EC2RunAttempts")),
+        starts=int(job.tally("NumJobStarts")),
+        shadow_starts=int(job.tally("NumShadowStarts")),
+        completions=int(job.tally("NumJobCompletions")),
+        wall=job.tally("RemoteWallClockTime"),
+        slot_time=job.tally("CumulativeSlotTime"),
+        committed=int(job.tally("CommittedTime")),
+        user_cpu=job.tally("CumulativeRemoteUserCpu"),
+        system_cpu=job.tally("CumulativeRemoteSysCpu"),
+        bytes_sent=job.tally("BytesSent"),
+        bytes_received=job.tally("BytesRecvd"),
+        cost=job.tally("EC2Cost"),
+        first_start=int(job.tally("JobStartDate")),
     )
 
 
@@ -197,4 +222,4 @@ def _notify(job: Ad) -> Notify | None:
         return None
     command = f"{job.text('Cmd')} {job.text('Arguments') or job.text('Args')}".strip()
     address = job.text("NotifyUser") or job.text("Owner")
-    return Notify(when, one_line(address), one_line(command), job.integer("JobSuccessExitCode"))
+    return Notify(when, one_line(address, len(address)), one_line(command), job.integer("JobSuccessExitCode"))

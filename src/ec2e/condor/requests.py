@@ -5,15 +5,16 @@ import contextlib
 import logging
 import time
 from collections.abc import Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
 from ec2e.condor import policy
-from ec2e.condor.ads import quote, unparse
+from ec2e.condor.ads import on_one_line, quote, unparse
 from ec2e.condor.connection import Connection, Refused, among, batches
 from ec2e.condor.mirror import Mirror
-from ec2e.condor.reader import MANAGER
-from ec2e.protocol.failures import one_line
+from ec2e.condor.reader import MANAGER, stamp_of
+from ec2e.protocol.failures import Failure, one_line
 from ec2e.protocol.source import (
     Annotate,
     Answer,
@@ -26,13 +27,14 @@ from ec2e.protocol.source import (
     Request,
     Status,
     Value,
+    hold_for,
 )
 from ec2e.protocol.work import JobId
 
 log = logging.getLogger(__name__)
 
 # Far more than a reason needs, and well within what one argument of a command may hold.
-_MAX_TEXT = 16_000
+_MAX_ARGUMENT = 16_000
 _CLAIMED = f'Managed =?= "External" && ManagedManager =?= "{MANAGER}"'
 # Without the test of CurrentHosts, a job that was just held and released is destroyed when its shadow exits.
 _CLAIMABLE = 'JobStatus == 1 && (CurrentHosts ?: 0) == 0 && Managed =!= "External"'
@@ -41,16 +43,21 @@ _NEVER_REMOVED = "JobStatus != 3 && int(LastJobStatus) =!= 3 && int(JobStatusOnR
 _CLAIM: Attributes = {"Managed": "External", "ManagedManager": MANAGER}
 
 
-def _source(value: Value) -> str:
-    return unparse(one_line(value, _MAX_TEXT) if isinstance(value, str) else value)
+def _source(name: str, value: Value) -> str:
+    """Only a reason is free text, which may be cut and tidied. A list or a path must arrive whole."""
+    if isinstance(value, str):
+        value = one_line(value, _MAX_ARGUMENT) if name.endswith("Reason") else on_one_line(value)
+    return unparse(value)
 
 
 def _sources(attributes: Attributes) -> frozenset[tuple[str, str]]:
-    return frozenset((name, _source(value)) for name, value in attributes.items())
+    return frozenset((name, _source(name, value)) for name, value in attributes.items())
 
 
 def _shared_figures(edits: Sequence[Edit]) -> dict[str, str]:
-    return dict(frozenset.intersection(*(_sources(edit.figures) for edit in edits)))
+    """Those that can go on condor_qedit's command line. The bindings write a value of any length."""
+    shared = frozenset.intersection(*(_sources(edit.figures) for edit in edits))
+    return {name: source for name, source in shared if len(source) <= _MAX_ARGUMENT}
 
 
 def _condition(edit: Edit) -> str:
@@ -110,7 +117,7 @@ class Requests:
                 edits[request.job][request.stamp] = index
         done: set[int] = set()
         for job, ad in self._mirror.ads(job for job, stamps in edits.items() if len(stamps) > 1):
-            last = edits[job].get(ad.text("EC2Edit"), 0)
+            last = edits[job].get(stamp_of(ad), 0)
             done.update(index for index in edits[job].values() if index < last)
         return done
 
@@ -135,11 +142,14 @@ class Requests:
         by_job = {request.job: request for request in requests}
         answers: dict[JobId, Answer] = {}
         for job, ad in self._mirror.ads(by_job):
-            request = by_job[job]
+            request, reader = by_job[job], self._mirror.reader
             if isinstance(request, Judge):
-                answers[job] = self._mirror.reader.policy.at_exit(ad, request, time.time())
+                verdict = self._mirror.examine(
+                    job, ad, partial(reader.policy.at_exit, ad, request, time.time())
+                )
+                answers[job] = hold_for(verdict) if isinstance(verdict, Failure) else verdict
             else:
-                answers[job] = self._mirror.reader.work(job, ad)
+                answers[job] = self._mirror.examine(job, ad, partial(reader.work, job, ad))
         return answers
 
     def _write_figures(self, requests: Sequence[Edit | Annotate], durable: bool) -> None:
@@ -147,10 +157,10 @@ class Requests:
         calls = collections.defaultdict(list)
         for request in requests:
             ad = self._mirror.claimed.get(request.job)
-            if ad and isinstance(request, Edit) and ad.text("EC2Edit") == request.stamp:
+            if ad and isinstance(request, Edit) and stamp_of(ad) == request.stamp:
                 continue
             for name, value in request.figures.items():
-                source = _source(value)
+                source = _source(name, value)
                 if not ad or ad.source(name) != source:
                     calls[name, source].append(request.job)
         gone: set[JobId] = set()
@@ -207,6 +217,11 @@ class Requests:
             stamps |= self._mirror.update([edit.job for edit in stuck])
         return {edit.job: _won(edit, stamps.get(edit.job)) for edit in edits}
 
+    def _disarmed(self, job: JobId, completion: Attributes) -> Attributes:
+        ad = self._mirror.claimed[job]
+        changes = self._mirror.examine(job, ad, partial(policy.disarmed, ad, completion))
+        return {} if isinstance(changes, Failure) else changes
+
     def _may_win(self, edit: Edit) -> bool:
         job = self._mirror.jobs.get(edit.job)
         return bool(job and (job.claimable if edit.claims else job.claimed and job.status in edit.expected))
@@ -220,7 +235,7 @@ class Requests:
         for edit in filter(self._may_win, edits):
             changes = (_CLAIM if edit.claims else {}) | edit.changes | {"EC2Edit": edit.stamp}
             if changes.get("JobStatus") == Status.COMPLETED:
-                changes |= policy.disarmed(self._mirror.claimed[edit.job], edit.figures | changes)
+                changes |= self._disarmed(edit.job, edit.figures | changes)
             like[_condition(edit), _sources(changes)].append(edit)
         failed: dict[JobId, Refused] = {}
         for (condition, sources), group in like.items():

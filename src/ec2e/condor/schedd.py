@@ -10,13 +10,16 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from ec2e.protocol.failures import Cause, fault
+from ec2e.condor.notepad import Notepad
+from ec2e.protocol.failures import Cause, Failure, fault
 from ec2e.protocol.fleet import Catalog
-from ec2e.protocol.source import Request, Synced
+from ec2e.protocol.source import Annotate, Answer, Describe, Judge, Request, Status, Synced, hold_for
+from ec2e.protocol.work import JobId
 from ec2e.settings import Route
 
 log = logging.getLogger(__name__)
@@ -36,19 +39,28 @@ class LogLine(Struct, frozen=True):
     text: str
 
 
+class _ChildDied(Exception):
+    """It was not reading any job's ad at the time."""
+
+
 class _Child:
-    def __init__(self) -> None:
+    def __init__(self, suspects: Iterable[JobId]) -> None:
+        self.notepad = Notepad()  # It names the job whose ad the child is reading.
         self.channel, theirs = multiprocessing.Pipe()
+        shared = self.notepad.descriptor
         with theirs:
             # In a group of its own, so that a condor_qedit that it waits for ends with it.
-            command = [sys.executable, "-P", "-m", "ec2e.condor.child"]
-            self._process = subprocess.Popen(command, stdin=theirs.fileno(), process_group=0)
+            command = [sys.executable, "-P", "-m", "ec2e.condor.child", str(shared), *suspects]
+            self._process = subprocess.Popen(
+                command, stdin=theirs.fileno(), pass_fds=[shared], process_group=0
+            )
 
     def end(self) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
         self.channel.close()
+        self.notepad.close()
 
 
 class Schedd:
@@ -56,19 +68,80 @@ class Schedd:
         """The timeout is for each call to the schedd, of which one sync may make many."""
         self._call_timeout = call_timeout
         self._rules = Rules({}, {})
+        self._rules_are_new = False
         self._child: _Child | None = None
+        self._suspects: set[JobId] = set()  # a child died while it read their ads; see isolation.py
+        self._to_hold: dict[JobId, Failure] = {}  # a child dies on requests about them
 
     def sync(self, requests: Sequence[Request], rules: Rules | None) -> Synced:
         """Pass `rules` when they change. After Fault(OUTAGE), any of the requests may have taken effect."""
-        self._rules = rules or self._rules
-        if not self._child:
-            self._child, rules = _Child(), self._rules
+        if rules:
+            self._rules, self._rules_are_new = rules, True
         try:
-            self._child.channel.send((tuple(requests), rules))
-            reply = self._reply(self._child)
-        except (EOFError, OSError) as error:
-            self.close()
-            reply = str(error) if isinstance(error, TimeoutError) else "the process that calls it ended"
+            synced = self._exchange(requests)
+        except _ChildDied:
+            try:
+                # If a child dies with nothing to do, no request is to blame.
+                synced = _joined(self._exchange(()), self._sifting(requests))
+            except _ChildDied:
+                raise fault(
+                    Cause.OUTAGE, "EC2E's own process for schedd calls keeps ending: see the broker's log"
+                ) from None
+        self._suspects.difference_update(synced.gone)
+        return self._with_holds(synced) if self._to_hold else synced
+
+    def _sifting(self, requests: Sequence[Request]) -> Synced:
+        """Halves the jobs until the one is found whose requests kill a child. Requests are safe to repeat."""
+        with contextlib.suppress(_ChildDied):
+            return self._exchange(requests)
+        jobs = list(dict.fromkeys(request.job for request in requests))
+        if len(jobs) > 1:
+            half = set(jobs[: len(jobs) // 2])
+            first = self._sifting([request for request in requests if request.job in half])
+            second = self._sifting([request for request in requests if request.job not in half])
+            answers = {True: iter(first.answers), False: iter(second.answers)}
+            in_order = tuple(next(answers[request.job in half]) for request in requests)
+            return replace(_joined(first, second), answers=in_order)
+        news = self._exchange(())
+        for job in jobs:
+            log.error("job %s: the process for schedd calls dies on %.2000r", job, requests)
+            detail = f"EC2E crashes when it reads or edits the ad of job {job}; the broker's log has more"
+            self._to_hold[job] = Failure(Cause.UNSUPPORTED, detail)
+        return replace(news, answers=tuple(_failed(r, self._to_hold[r.job]) for r in requests))
+
+    def _with_holds(self, synced: Synced) -> Synced:
+        """Calls for a hold of each such job, or the broker would only ask the same again."""
+        for job in (*synced.gone, *(job.id for job in synced.changed if job.status is Status.HELD)):
+            self._to_hold.pop(job, None)
+        changed = (
+            replace(job, shape=None, refusal=failure, policy=hold_for(failure) if job.claimed else None)
+            if (failure := self._to_hold.get(job.id))
+            else job
+            for job in synced.changed
+        )
+        return replace(synced, changed=tuple(changed))
+
+    def _exchange(self, requests: Sequence[Request]) -> Synced:
+        """Raises Fault if the schedd does not answer."""
+        while True:
+            if not self._child:
+                self._child, self._rules_are_new = _Child(self._suspects), True
+            rules, self._rules_are_new = self._rules if self._rules_are_new else None, False
+            try:
+                self._child.channel.send((tuple(requests), rules))
+                reply = self._reply(self._child)
+                break
+            except (EOFError, OSError) as error:
+                job = self._child.notepad.read()
+                self.close()
+                if job and job not in self._suspects:
+                    log.warning("job %s: reading its ad crashed or hung, so it is now read apart", job)
+                    self._suspects.add(job)
+                elif isinstance(error, TimeoutError):
+                    reply = str(error)
+                    break
+                else:
+                    raise _ChildDied from None
         if isinstance(reply, str):
             raise fault(Cause.OUTAGE, f"cannot use the schedd: {reply}")
         return reply
@@ -87,3 +160,25 @@ class Schedd:
             if isinstance(message, LogLine):
                 log.log(message.level, "%s", message.text)
         raise TimeoutError(f"it did not answer within {self._call_timeout:g} s")
+
+
+def _failed(request: Request, failure: Failure) -> Answer:
+    match request:
+        case Describe():
+            return failure
+        case Judge():
+            return hold_for(failure)
+        case Annotate():
+            return None
+    return False
+
+
+def _joined(first: Synced, second: Synced) -> Synced:
+    """The news of both, with the second's answers."""
+    if second.complete:
+        return second
+    changed = {job.id: job for job in (*first.changed, *second.changed)}
+    for job in second.gone:
+        changed.pop(job, None)
+    gone = tuple(job for job in dict.fromkeys((*first.gone, *second.gone)) if job not in changed)
+    return Synced(second.answers, tuple(changed.values()), gone, first.complete)

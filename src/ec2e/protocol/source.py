@@ -55,6 +55,10 @@ class Verdict(Struct, frozen=True):
     subcode: int = 0
 
 
+def hold_for(failure: Failure) -> Verdict:
+    return Verdict(Act.HOLD, failure.reason, failure.code, failure.subcode)
+
+
 class Totals(Struct, frozen=True, omit_defaults=True):
     """The ad's running totals, which each attempt adds to."""
 

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 from collections.abc import Iterator
 from typing import IO
 
@@ -20,6 +21,9 @@ from ec2e.sandbox.channel import Channel
 from ec2e.sandbox.delivery import Delivery
 
 _PATH_MAX = 4096
+
+# SpooledOutputFiles lists top-level names, and an ad cannot hold a line break or bytes that are not UTF-8.
+_UNLISTABLE = re.compile("[/\n\r\ud800-\udfff]")
 
 
 class Deliver(Struct, frozen=True, tag=True):
@@ -76,7 +80,7 @@ class Deliver(Struct, frozen=True, tag=True):
                     delivery.file(path, record.mode, blocks, in_place=name in streamed, keep_old=keep_old)
             except OSError as error:
                 delivery.note(name, error)
-            if not delivery.failure and "/" not in name and name not in streams and name.isprintable():
+            if not delivery.failure and name not in streams and not _UNLISTABLE.search(name):
                 names.append(name)
         return [directory] if (directory := rules.spooled_directory(self.files)) else names
 
