@@ -7,11 +7,15 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar, cast
+
+from msgspec import Struct
 
 from ec2e.protocol.failures import Cause, Failure, Fault
 
 log = logging.getLogger(__name__)
+
+R = TypeVar("R")
 
 _M_ARENA_MAX = -8
 _CLOCK_ORIGIN = time.time() - time.monotonic()
@@ -33,12 +37,25 @@ class Action(Protocol):
     lane: ClassVar[str]  # each lane has its own workers, so slow work in one delays no other
 
 
-class Done(NamedTuple):
+class Gives(Struct, Generic[R], frozen=True):
+    """The base of an action, which states the type of its result."""
+
+    lane: ClassVar[str]
+
+
+class Done(NamedTuple, Generic[R]):
     """The event that every action ends in."""
 
-    action: Any
-    result: Any = None
+    action: object
+    result: R | None = None
     failure: Failure | None = None
+
+    @property
+    def value(self) -> R:
+        """The result of an action that did not fail."""
+        if self.failure:
+            raise Fault(self.failure)
+        return cast(R, self.result)
 
 
 class Core(Protocol):
@@ -52,7 +69,7 @@ class Core(Protocol):
         """When to step again if nothing happens."""
 
 
-def attempt(perform: Callable[[Any], Any], action: Action) -> Done:
+def attempt(perform: Callable[[Any], Any], action: Action) -> Done[object]:
     try:
         return Done(action, perform(action))
     except Fault as fault:

@@ -52,6 +52,7 @@ NAMES: dict[str, dict[str, str]] = {
     "broker.plan.type_options": {"Menu": "TypeOptions"},
     "broker.records": {"Past": "JobHistory"},
     "broker.schedd.event_writer": {"Journal": "EventWriter"},
+    "broker.storage.transfers": {"Transfer": "ActiveTransfer"},
     "broker.storage.transfer_limiter": {"Turnstile": "TransferLimiter"},
 }
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ec2e.agent.actions import Hardware
+from ec2e.protocol import abilities
 from ec2e.protocol.failures import Cause, Failure, Fault, fault
 from ec2e.protocol.fleet import Catalog, CloudInstance, InstanceType, Launched, Market
 from ec2e.protocol.messages import VERSION, Boot
@@ -28,7 +29,7 @@ class Machine(FakeMachine):
     def __init__(self, world, instance):
         self._world, route = world, instance.route
         times = (route.idle_timeout, route.max_lifetime, route.max_runtime, route.heartbeat_timeout / 4)
-        boot = Boot("sim", "us-east-1", "bucket", *times, route.boot_timeout, VERSION)
+        boot = Boot("sim", "us-east-1", "bucket", *times, route.boot_timeout, VERSION, abilities.OF_BROKER)
         hardware = Hardware(TYPES[instance.info.pool.type].room(instance.disk_mb))
         super().__init__(boot, instance.info.id, hardware, self._script_of, world.queues.report, world.now)
 
@@ -190,11 +191,15 @@ class FakeFiles:
         self._world = world
         self.job_of = {}  # by attempt
         self.disk_full = False
+        self.log_errno = 0
+        self.hung = set()  # owners whose files do not answer
         self._logs = {}
 
     def stage(self, attempt, work, progress):
         world = self._world
         job = self.job_of[attempt] = world.schedd.all[work.job]
+        if work.owner in self.hung:
+            raise fault(Cause.STALLED, "/hung/input")
         if job.input_failure:
             raise Fault(job.input_failure)
         shared = world.names.shared(work.owner, "big")
@@ -205,18 +210,22 @@ class FakeFiles:
         exit = self._world.store.objects.get(self._world.names.result(attempt))
         if not exit or progress.cancelled.is_set():
             return None
+        if owner in self.hung:
+            raise fault(Cause.STALLED, "/hung/output")
         if self.disk_full:
             return Collected(exit, fault(Cause.OUTPUT, "no space", 28).failure, retry_delivery=True)
         self.job_of[attempt].delivered.append(attempt)
         return Collected(exit)
 
-    def pull_streams(self, attempt, owner, files):
+    def pull_streams(self, attempt, owner, files, progress):
         pass
 
     def delete_shared(self, keys):
         self._world.store.delete(keys)
 
-    def append(self, owner, path, records, unless_present):
+    def append(self, owner, path, records, unless_present, group, patience):
+        if self.log_errno:
+            raise fault(Cause.USER_LOG, path, self.log_errno)
         written = self._logs.setdefault(path, [])
         for record in records:
             if not (unless_present and record in written):

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from ec2e.protocol.failures import Cause, fault
 from ec2e.protocol.source import (
     Act,
@@ -33,6 +35,8 @@ class Job:
     max_retries: int = 0
     input_failure: object = None
     stage_seconds: float = 0.0
+    abilities: frozenset = frozenset()
+    retry_memory_mb: int = 0
     policy: Verdict | None = None  # what its periodic policy calls for while it runs
     ad: dict = field(default_factory=lambda: {"JobStatus": 1, "NumHolds": 0})
     events: list = field(default_factory=list)  # the numbers in its log
@@ -56,6 +60,8 @@ class FakeSchedd:
         self.all = {}
         self.down = False
         self.describe_failure = None
+        self.free_slots = 0  # of the local pool, as the collector shows them
+        self.version = (23, 9)
         self._rules = None
         self._dirty = set()
         self._complete = True
@@ -70,6 +76,8 @@ class FakeSchedd:
         job.ad["NumHolds"] += "HoldReasonCode" in changes
         job.completions += changes.get("JobStatus") == Status.COMPLETED
         job.ad.update(changes)
+        if "RequestMemory" in changes:
+            job.need = replace(job.need, memory_mb=changes["RequestMemory"])
         self._dirty.add(job.id)
 
     def hold(self, job):
@@ -88,6 +96,11 @@ class FakeSchedd:
         if job.status not in (Status.REMOVED, Status.COMPLETED):
             job.is_local = False
             self.set(job, JobStatus=3)
+
+    def match_locally(self, jobs):
+        if self.free_slots is None:
+            raise fault(Cause.OUTAGE, "the collector is down")
+        return frozenset(jobs[: self.free_slots])
 
     def start_locally(self, job):
         if self._claimable(job):
@@ -186,7 +199,7 @@ class FakeSchedd:
             claimable=self._claimable(job),
             stranded=job.status is Status.RUNNING and not job.claimed and not job.is_local,
             policy=job.policy if job.claimed and job.status is Status.RUNNING else None,
-            shape=Shape(job.need) if route in self._rules.catalogs else None,
+            shape=Shape(job.need, abilities=job.abilities) if route in self._rules.catalogs else None,
             holds=ad["NumHolds"],
             hold=Verdict(Act.HOLD, *hold) if job.status is Status.HELD else None,
             wait_reason=ad.get("EC2WaitReason") or "",
@@ -198,4 +211,8 @@ class FakeSchedd:
                 cost=ad.get("EC2Cost", 0.0),
             ),
             logs=(Log(job.id),),
+            release=self.version,
+            retry_memory={"RequestMemory": job.retry_memory_mb}
+            if job.retry_memory_mb > job.need.memory_mb
+            else {},
         )

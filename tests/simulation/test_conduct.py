@@ -277,9 +277,9 @@ def test_an_upload_under_way_is_not_broken_off_when_an_earlier_job_takes_the_roo
     world.run_until(lambda: "StageInput" in world.calls)
     world.schedd.submit(Job("1.0", script=Script(500)))
     world.run_for(30)
-    assert uploading.claimed
+    assert uploading.id in world.records.claims
     world.run_for(50)
-    assert not uploading.claimed
+    assert uploading.id not in world.records.claims
 
 
 def test_with_no_jobs_the_broker_makes_few_requests():

@@ -39,9 +39,9 @@ def forget_doubt(monkeypatch):
     """Takes a launch that timed out to have failed."""
     answered = Launches._answered
 
-    def planted(self, done):
-        answered(self, done)
-        self._settle(done.action.launching.token)
+    def planted(self, launching, done):
+        answered(self, launching, done)
+        self._settle(launching.token)
 
     monkeypatch.setattr(Launches, "_answered", planted)
 

@@ -36,6 +36,10 @@ def configured(routes=("ec2",), **knobs):
     return settings.load(config | {f"EC2E_{name}": str(value) for name, value in knobs.items()})
 
 
+def _illegal(problem):
+    raise AssertionError(problem)
+
+
 class World:
     def __init__(self, seed=0, **knobs):
         self.random = random.Random(seed)
@@ -53,7 +57,14 @@ class World:
         self.disk = {}
         self.broker = self.records = self._receiving = None
         self._perform = Performer(
-            self.names, self.schedd, self.queues, self.store, self.ec2, self.files, dict
+            self.names,
+            self.schedd,
+            self.queues,
+            self.store,
+            self.ec2,
+            self.files,
+            dict,
+            self.schedd.match_locally,
         )
         self._agenda, self._order, self._ids = [], itertools.count(), itertools.count()
         self._events = []
@@ -65,7 +76,7 @@ class World:
 
     def start_broker(self):
         if not self.broker:
-            self.records = Records()
+            self.records = Records(on_illegal=_illegal)
             for (table, key), stored in self.disk.items():
                 self.records.tables[table].load(key, stored)
             self.schedd.restart_session()
@@ -162,6 +173,7 @@ class World:
             if isinstance(action, act.StageInput):
                 seconds += self.schedd.all[action.work.job].stage_seconds
                 action.progress.done_bytes = int(seconds)
+                seconds += action.progress.patience * (action.work.owner in self.files.hung)
             if isinstance(action, act.ListInstances):
                 seconds += self.ec2.describe_seconds.get(action.region, 0)
             if isinstance(action, act.Receive):
@@ -177,7 +189,7 @@ class World:
             self._act(self.broker, action)
 
     def _act(self, broker, action):
-        on_aws = not isinstance(action, act.Sync | act.WriteEvents)
+        on_aws = not isinstance(action, act.Sync | act.WriteEvents | act.MatchLocally)
         failure = OUTAGE if on_aws and self.outage else self.refused.get(type(action))
         try:
             done = Done(action, failure=failure) if failure else Done(action, self._perform(action))

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from signal import SIGKILL
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -127,7 +128,7 @@ class Attempt:
             log.info("%s: given back", self.id)
             self.stop(None, (0, 0), now)
 
-    def on_done(self, done: Done, now: float) -> None:
+    def on_done(self, done: Done[Any], now: float) -> None:
         match done.action:
             case act.PushStreams():
                 self._streams.done(now + timings.STREAM_INTERVAL)
@@ -173,7 +174,7 @@ class Attempt:
         patient = now - self._failing_since < PATIENCE.get(type(step), timings.BRIEF_PATIENCE)
         return failure.response is Response.WAIT and patient and not unwanted
 
-    def _advance(self, done: Done) -> None:
+    def _advance(self, done: Done[Any]) -> None:
         match done.action:
             case act.Clean():
                 self.end()
@@ -186,7 +187,7 @@ class Attempt:
                 self._fail(Failure(Cause.LOST, done.failure.reason) if outage else done.failure)
                 self._steps = self._wind_up()
             case act.Prepare() if not self.stopped:
-                self.terms = done.result
+                self.terms = done.value
                 self._steps = [act.Run(self.id)]
             case act.Run():
                 self._steps = self._after(done.result)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from ec2e import __version__
 from ec2e.agent import actions as act
@@ -18,7 +19,7 @@ from ec2e.protocol.work import Resources
 
 log = logging.getLogger(__name__)
 
-Event = Done | ClockStepped | act.Terminated | act.StartdDied
+Event = Done[Any] | ClockStepped | act.Terminated | act.StartdDied
 
 
 class Agent:
@@ -99,12 +100,12 @@ class Agent:
             case Done():
                 self._on_done(event, now)
 
-    def _on_done(self, done: Done, now: float) -> None:
+    def _on_done(self, done: Done[Any], now: float) -> None:
         match done.action:
             case act.CheckMachine() if done.failure:
                 self._close("it failed its checks", now, Failure(Cause.BOOT, done.failure.detail))
             case act.CheckMachine():
-                self._hardware = done.result
+                self._hardware = done.value
                 self._inbox.open(now)
             case act.Receive():
                 self._on_received(done, now)
@@ -129,7 +130,7 @@ class Agent:
                 for attempt, failure in memory.offenders(self._attempts, done.result or {}, capacity):
                     attempt.stop(failure, (0, 0), now)
 
-    def _on_received(self, done: Done, now: float) -> None:
+    def _on_received(self, done: Done[Any], now: float) -> None:
         greeted = self._inbox.found
         batch = self._inbox.on_received(done, now)
         if self._inbox.found and not greeted:
@@ -177,7 +178,7 @@ class Agent:
         self._statuses.setdefault(id, AttemptStatus(id, Stage.ENDED))
         self._reporter.by(now)
 
-    def _on_attempt(self, attempt: Attempt, done: Done, now: float) -> None:
+    def _on_attempt(self, attempt: Attempt, done: Done[Any], now: float) -> None:
         attempt.on_done(done, now)
         if isinstance(done.action, act.Run) and done.result:
             self._a_job_ran = True

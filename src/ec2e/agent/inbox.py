@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from typing import Any
 
 from ec2e.agent import actions as act
 from ec2e.agent import timings
@@ -39,7 +40,7 @@ class Inbox:
             yield act.Acknowledge(tuple(self._receipts))
             self._receipts, self._acknowledge_at = [], NEVER
 
-    def on_received(self, done: Done, now: float) -> list[Orders]:
+    def on_received(self, done: Done[Any], now: float) -> list[Orders]:
         if done.result is None:
             self._failures += 1
             if done.failure:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -44,7 +45,7 @@ class Reporter:
         self.sequence += 1
         return True
 
-    def on_sent(self, done: Done, now: float) -> None:
+    def on_sent(self, done: Done[Any], now: float) -> None:
         if done.failure:
             log.warning("cannot report: %s", done.failure.reason)
             self._failures += 1

@@ -3,12 +3,12 @@
 import faulthandler
 import logging
 import os
+import queue
 import secrets
 import signal
 import sys
+import threading
 import time
-
-from msgspec.structs import replace
 
 from ec2e import __version__, settings
 from ec2e.aws.ec2 import Ec2Fleets
@@ -22,9 +22,10 @@ from ec2e.broker.database import CannotOpen, Database
 from ec2e.broker.perform import Performer
 from ec2e.condor import config
 from ec2e.condor.schedd import Schedd
-from ec2e.loop import Loop, log_to
+from ec2e.loop import Loop, log_to, steady_time
 from ec2e.protocol.failures import Fault
 from ec2e.protocol.names import Names
+from ec2e.protocol.structs import replace
 from ec2e.sandbox.helper import Helper
 from ec2e.sandbox.submit import SubmitSide
 
@@ -35,6 +36,7 @@ class Daemon:
     def __init__(self) -> None:
         self._config = config.read()
         self._rearm_at = 0.0
+        self._hangups: queue.SimpleQueue[None] = queue.SimpleQueue()  # its put is safe in a signal handler
 
     def _settings(self) -> settings.Settings:
         loaded = settings.load(self._config)
@@ -56,9 +58,10 @@ class Daemon:
         performer = Performer(
             names, schedd, SqsQueues(account), store, Ec2Fleets(account, start), files, lambda: self._config
         )
-        self._core = Broker(start, self._database.records, lambda: secrets.token_hex(12), time.time())
+        self._core = Broker(start, self._database.records, lambda: secrets.token_hex(12), steady_time())
         self._loop = Loop(self._core, performer, LANES)
-        signal.signal(signal.SIGHUP, self._reconfigure)
+        threading.Thread(target=self._serve_hangups, name="config", daemon=True).start()
+        signal.signal(signal.SIGHUP, lambda *_: self._hangups.put(None))
         for number in (signal.SIGTERM, signal.SIGQUIT, signal.SIGINT):
             signal.signal(number, lambda *_: self._loop.post(Stop()))
         CommandServer(start.socket, self._loop.post, lambda: self._core.settings.admins)
@@ -68,7 +71,16 @@ class Daemon:
         schedd.close()
         helper.close()
 
-    def _reconfigure(self, *_: object) -> None:
+    def _serve_hangups(self) -> None:
+        """Reading the configuration runs programs, so neither a signal handler nor the loop does it."""
+        while True:
+            self._hangups.get()
+            try:
+                self._reconfigure()
+            except Exception:
+                log.exception("cannot read the configuration again")
+
+    def _reconfigure(self) -> None:
         try:
             self._config = config.read()
             new = self._settings()

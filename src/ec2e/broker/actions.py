@@ -6,101 +6,116 @@ from typing import ClassVar
 from msgspec import Struct
 
 from ec2e.broker.records import Entry, Launching, Spend
+from ec2e.loop import Gives
 from ec2e.protocol.commands import Answer, Question
-from ec2e.protocol.fleet import Catalog
+from ec2e.protocol.failures import Failure
+from ec2e.protocol.fleet import Catalog, CloudInstance, Launched
 from ec2e.protocol.messages import Orders
-from ec2e.protocol.ports import Progress
-from ec2e.protocol.source import Request
-from ec2e.protocol.work import Files, Work
+from ec2e.protocol.ports import Collected, Progress, Received, Staged
+from ec2e.protocol.source import Request, Synced
+from ec2e.protocol.work import Files, JobId, Work
 from ec2e.settings import Route, Settings
 
 # Workers for each lane.
-LANES = {"schedd": 1, "status": 1, "queues": 6, "ec2": 4, "store": 2, "stage": 32, "collect": 32, "logs": 4}
+LANES = {
+    "schedd": 1,
+    "status": 1,
+    "queues": 6,
+    "ec2": 4,
+    "store": 2,
+    "stage": 32,
+    "collect": 32,
+    "logs": 32,
+    "collector": 1,
+}
 
 
-class Sync(Struct, frozen=True):
-    """Gives Synced."""
-
+class Sync(Gives[Synced], frozen=True):
     lane: ClassVar[str] = "schedd"
     requests: tuple[Request, ...]
     routes: dict[str, Route] | None  # None while these and the catalogs are as they were last sent
     catalogs: dict[str, Catalog]
 
 
-class Receive(Struct, frozen=True):
-    """Gives the status queue's Received messages."""
+class MatchLocally(Gives[frozenset[JobId]], frozen=True):
+    """Gives those of the jobs that free local slots have room for, if they are served in this order."""
+
+    lane: ClassVar[str] = "collector"
+    jobs: tuple[JobId, ...]
+
+
+class Receive(Gives[list[Received]], frozen=True):
+    """Reads the status queue."""
 
     lane: ClassVar[str] = "status"
     wait: int
 
 
-class Acknowledge(Struct, frozen=True):
+class Acknowledge(Gives[None], frozen=True):
     lane: ClassVar[str] = "queues"
     receipts: tuple[str, ...]
 
 
-class Send(Struct, frozen=True):
+class Send(Gives[None], frozen=True):
     lane: ClassVar[str] = "queues"
     instance: str
     orders: tuple[Orders, ...]
 
 
-class CreateInbox(Struct, frozen=True):
+class CreateInbox(Gives[None], frozen=True):
     lane: ClassVar[str] = "queues"
     instance: str
 
 
-class DeleteInbox(Struct, frozen=True):
+class DeleteInbox(Gives[None], frozen=True):
     lane: ClassVar[str] = "queues"
     instance: str
 
 
-class ListInboxes(Struct, frozen=True):
+class ListInboxes(Gives[list[str]], frozen=True):
     """Gives the ids of the instances that have one."""
 
     lane: ClassVar[str] = "queues"
 
 
-class Inspect(Struct, frozen=True):
-    """Gives the route's Catalog."""
-
+class Inspect(Gives[Catalog], frozen=True):
     lane: ClassVar[str] = "ec2"
     route: Route
 
 
-class CreateFleet(Struct, frozen=True):
-    """Gives Launched. A failure means that the outcome is unknown."""
+class CreateFleet(Gives[Launched], frozen=True):
+    """A failure means that the outcome is unknown."""
 
     lane: ClassVar[str] = "ec2"
     launching: Launching
 
 
-class ListInstances(Struct, frozen=True):
-    """Gives this broker's CloudInstances."""
+class ListInstances(Gives[list[CloudInstance]], frozen=True):
+    """Lists this broker's instances."""
 
     lane: ClassVar[str] = "ec2"
     region: str
 
 
-class Terminate(Struct, frozen=True):
+class Terminate(Gives[None], frozen=True):
     lane: ClassVar[str] = "ec2"
     region: str
     instances: tuple[str, ...]
 
 
-class ReadConsole(Struct, frozen=True):
+class ReadConsole(Gives[str], frozen=True):
     lane: ClassVar[str] = "ec2"
     region: str
     instance: str
 
 
-class DeleteTemplates(Struct, frozen=True):
+class DeleteTemplates(Gives[None], frozen=True):
     lane: ClassVar[str] = "ec2"
     region: str
 
 
-class StageInput(Struct, frozen=True):
-    """Gives Staged, or None if it was cancelled."""
+class StageInput(Gives[Staged | None], frozen=True):
+    """Gives None if it was cancelled."""
 
     lane: ClassVar[str] = "stage"
     attempt: str
@@ -108,8 +123,8 @@ class StageInput(Struct, frozen=True):
     progress: Progress
 
 
-class Collect(Struct, frozen=True):
-    """Gives Collected, or None if there is no result or it was cancelled."""
+class Collect(Gives[Collected | None], frozen=True):
+    """Gives None if there is no result or it was cancelled."""
 
     lane: ClassVar[str] = "collect"
     attempt: str
@@ -118,54 +133,56 @@ class Collect(Struct, frozen=True):
     progress: Progress
 
 
-class PullStreams(Struct, frozen=True):
+class PullStreams(Gives[None], frozen=True):
     lane: ClassVar[str] = "collect"
     attempt: str
     owner: str
     files: Files
+    progress: Progress | None = None
 
 
-class WriteEvents(Struct, frozen=True):
+class WriteEvents(Gives[dict[int, Failure]], frozen=True):
     """Writes one owner's events and sends their mail. Gives each failed entry's Failure, by number."""
 
     lane: ClassVar[str] = "logs"
     owner: str
     entries: tuple[Entry, ...]
     unless_present: bool
+    patience: float | None = None  # for a log that does not answer
 
 
-class ListObjects(Struct, frozen=True):
+class ListObjects(Gives[list[str]], frozen=True):
     """Gives the keys of all jobs' objects."""
 
     lane: ClassVar[str] = "store"
 
 
-class DeleteObjects(Struct, frozen=True):
+class DeleteObjects(Gives[None], frozen=True):
     lane: ClassVar[str] = "store"
     keys: tuple[str, ...]
     shared: tuple[str, ...]
 
 
-class LoadLedger(Struct, frozen=True):
+class LoadLedger(Gives[list[Spend]], frozen=True):
     """Gives every Spend that S3 has a copy of."""
 
     lane: ClassVar[str] = "store"
 
 
-class SaveLedger(Struct, frozen=True):
+class SaveLedger(Gives[None], frozen=True):
     lane: ClassVar[str] = "store"
     month: str
     rows: tuple[Spend, ...]
 
 
-class ReadLogs(Struct, frozen=True):
+class ReadLogs(Gives[str | None], frozen=True):
     """Gives the text that an instance put in S3, or None."""
 
     lane: ClassVar[str] = "store"
     instance: str
 
 
-class SaveLogs(Struct, frozen=True):
+class SaveLogs(Gives[None], frozen=True):
     """Keeps the console output of an instance that sent no logs itself."""
 
     lane: ClassVar[str] = "store"

@@ -3,13 +3,17 @@
 import heapq
 import itertools
 from collections.abc import Callable
+from typing import Any, TypeVar
 
+from ec2e.broker.clock import Clock
 from ec2e.broker.records import Records
-from ec2e.loop import Action, Done
+from ec2e.loop import Action, Done, Gives
 from ec2e.protocol.names import Names
 from ec2e.protocol.source import SourceJob
 from ec2e.protocol.work import JobId
 from ec2e.settings import Settings
+
+R = TypeVar("R")
 
 
 class Context:
@@ -18,26 +22,34 @@ class Context:
         self.names = Names(settings.broker_id)
         self.records = records
         self.new_id = new_id
-        self.now = now
+        self.clock = Clock(records, now)
         self.stamp = new_id()  # of the edits that will go to the schedd together
         self.jobs: dict[JobId, SourceJob] = {}
         self.touched: dict[JobId, None] = {}  # jobs to look at again in this step, in order
         self._touched_routes: set[str] = set()
         self._alarms: set[tuple[float, JobId]] = set()
-        self.replan = False
-        self.garbage = False  # something in S3 may no longer be needed
         self._actions: list[Action] = []
-        self._waiting: dict[int, Callable[[Done], None]] = {}
+        self._waiting: dict[int, Callable[[Done[Any]], None]] = {}
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
 
-    def do(self, action: Action, then: Callable[[Done], None] | None = None) -> None:
+    @property
+    def now(self) -> float:
+        """For timers and records. It does not move when the system's clock is set."""
+        return self.clock.now
+
+    @property
+    def date(self) -> float:
+        """For whatever others read: ads, logs and the ledger's days."""
+        return self.clock.date_of(self.clock.now)
+
+    def do(self, action: Gives[R], then: Callable[[Done[R]], None] | None = None) -> None:
         """`then` runs in a later step, when anything may have changed. A restart forgets it."""
         self._actions.append(action)
         if then:
             self._waiting[id(action)] = then
 
-    def finish(self, done: Done) -> None:
+    def finish(self, done: Done[object]) -> None:
         if then := self._waiting.pop(id(done.action), None):
             then(done)
 
@@ -72,7 +84,10 @@ class Context:
 
     def touch_route(self, route: str) -> None:
         self._touched_routes.add(route)
-        self.replan = True
+
+    @property
+    def has_touched_routes(self) -> bool:
+        return bool(self._touched_routes)
 
     def take_touched(self) -> dict[JobId, None]:
         """It walks the whole queue once at most, however many calls of a route have just failed."""

@@ -1,8 +1,7 @@
 """The broker's decisions, as one function from events to actions. It does no I/O and reads no clock.
 
-A job passes through: dispatch (waits), claims, transfers (input), dispatch again (is placed), attempts
-(runs), transfers (output), endings (its ad) and journal (its log). `shadow` steers it once it is claimed.
-An instance passes through launches and instances, watched by survey. `fleet` holds those parts.
+A job waits in `jobs.dispatch` until the planner finds it room. From then on it has a claim, and `jobs.shadow`
+steers it: `storage` moves its files, `fleet` runs its attempt, and `schedd` writes its ad and its log.
 """
 
 import logging
@@ -24,7 +23,7 @@ from ec2e.broker.schedd.event_writer import EventWriter
 from ec2e.broker.schedd.link import ScheddLink
 from ec2e.broker.storage.sweeper import Sweeper
 from ec2e.broker.storage.transfers import Transfers
-from ec2e.loop import Action, Done
+from ec2e.loop import Action, ClockStepped, Done
 from ec2e.protocol.messages import Report, TailReply
 from ec2e.protocol.source import Status
 from ec2e.protocol.work import JobId
@@ -33,6 +32,8 @@ from ec2e.settings import Settings
 log = logging.getLogger(__name__)
 
 FIXED_AT_START = ("broker_id", "region", "bucket", "socket", "database", "broker_log")
+
+Event = Done[object] | Command | Reconfigured | ClockStepped | Stop
 
 
 class Broker:
@@ -49,7 +50,7 @@ class Broker:
         self._dispatcher = dispatcher = Dispatcher(c, fleet, claims)
         reasons = Reasons(c, fleet, transfers, dispatcher)
         self._wait_publisher = WaitPublisher(c, link, event_writer, claims, reasons)
-        self._sweeper = Sweeper(c, dispatcher)
+        self._sweeper = Sweeper(c, dispatcher.waiting_owners)
         self._answers = Answers(c, link, fleet, transfers, reasons, self._sweeper)
         c.touched.update(dict.fromkeys(fleet.attempts.of_job))
         c.later(0, self._tick)
@@ -58,14 +59,17 @@ class Broker:
     def settings(self) -> Settings:
         return self._c.settings
 
-    def step(self, events: Sequence[Done | Command | Reconfigured | Stop], now: float) -> list[Action]:
+    def step(self, events: Sequence[Event], now: float) -> list[Action]:
         c = self._c
-        c.now = now
+        c.clock.advance(now)
         self._fleet.status.note_time()
         for event in events:
             match event:
                 case Done():
                     c.finish(event)
+                    self._sweeper.finished(event)
+                case ClockStepped(skew):
+                    c.clock.stepped(skew)
                 case Command():
                     self._answers.answer(event)
                 case Reconfigured():
@@ -74,18 +78,19 @@ class Broker:
                     self.finished = True
         c.run_timers()
         if self._link.synced:
+            routes_changed = c.has_touched_routes
             self._advance_jobs()
-            if c.replan:
+            if routes_changed or self._dispatcher.plan_is_stale:
                 self._dispatcher.run()
                 self._advance_jobs()
-                c.replan = False
+                self._dispatcher.carried_out()
         self._fleet.attempts.flush()
         self._event_writer.flush()
         self._link.flush()
         return c.take_actions()
 
     def next_wake(self, now: float) -> float:
-        return self._c.next_timer
+        return self._c.clock.loop_time_of(self._c.next_timer)
 
     def _advance_jobs(self) -> None:
         while touched := self._c.take_touched():
@@ -101,7 +106,6 @@ class Broker:
             self._claims.adopt(job)
         elif job_id in c.records.pasts and (not job or job.status is Status.COMPLETED):
             c.records.pasts.drop(job_id)
-            c.garbage = True
         if attempt := self._fleet.attempts.of_job.get(job_id):
             self._transfers.tend(c.records.attempts[attempt])
         self._dispatcher.consider(job_id)
@@ -119,7 +123,6 @@ class Broker:
     def _tick(self) -> None:
         c, records = self._c, self._c.records
         c.later(timings.TICK, self._tick)
-        c.replan = True
         if c.settings.region and c.settings.bucket:
             self._fleet.tick(self._dispatcher.wanted_routes())
             if self._link.synced:

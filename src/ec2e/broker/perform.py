@@ -3,7 +3,7 @@
 import io
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -11,13 +11,14 @@ import msgspec
 from ec2e.aws.ec2 import Ec2Fleets
 from ec2e.broker import actions as act
 from ec2e.broker.records import Entry, Spend
-from ec2e.condor import eventlog, mail
+from ec2e.condor import eventlog, local_slots, mail
 from ec2e.condor.schedd import Rules, Schedd
-from ec2e.protocol.events import Held, Terminated
+from ec2e.protocol.events import Executed, Held, Terminated
 from ec2e.protocol.failures import Cause, Failure, Fault, fault
 from ec2e.protocol.messages import encode
 from ec2e.protocol.names import Names
 from ec2e.protocol.ports import Cancelled, NoSuchQueue, Queues, Received, Store, SubmitFiles
+from ec2e.protocol.work import JobId
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ class Performer:
         ec2: Ec2Fleets,
         files: SubmitFiles,
         config: Callable[[], Mapping[str, str]],
+        match_locally: Callable[[Sequence[JobId]], frozenset[JobId]] = local_slots.match,
     ) -> None:
         self._names = names
         self._schedd = schedd
@@ -56,6 +58,7 @@ class Performer:
         self._ec2 = ec2
         self._files = files
         self._config = config
+        self._match_locally = match_locally
 
     def __call__(self, action: object) -> Any:
         try:
@@ -68,6 +71,8 @@ class Performer:
         match action:
             case act.Sync(requests, routes, catalogs):
                 return self._schedd.sync(requests, None if routes is None else Rules(routes, catalogs))
+            case act.MatchLocally(jobs):
+                return self._match_locally(jobs)
             case act.Receive(wait):
                 return self._receive(wait)
             case act.Acknowledge(receipts):
@@ -99,10 +104,10 @@ class Performer:
                 return files.stage(attempt, work, progress)
             case act.Collect(attempt, owner, spec, progress):
                 return files.collect(attempt, owner, spec, progress)
-            case act.PullStreams(attempt, owner, spec):
-                files.pull_streams(attempt, owner, spec)
-            case act.WriteEvents(owner, entries, unless_present):
-                return self._write_events(owner, entries, unless_present)
+            case act.PullStreams(attempt, owner, spec, progress):
+                files.pull_streams(attempt, owner, spec, progress)
+            case act.WriteEvents():
+                return self._write_events(action)
             case act.ListObjects():
                 return store.keys(names.jobs)
             case act.DeleteObjects(keys, shared):
@@ -148,30 +153,32 @@ class Performer:
                 ) from error
         return rows
 
-    def _write_events(
-        self, owner: str, entries: tuple[Entry, ...], unless_present: bool
-    ) -> dict[int, Failure]:
-        by_path: dict[str, dict[int, bytes]] = defaultdict(dict)
-        for entry in entries:
+    def _write_events(self, action: act.WriteEvents) -> dict[int, Failure]:
+        by_log: dict[tuple[str, str | None, str], dict[int, bytes]] = defaultdict(dict)
+        for entry in action.entries:
             for job_log in entry.logs:
                 if record := eventlog.render(entry.job, entry.event, job_log):
-                    by_path[job_log.path][entry.number] = record
+                    by_log[entry.account or entry.owner, entry.primary_group, job_log.path][entry.number] = (
+                        record
+                    )
         failures = {}
-        for path, records in by_path.items():
+        for (account, group, path), records in by_log.items():
             try:
-                self._files.append(owner, path, list(records.values()), unless_present)
+                self._files.append(
+                    account, path, list(records.values()), action.unless_present, group, action.patience
+                )
             except Fault as error:
                 failures.update(dict.fromkeys(records, error.failure))
-        for entry in entries:
+        for entry in action.entries:
             if entry.number not in failures:
-                self._mail(entry)
+                self._mail(entry, action.patience)
         return failures
 
-    def _mail(self, entry: Entry) -> None:
-        if not entry.notify or not isinstance(entry.event, Terminated | Held):
+    def _mail(self, entry: Entry, patience: float | None) -> None:
+        if not entry.notify or not isinstance(entry.event, Executed | Terminated | Held):
             return
         if letter := mail.compose(entry.job, entry.notify, entry.event, self._config()):
             try:
-                self._files.run(entry.owner, *letter)
+                self._files.run(entry.account or entry.owner, *letter, entry.primary_group, patience)
             except Fault as error:
                 log.warning("job %s: no mail was sent: %s", entry.job, error.failure.detail)

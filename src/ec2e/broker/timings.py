@@ -33,6 +33,8 @@ RELEASE_GRACE = 5.0  # a claimed job with no room in sight waits this long, sinc
 TURNOVER = 2.0  # as many jobs are staged ahead as ended in this time, and a job that ran for less is short
 QUICK_START = 2.0  # most placed jobs have started by then, so their ads are not first told to expect it
 LATE_START = 1.0  # a job that ends before it is seen running goes straight to its end, if that is quick
+MAX_STALL_REST = 600.0  # the longest pause before an input that stalled is tried again
+COLLECTOR_REST = 300.0  # a collector that did not answer is not waited for again in this time
 STREAM_GRACE = 10.0  # a held or removed job waits this long for the last of its streamed output
 OVERFLOW_REST = 3600.0  # an overflow job that failed on EC2 is left to the local pool for this long
 REROUTE = 10.0  # between requests to route a job afresh, lest the router and the broker disagree
@@ -40,7 +42,8 @@ REROUTE = 10.0  # between requests to route a job afresh, lest the router and th
 # The terminate event waits for the ad to leave the queue, so that whoever reads it finds the job in the
 # history. DAGMan would otherwise remove a node that lingers.
 HOLD_BACK, HOLD_BACK_NODE = 3.0, 120.0
-LOG_PATIENCE = 3600.0  # how long a terminate event is retried on a log that cannot be written
+LOG_PATIENCE = 3600.0  # how long an event is tried again on a log that cannot be written
+LOG_WAIT = 60.0  # how long a held or removed job waits for that, before it goes back to the schedd
 
 SWEEP_SOON = 2.0  # one listing and one deletion then serve many jobs
 SWEEP_IDLE = 300.0

@@ -37,6 +37,7 @@ class Shape(Struct, frozen=True, cache_hash=True):
     on_demand: bool = False
     free_room_only: bool = False  # it is not to be sent ahead, behind other jobs
     abilities: frozenset[str] = frozenset()  # what the instance's agent must be able to do
+    warm_only: bool = False  # a local slot is about to take it, so no instance is launched or awaited for it
 
 
 class Act(enum.Enum):

@@ -52,6 +52,7 @@ class Route(Struct, frozen=True):
     limits: Limits
     own: frozenset[str]  # the knobs that are set for this route alone
     problem: Problem | None  # a value that it cannot run with
+    local_wait: int = 90
 
     def knob(self, name: str) -> str:
         """The full name of the knob that decides `name` here."""

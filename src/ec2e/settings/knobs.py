@@ -69,6 +69,7 @@ ROUTE_KNOBS = {
     "MAX_RUNTIME": Knob(_seconds, "604800"),
     "MAX_ATTEMPTS": Knob(at_least(1, "attempts"), "3"),
     "MAX_WAIT": Knob(_seconds, "21600"),
+    "LOCAL_WAIT": Knob(at_least(0, "seconds"), "90"),
 }
 # Read on the instance, from the image's own HTCondor configuration.
 AGENT_KNOBS = {

@@ -10,7 +10,7 @@ from ec2e.broker.context import Context
 from ec2e.broker.fleet.assembly import Fleet
 from ec2e.broker.fleet.routes import EVERY_ROUTE
 from ec2e.broker.jobs.wait_reasons import Reasons
-from ec2e.broker.records import Flag, Life
+from ec2e.broker.records import Flag, Life, Phase
 from ec2e.broker.schedd.link import ScheddLink
 from ec2e.broker.storage.sweeper import Sweeper
 from ec2e.broker.storage.transfers import Transfers
@@ -19,6 +19,11 @@ from ec2e.protocol import commands as wire
 from ec2e.protocol import messages
 from ec2e.protocol.messages import Orders, Report, TailReply, TailRequest
 from ec2e.protocol.source import Status
+
+
+def _state_of(phase: Phase) -> str:
+    """Programs read these words, and need not know whether the job has been taken from the schedd yet."""
+    return {Phase.PREPARING: Phase.STAGING, Phase.PREPARED: Phase.READY}.get(phase, phase).value
 
 
 class Answers:
@@ -93,7 +98,7 @@ class Answers:
         jobs = []
         for claim in c.records.claims.values():
             attempt = c.records.attempts.get(claim.attempt)
-            state = "running" if attempt and attempt.slot and not attempt.ended else claim.phase.value
+            state = "running" if attempt and attempt.slot and not attempt.ended else _state_of(claim.phase)
             jobs.append(
                 wire.JobRow(claim.job, claim.owner, claim.route, state, attempt.instance if attempt else "")
             )
@@ -109,7 +114,7 @@ class Answers:
                 for t in self._transfers.active.values()
             ),
             dollars_per_hour=sum(row.dollars_per_hour or 0.0 for row in instances),
-            dollars_this_month=sum(self._billing.ledger.this_month(c.now).values()),
+            dollars_this_month=sum(self._billing.ledger.this_month(c.date).values()),
             monthly_budget=c.settings.limits.monthly_budget,
             problems=tuple(filter(None, problems)),
             unfinished=tuple(dict.fromkeys(self._unfinished())),
@@ -209,7 +214,7 @@ class Answers:
             self._read_logs(report.instance)
 
     def _read_logs(self, instance: str) -> None:
-        def read(done: Done) -> None:
+        def read(done: Done[str | None]) -> None:
             missing = f"no logs of {instance}: they are kept only after a failure, or while it runs"
             refusal = wire.Refused(done.failure.reason if done.failure else missing)
             for command in readers:

@@ -1,9 +1,8 @@
-"""The broker's side of the cloud: its parts, and what the planner is told of them."""
+"""Puts the fleet's parts together, and describes them to the planner."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-
-from msgspec.structs import replace
+from typing import TypeVar
 
 from ec2e.broker.context import Context
 from ec2e.broker.fleet.attempts import Attempts
@@ -17,10 +16,13 @@ from ec2e.broker.plan.model import Host, HostState, Offer, Situation
 from ec2e.broker.records import Instance, Life
 from ec2e.broker.schedd.link import ScheddLink
 from ec2e.protocol.failures import Cause
+from ec2e.protocol.structs import replace
 from ec2e.protocol.work import Resources
 
 HOST_STATES = {Life.BOOTING: HostState.BOOTING, Life.UP: HostState.UP}
 STARTING = (HostState.LAUNCHING, HostState.BOOTING)
+
+R = TypeVar("R")
 
 
 class Fleet:
@@ -33,6 +35,20 @@ class Fleet:
         self.launches = Launches(context, self.routes, self.instances)
         self.status = StatusQueue(context, self.routes, deliver)
         self._surveyor = Surveyor(context, self.routes, self.instances, self.launches, self.status)
+        self.revision = 0  # rises with each change to a record that the planner's situation is made from
+        records = context.records
+        records.instances.watch(self._revise_on(lambda i: (i.life, i.draining, i.room, i.failure)))
+        records.attempts.watch(self._revise_on(lambda attempt: attempt.ended))
+        records.launches.watch(self._revise_on(lambda launching: launching))
+        records.flags.watch(self._revise_on(lambda flag: flag))
+
+    def _revise_on(self, view: Callable[[R], object]) -> Callable[[R | None, R | None], None]:
+        """A watcher of records, of which only what `view` gives matters to a plan."""
+
+        def changed(old: R | None, new: R | None) -> None:
+            self.revision += old is None or new is None or view(old) != view(new)
+
+        return changed
 
     def tick(self, wanted: set[str]) -> None:
         """`wanted` are the routes that have jobs waiting."""
@@ -63,7 +79,7 @@ class Fleet:
             offers=self._offers(hosts, unsettled),
             limits=c.settings.limits,
             placed=+self.attempts.placed,
-            spent=self.billing.ledger.this_month(c.now),
+            spent=self.billing.ledger.this_month(c.date),
             turnover=self.attempts.completion_rate.by_route(c.now),
             last_served=last_served,
         )
@@ -72,7 +88,8 @@ class Fleet:
         room, used = instance.room, self.attempts.used(instance.id)
         state = HostState.CLOSED if instance.draining else HOST_STATES.get(instance.life, HostState.CLOSED)
         kind = (instance.id, instance.route, instance.pool.type, instance.pool.market)
-        host = Host(*kind, room, room - used, instance.price, state, idle=used == Resources())
+        abilities = None if instance.life is Life.BOOTING else instance.agent.abilities
+        host = Host(*kind, room, room - used, instance.price, state, used == Resources(), abilities=abilities)
         if not ahead:
             return host
         return replace(

@@ -2,25 +2,28 @@
 
 import logging
 from collections import Counter
-
-import msgspec
+from functools import partial
 
 from ec2e.broker import timings
 from ec2e.broker.actions import Send
 from ec2e.broker.context import Context
 from ec2e.broker.fleet.billing import Billing
 from ec2e.broker.fleet.completion_rate import CompletionRate
-from ec2e.broker.fleet.routes import Routes
-from ec2e.broker.records import Attempt
+from ec2e.broker.fleet.routes import AwsCall, Routes
+from ec2e.broker.records import Attempt, AttemptState
 from ec2e.loop import Done
 from ec2e.protocol import messages
-from ec2e.protocol.failures import Cause, Failure, one_line
+from ec2e.protocol.failures import Cause, Failure, Response, one_line
 from ec2e.protocol.messages import AttemptStatus, Orders, Placement, Report, Stage
+from ec2e.protocol.structs import replace
 from ec2e.protocol.work import JobId, Resources
 
 log = logging.getLogger(__name__)
 
 MAX_IDS = 1000  # in one message
+# An agent of the first release does not notice that its instance is sick. This many different jobs that fail
+# there in a row, for causes that are not their own, show it.
+SICK_AFTER = 3
 
 
 class Attempts:
@@ -35,6 +38,7 @@ class Attempts:
         self.placed: Counter[tuple[str, str]] = Counter()  # by route and owner
         self.streamed: dict[str, int] = {}  # as last reported, for attempts that stream
         self._unanswered: dict[str, float] = {}  # when orders about an attempt were last sent
+        self._failed_jobs: dict[str, set[JobId]] = {}  # by instance, since its last result
         self._outgoing: dict[str, list[Orders]] = {}
         self._forget: dict[str, tuple[str, ...]] = {}
         self.completion_rate = CompletionRate()
@@ -42,7 +46,7 @@ class Attempts:
             self.of_job[attempt.job] = attempt.id
             if not attempt.ended:
                 self._occupy(attempt)
-                if attempt.cancelled or not attempt.taken:
+                if attempt.state in (AttemptState.SENT, AttemptState.STOPPING):
                     self._unanswered[attempt.id] = 0.0
 
     def on(self, instance: str) -> list[Attempt]:
@@ -69,15 +73,14 @@ class Attempts:
 
     def cancel(self, attempt_id: str) -> None:
         if attempt_id in self._table and not self._table[attempt_id].cancelled:
-            attempt = self._table.update(attempt_id, cancelled=True)
-            if not attempt.ended:
+            attempt = self._table.cancel(attempt_id)
+            if attempt.state is AttemptState.STOPPING:
                 self._tell(attempt)
 
     def drop(self, attempt: Attempt) -> None:
         self._table.drop(attempt.id)
         self.streamed.pop(attempt.id, None)
         del self.of_job[attempt.job]
-        self._c.garbage = True
 
     def _tell(self, attempt: Attempt) -> None:
         self._unanswered[attempt.id] = self._c.now
@@ -90,7 +93,11 @@ class Attempts:
     def order(self, instance: str, orders: Orders) -> None:
         """A send may fail or be lost: whatever matters is sent again until a report shows it."""
         if forget := self._forget.pop(instance, ()):
-            orders = msgspec.structs.replace(orders, forget=forget)
+            orders = replace(orders, forget=forget)
+        if known := self._c.records.instances.get(
+            instance
+        ):  # its agent drops a version that it does not know
+            orders = replace(orders, version=known.agent.version)
         self._outgoing.setdefault(instance, []).append(orders)
 
     def tick(self) -> None:
@@ -101,62 +108,86 @@ class Attempts:
     def flush(self) -> None:
         outgoing, self._outgoing = self._outgoing, {}
         for instance, orders in outgoing.items():
-            self._c.do(Send(instance, tuple(orders)), self._sent)
+            self._c.do(Send(instance, tuple(orders)), partial(self._sent, instance))
 
-    def _sent(self, done: Done) -> None:
-        instance = self._c.records.instances.get(done.action.instance)
+    def _sent(self, instance_id: str, done: Done[None]) -> None:
+        instance = self._c.records.instances.get(instance_id)
         if instance and (not done.failure or done.failure.cause is Cause.SETTING):
-            self._routes.outcome("send", done.failure, instance.route)
+            self._routes.outcome(AwsCall.SEND, done.failure, instance.route)
 
     def reported(self, report: Report) -> None:
         statuses = {status.attempt: status for status in report.attempts}
         for attempt in self.on(report.instance):
             if status := statuses.get(attempt.id):
-                self._follow(attempt, status)
+                self._follow(attempt, replace(status, failure=self._judged(attempt, status, report)))
             elif report.closed and not attempt.taken:
-                self._end(attempt, None, may_have_result=False)
+                self._end(attempt, _blame(attempt, report.failure), may_have_result=False)
         live = self._on_instance.get(report.instance, {})
         others = [status for status in statuses.values() if status.attempt not in live][:MAX_IDS]
         self._forget[report.instance] = tuple(s.attempt for s in others if s.stage is Stage.ENDED)
         if strays := tuple(s.attempt for s in others if s.stage is not Stage.ENDED):
             self.order(report.instance, Orders(version=messages.VERSION, cancel=strays))
 
+    def keeps_failing(self, instance: str) -> bool:
+        return len(self._failed_jobs.get(instance, ())) >= SICK_AFTER
+
+    def _judged(self, attempt: Attempt, status: AttemptStatus, report: Report) -> Failure | None:
+        """The attempt's failure, which is laid to the instance if other jobs have failed there too."""
+        failure = vetted(status.failure)
+        if status.has_result and not self.keeps_failing(attempt.instance):
+            self._failed_jobs.pop(attempt.instance, None)
+        elif failure and failure.response is Response.RETRY and not report.closed:
+            self._failed_jobs.setdefault(attempt.instance, set()).add(attempt.job)
+        if failure and failure.response is Response.RETRY and self.keeps_failing(attempt.instance):
+            return Failure(
+                Cause.SICK, f"one job after another failed on {attempt.instance}. {failure.reason}"
+            )
+        turned_away = status.stage is Stage.ENDED and not (status.slot or status.has_result or failure)
+        return _blame(replace(attempt, taken=False), report.failure) if turned_away else failure
+
     def _follow(self, old: Attempt, status: AttemptStatus) -> None:
-        refused = status.stage is Stage.ENDED and not (status.slot or status.has_result or status.failure)
-        attempt = self._table.update(
-            old.id, taken=not refused, slot=status.slot, usage=status.usage, checkpoints=status.checkpoints
-        )
+        records = self._c.records
+        attempt = self._table.follow(status, self._c.now)
         if not attempt.cancelled:
             self._unanswered.pop(attempt.id, None)
         if attempt.taken and not old.taken:
-            self._c.records.update_past(attempt.job, untaken=0)
-        if attempt.checkpoints and attempt.job in self._c.records.pasts and not old.checkpoints:
-            self._c.records.update_past(attempt.job, checkpoints=(attempt.id,), reclaims=0)
-            self._c.garbage = True
+            records.update_past(attempt.job, untaken=0)
+        if attempt.checkpoints and attempt.job in records.pasts and not old.checkpoints:
+            records.update_past(attempt.job, checkpoints=(attempt.id,), reclaims=0)
         if attempt.streams:
             self.streamed[attempt.id] = status.streamed
-        if status.stage is Stage.ENDED:
+        if attempt.ended:
             self.completion_rate.note(attempt, status.has_result, self._c.now)
-            self._end(attempt, vetted(status.failure), status.has_result)
+            self._vacate(attempt)
         self._c.touch(attempt.job)
 
     def abandon(self, instance: str, failure: Failure) -> None:
         """The instance will report no more. Any of its attempts may still have left a result."""
         for attempt in self.on(instance):
-            self._end(attempt, failure if attempt.taken else None, may_have_result=True)
+            self._end(attempt, _blame(attempt, failure), may_have_result=True)
         self._forget.pop(instance, None)
+        self._failed_jobs.pop(instance, None)
 
     def _end(self, attempt: Attempt, failure: Failure | None, may_have_result: bool) -> None:
-        c = self._c
-        self._table.update(attempt.id, ended=c.now, failure=failure, may_have_result=may_have_result)
+        self._vacate(self._table.end(attempt.id, self._c.now, failure, may_have_result))
+
+    def _vacate(self, attempt: Attempt) -> None:
         self._unanswered.pop(attempt.id, None)
         del self._on_instance[attempt.instance][attempt.id]
         self._used[attempt.instance] -= attempt.need
         if not self._on_instance[attempt.instance]:
             del self._on_instance[attempt.instance], self._used[attempt.instance]
         self.placed[attempt.route, attempt.owner] -= 1
-        c.touch(attempt.job)
-        c.replan = True
+        self._c.touch(attempt.job)
+
+
+def _blame(attempt: Attempt, failure: Failure | None) -> Failure | None:
+    """What an instance's failure means for an attempt there.
+
+    One that it never took has no failure, and counts as an untaken placement. A sick instance is named even
+    then, so that nothing at all is counted against the job.
+    """
+    return failure if attempt.taken or (failure and failure.cause is Cause.SICK) else None
 
 
 def vetted(failure: Failure | None) -> Failure | None:

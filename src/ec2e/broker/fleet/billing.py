@@ -1,11 +1,12 @@
 """Books instance time in the ledger, and keeps a copy of the ledger in S3."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from ec2e.broker import timings
 from ec2e.broker.actions import LoadLedger, SaveLedger
 from ec2e.broker.context import Context
-from ec2e.broker.fleet.routes import Routes
+from ec2e.broker.fleet.routes import AwsCall, Routes
 from ec2e.broker.plan.ledger import Ledger, days_between, shares
 from ec2e.broker.records import Attempt, Flag, Life, Spend
 from ec2e.loop import Done
@@ -43,8 +44,10 @@ class Billing:
         fractions = shares([attempt.need for attempt in attempts], instance.room)
         unused = "boot" if instance.life is Life.BOOTING else "idle"
         payers = [(a.owner, a.group, fraction) for a, fraction in zip(attempts, fractions, strict=True)]
+        dates = map(self._c.clock.date_of, (instance.billed_until, until))
+        days = list(days_between(*dates))
         for owner, group, fraction in [*payers, ("", unused, 1 - sum(fractions))]:
-            for day, seconds in days_between(instance.billed_until, until):
+            for day, seconds in days:
                 if fraction > 0:
                     self.ledger.book(
                         Spend(day, instance.route, owner, group, per_second * seconds * fraction)
@@ -59,7 +62,7 @@ class Billing:
             return
         interval = timings.LEDGER_COPY if c.records.instances else timings.RETRY
         if not self.restored:
-            if self._routes.may_try("ledger"):
+            if self._routes.may_try(AwsCall.LEDGER):
                 self._busy += 1
                 c.do(LoadLedger(), self._loaded)
         elif self.ledger.uncopied and c.now >= self._copied + interval:
@@ -67,18 +70,20 @@ class Billing:
             self._copied = c.now
             for month in months:
                 self._busy += 1
-                c.do(SaveLedger(month, tuple(self.ledger.rows(month, f"{month}-31"))), self._saved)
+                c.do(
+                    SaveLedger(month, tuple(self.ledger.rows(month, f"{month}-31"))),
+                    partial(self._saved, month),
+                )
 
-    def _loaded(self, done: Done) -> None:
+    def _loaded(self, done: Done[list[Spend]]) -> None:
         self._busy -= 1
-        if self._routes.outcome("ledger", done.failure):
-            for row in done.result:
+        if self._routes.outcome(AwsCall.LEDGER, done.failure):
+            for row in done.value:
                 self.ledger.book(row)
             self._c.records.flags.put(RESTORED, Flag(self._c.now))
-            self._c.replan = True
 
-    def _saved(self, done: Done) -> None:
+    def _saved(self, month: str, done: Done[None]) -> None:
         self._busy -= 1
         self._failed = bool(done.failure)
         if done.failure:
-            self.ledger.uncopied.add(done.action.month)
+            self.ledger.uncopied.add(month)

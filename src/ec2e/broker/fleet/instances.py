@@ -2,21 +2,21 @@
 
 import logging
 from collections import defaultdict
-
-from msgspec.structs import replace
+from functools import partial
 
 from ec2e.broker import timings
 from ec2e.broker.actions import CreateInbox, DeleteInbox, ReadConsole, SaveLogs, Terminate
 from ec2e.broker.context import Context
 from ec2e.broker.fleet.attempts import Attempts, vetted
-from ec2e.broker.fleet.routes import Routes
+from ec2e.broker.fleet.routes import AwsCall, Routes
 from ec2e.broker.plan.prices import price_of
-from ec2e.broker.records import Instance, Launching, Life
+from ec2e.broker.records import AgentRelease, Instance, Launching, Life
 from ec2e.loop import Done
 from ec2e.protocol import messages
-from ec2e.protocol.failures import Cause, Failure
+from ec2e.protocol.failures import Cause, Failure, one_line
 from ec2e.protocol.fleet import Catalog, CloudInstance, InstanceType
 from ec2e.protocol.messages import Orders, Report, WrongVersion
+from ec2e.protocol.structs import replace
 from ec2e.protocol.work import Resources
 
 log = logging.getLogger(__name__)
@@ -45,10 +45,14 @@ class Instances:
         price = price_of(kind, found.pool) if kind else launching.launch.price
         pool = found.pool
         log.info("instance %s: launched, %s %s in %s", found.id, pool.market.value, pool.type, pool.zone)
-        self._record(found, room, price, min(found.launched, self._c.now))
+        launched = max(self._c.clock.time_of(found.launched), launching.first_try)
+        self._record(found, room, price, min(launched, self._c.now))
         route = launching.route
         self._table.update(
-            found.id, boot_timeout=route.boot_timeout, heartbeat_timeout=route.heartbeat_timeout
+            found.id,
+            boot_timeout=route.boot_timeout,
+            heartbeat_timeout=route.heartbeat_timeout,
+            launched_by=launching.launched_by,
         )
         self._make_inbox(found.id)
 
@@ -61,11 +65,10 @@ class Instances:
     def _record(self, found: CloudInstance, room: Resources, price: float | None, start: float) -> None:
         identity = (found.id, found.region, found.route, found.pool, found.image, found.token)
         self._table.put(found.id, Instance(*identity, room, price, start, start, Life.BOOTING, self._c.now))
-        self._c.replan = True
 
     def _make_inbox(self, instance: str) -> None:
-        def made(done: Done) -> None:
-            if not self._routes.outcome("inbox", done.failure, route):
+        def made(done: Done[None]) -> None:
+            if not self._routes.outcome(AwsCall.INBOX, done.failure, route):
                 self._inboxes.discard(instance)
             if instance not in self._table:
                 self._c.do(DeleteInbox(instance))
@@ -75,17 +78,13 @@ class Instances:
         self._c.do(CreateInbox(instance), made)
 
     def _become(self, instance: str, life: Life, failure: Failure | None = None) -> None:
-        old = self._table[instance]
-        if old.life is not life:
+        if self._table.become(instance, life, self._c.now, failure):
             log.info("instance %s: %s%s", instance, life.value, f": {failure.detail}" if failure else "")
-            self._table.update(instance, life=life, since=self._c.now, failure=old.failure or failure)
-            self._c.replan = True
 
     def drain(self, instance: str) -> None:
         if not self._table[instance].draining:
             self._table.update(instance, draining=True)
             self._attempts.order(instance, Orders(version=messages.VERSION, drain=True))
-            self._c.replan = True
 
     def reported(self, report: Report) -> None:
         c = self._c
@@ -94,7 +93,7 @@ class Instances:
             return
         report = replace(report, failure=vetted(report.failure))
         self.heard[instance.id] = c.now
-        self._attempts.bill(instance.id, min(report.time or c.now, c.now))
+        self._attempts.bill(instance.id, min(c.clock.time_of(report.time), c.now) if report.time else c.now)
         self._table.update(instance.id, sequence=report.sequence)
         if instance.life is Life.BOOTING and not self._hello(instance, report):
             return
@@ -103,13 +102,17 @@ class Instances:
             self._become(instance.id, Life.LEAVING, report.failure)
             self._attempts.abandon(instance.id, self._cause(instance.id, "powered off"))
         elif report.closed:
-            self._become(instance.id, Life.CLOSED, report.failure)
+            if instance.life is not Life.LEAVING:
+                self._become(instance.id, Life.CLOSED, report.failure)
         elif instance.draining:
             self._attempts.order(instance.id, Orders(version=messages.VERSION, drain=True))
+        elif self._attempts.keeps_failing(instance.id):
+            log.warning("instance %s: one job after another fails there, so it is drained", instance.id)
+            self.drain(instance.id)
 
     def _hello(self, instance: Instance, report: Report) -> bool:
         found, planned = report.capacity, instance.room
-        if report.failure and report.failure.cause in (Cause.BOOT, Cause.LOST, Cause.INTERNAL):
+        if report.failure and report.failure.cause in (Cause.BOOT, Cause.LOST, Cause.INTERNAL, Cause.SICK):
             self._boot_failed(instance, report.failure.detail)
             return False
         if report.closed:
@@ -118,7 +121,8 @@ class Instances:
             self._boot_failed(instance, problem)
             return False
         room = Resources(min(found.cpus, planned.cpus), found.memory_mb, planned.disk_mb, planned.gpus)
-        self._table.update(instance.id, room=room)
+        agent = AgentRelease(one_line(report.release), report.version, frozenset(report.abilities))
+        self._routes.met(self._table.update(instance.id, room=room, agent=agent))
         self._routes.booted(instance.route, instance.image, instance.pool.type, room)
         self._become(instance.id, Life.UP)
         return True
@@ -136,7 +140,7 @@ class Instances:
         )
 
     def _boot_failed(self, instance: Instance, problem: str) -> None:
-        def read(done: Done) -> None:
+        def read(done: Done[str]) -> None:
             console = (done.result or "").strip()
             detail = f"{instance.id} ({instance.pool.type}, image {instance.image}): {problem}"
             if console and instance.id not in self.heard:
@@ -199,7 +203,7 @@ class Instances:
             if instance.life is Life.LEAVING and c.now > instance.since + timings.POWER_OFF_GRACE:
                 self.give_up(instance.id)
             elif instance.life is Life.BOOTING and instance.id not in self._inboxes:
-                if self._routes.may_try("inbox", instance.route):
+                if self._routes.may_try(AwsCall.INBOX, instance.route):
                     self._make_inbox(instance.id)
             elif instance.life is Life.UP and self._is_unwanted(instance):
                 self.drain(instance.id)
@@ -210,10 +214,9 @@ class Instances:
                 doomed[instance.region].append(instance.id)
         for region, instances in doomed.items():
             self._terminating.update(instances)
-            c.do(Terminate(region, tuple(instances)), self._terminated)
+            c.do(Terminate(region, tuple(instances)), partial(self._terminated, instances))
 
-    def _terminated(self, done: Done) -> None:
-        instances = done.action.instances
+    def _terminated(self, instances: list[str], done: Done[None]) -> None:
         if done.failure:
             log.warning("cannot terminate %s: %s", " ".join(instances), done.failure.reason)
             self._c.later(timings.RESEND, lambda: self._terminating.difference_update(instances))
@@ -233,7 +236,6 @@ class Instances:
         self._terminating.discard(instance)
         self.deleting.add(instance)
         c.do(DeleteInbox(instance), lambda _: self.deleting.discard(instance))
-        c.replan = c.garbage = True
 
 
 def _type_of(found: CloudInstance, catalog: Catalog | None) -> InstanceType | None:

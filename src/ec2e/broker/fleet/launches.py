@@ -1,17 +1,20 @@
 """Launches instances. A call whose outcome is unknown keeps its token and its place under the limits."""
 
 from collections import Counter
+from functools import partial
 
+from ec2e import __version__
 from ec2e.broker import timings
 from ec2e.broker.actions import CreateFleet
 from ec2e.broker.context import Context
 from ec2e.broker.fleet.instances import Instances
-from ec2e.broker.fleet.routes import LAUNCH, Routes
+from ec2e.broker.fleet.routes import AwsCall, Routes
 from ec2e.broker.plan.pace import Pace
 from ec2e.broker.records import Launching
 from ec2e.loop import Done
 from ec2e.protocol.failures import Cause
 from ec2e.protocol.fleet import CloudInstance, Launch, Launched
+from ec2e.protocol.structs import replace
 
 
 class Launches:
@@ -28,25 +31,23 @@ class Launches:
         c = self._c
         for launch in self._pace.admit(launches, c.now):
             route = c.settings.routes[launch.route]
-            self._call(Launching(c.new_id(), launch, route, self._routes.catalogs[route.name], c.now))
+            catalog = self._routes.catalogs[route.name]
+            self._call(Launching(c.new_id(), launch, route, catalog, c.now, c.now, __version__))
 
     def _call(self, launching: Launching) -> None:
-        self._table.put(launching.token, launching)
-        self._table.update(launching.token, last_try=self._c.now)
+        self._table.put(launching.token, replace(launching, last_try=self._c.now))
         self._calling.add(launching.token)
-        self._c.do(CreateFleet(launching), self._answered)
+        self._c.do(CreateFleet(launching), partial(self._answered, launching))
 
-    def _answered(self, done: Done) -> None:
-        launching: Launching = done.action.launching
+    def _answered(self, launching: Launching, done: Done[Launched]) -> None:
         token, route = launching.token, launching.launch.route
         self._calling.remove(token)
-        self._table.update(token, last_try=self._c.now)
-        self._c.replan = True
+        self._table.put(token, replace(launching, last_try=self._c.now))
         if done.failure:
             self.doubtful.add(token)
-            self._routes.outcome(LAUNCH, done.failure, route)
+            self._routes.outcome(AwsCall.LAUNCH, done.failure, route)
             return
-        answer: Launched = done.result
+        answer = done.value
         self._routes.launched(launching.launch, answer)
         for instance in answer.instances:
             self._instances.add(instance, launching)
@@ -58,14 +59,13 @@ class Launches:
     def _settle(self, token: str) -> None:
         self._table.drop(token)
         self.doubtful.discard(token)
-        self._c.replan = True
 
     def tick(self, wanted: set[str]) -> None:
         for token in sorted(self.doubtful - self._calling):
             launching = self._table[token]
             name = launching.launch.route
             current = self._c.settings.routes.get(name) == launching.route and not self._routes.drained(name)
-            if name in wanted and current and self._routes.may_try(LAUNCH, name):
+            if name in wanted and current and self._routes.may_try(AwsCall.LAUNCH, name):
                 self._call(launching)
 
     def surveyed(self, region: str, began: float, listing: list[CloudInstance]) -> None:

@@ -1,21 +1,24 @@
 """Whether each route can be used now: its catalog, and the troubles that block or break it."""
 
+import enum
 import logging
 from dataclasses import dataclass, field
 from functools import partial
 
-import msgspec
 from msgspec import Struct
 
+from ec2e import __version__
 from ec2e.broker import timings
 from ec2e.broker.actions import Inspect
 from ec2e.broker.context import Context
 from ec2e.broker.plan.model import Offer
-from ec2e.broker.records import Boots
+from ec2e.broker.records import AgentRelease, Boots, Instance, Life
 from ec2e.broker.schedd.link import ScheddLink
 from ec2e.loop import Done
 from ec2e.protocol.failures import Cause, Failure, Response
 from ec2e.protocol.fleet import Catalog, Launch, Launched, Market, Pool
+from ec2e.protocol.source import Shape
+from ec2e.protocol.structs import replace
 from ec2e.protocol.work import Resources
 from ec2e.settings import Problem, Route
 
@@ -23,8 +26,23 @@ log = logging.getLogger(__name__)
 
 MAX_BOOT_FAILURES = 3
 EVERY_ROUTE = ""
-LAUNCH = "launch"
-ON_DEMAND_CALLS = (LAUNCH, "stage", "inbox", "send")  # made only when a job needs them
+
+
+class AwsCall(enum.StrEnum):
+    """The kinds of call whose failures are remembered, each with its own back-off."""
+
+    INSPECT = "inspect"
+    SURVEY = "survey"
+    LAUNCH = "launch"
+    INBOX = "inbox"
+    SEND = "send"
+    STAGE = "stage"
+    STATUS_QUEUE = "status queue"
+    LEDGER = "ledger"
+
+
+# These are made only when a job needs them, so nothing else would find out that they work again.
+ON_DEMAND_CALLS = (AwsCall.LAUNCH, AwsCall.STAGE, AwsCall.INBOX, AwsCall.SEND)
 
 
 class Trouble(Struct, frozen=True):
@@ -37,7 +55,7 @@ class Trouble(Struct, frozen=True):
 
 @dataclass
 class _State:
-    troubles: dict[str, Trouble] = field(default_factory=dict)  # by the kind of call
+    troubles: dict[AwsCall, Trouble] = field(default_factory=dict)
     inspecting: bool = False
     inspected: float | None = None
     avoid: dict[Pool, float] = field(default_factory=dict)  # until when
@@ -52,6 +70,11 @@ class Routes:
         self.catalogs = link.catalogs
         self._states: dict[str, _State] = {}
         self._measured: dict[tuple[str, str], Resources] = {}  # by image and type
+        self._agents: dict[str, AgentRelease] = {}  # by image: what a new instance of it would run
+
+        for instance in context.records.instances.values():
+            if instance.life is Life.UP:
+                self.met(instance)
 
     def _state(self, route: str) -> _State:
         return self._states.setdefault(route, _State())
@@ -68,7 +91,7 @@ class Routes:
                 self.catalogs.pop(name, None)
         self._link.rules_changed()
 
-    def outcome(self, call: str, failure: Failure | None, route: str = EVERY_ROUTE) -> bool:
+    def outcome(self, call: AwsCall, failure: Failure | None, route: str = EVERY_ROUTE) -> bool:
         """Notes how a call to AWS went, and says whether it worked."""
         c, troubles = self._c, self._state(route).troubles
         old = troubles.pop(call, None)
@@ -90,7 +113,7 @@ class Routes:
             self._changed(route)
         return False
 
-    def _rested(self, route: str, call: str, trouble: Trouble) -> None:
+    def _rested(self, route: str, call: AwsCall, trouble: Trouble) -> None:
         if self._state(route).troubles.get(call) is trouble:
             self._changed(route)
 
@@ -102,7 +125,7 @@ class Routes:
         route = self._c.settings.routes.get(name)
         return route.problem if route else None
 
-    def may_try(self, call: str, route: str = EVERY_ROUTE) -> bool:
+    def may_try(self, call: AwsCall, route: str = EVERY_ROUTE) -> bool:
         if self._problem(route):
             return False
         trouble = self._state(route).troubles.get(call)
@@ -119,6 +142,33 @@ class Routes:
         fresh = (t.failure for t in self._troubles(name) if c.now < t.retry_at)
         return next((failure for failure in fresh if failure.response is Response.HOLD), None)
 
+    def refusal(self, name: str, shape: Shape | None) -> Failure | None:
+        """Why the route's jobs of this shape are to be held."""
+        return self.broken(name) or self._too_old_for(name, shape)
+
+    def _too_old_for(self, name: str, shape: Shape | None) -> Failure | None:
+        agent = self._agent_of(name)
+        if not (agent and shape and (lacking := shape.abilities - agent.abilities)):
+            return None
+        knob = self._c.settings.routes[name].knob("IMAGE")
+        return Failure(
+            Cause.IMAGE_TOO_OLD,
+            f"{self.catalogs[name].image} ({knob}) has the agent of EC2E {agent.release}, which lacks "
+            f"{' and '.join(sorted(lacking))}. Bake the image again with this release",
+        )
+
+    def _agent_of(self, name: str) -> AgentRelease | None:
+        return self._agents.get(self.catalogs[name].image) if name in self.catalogs else None
+
+    def met(self, instance: Instance) -> None:
+        """Learns from an instance's hello what its image can do.
+
+        A stock image installs the agent of the broker that launched it, so an earlier release's says nothing.
+        """
+        if instance.launched_by == __version__ and self._agents.get(instance.image) != instance.agent:
+            self._agents[instance.image] = instance.agent
+            self._c.touch_route(instance.route)
+
     def blocked(self, name: str) -> Failure | None:
         """The passing fault that the route last met, until the call that met it works again."""
         return next(
@@ -132,20 +182,27 @@ class Routes:
         c, state = self._c, self._state(name)
         if name not in self.catalogs or self.drained(name) or self.broken(name):
             return None
-        if not self.may_try("stage", name):
+        if not self.may_try(AwsCall.STAGE, name):
             return None
         route, catalog = c.settings.routes[name], self.catalogs[name]
         state.avoid = {pool: until for pool, until in state.avoid.items() if until > c.now}
         markets = tuple(market for market in route.market if state.resting.get(market, 0) <= c.now)
-        trouble, one = state.troubles.get(LAUNCH), 0 if booting else 1
+        trouble, one = state.troubles.get(AwsCall.LAUNCH), 0 if booting else 1
         if trouble and c.now >= trouble.retry_at:  # a probe, which may try every pool
             return Offer(route, catalog, frozenset(), route.market, one, self._probe_cpus(state, trouble))
         max_launch = one if name in c.records.boots else None
         # When capacity or a quota has run out, other pools and markets are still worth a launch.
         backing_off = trouble and trouble.failure.cause not in (Cause.CAPACITY, Cause.QUOTA)
-        if backing_off or self._state(EVERY_ROUTE).troubles or "survey" in state.troubles:
+        if backing_off or self._state(EVERY_ROUTE).troubles or AwsCall.SURVEY in state.troubles:
             max_launch = 0
-        return Offer(route, catalog, frozenset(state.avoid), markets, max_launch)
+        return Offer(
+            route,
+            catalog,
+            frozenset(state.avoid),
+            markets,
+            max_launch,
+            max_untried=None if self._agent_of(name) else one,
+        )
 
     def _probe_cpus(self, state: _State, trouble: Trouble) -> int | None:
         small = trouble.failure.cause is Cause.QUOTA and self._c.now < trouble.retry_at + timings.SMALL_PROBE
@@ -163,10 +220,10 @@ class Routes:
             if not answer.failure:
                 state.avoid.pop(instance.pool, None)
                 state.resting.pop(instance.pool.market, None)
-        trouble = state.troubles.get(LAUNCH)
+        trouble = state.troubles.get(AwsCall.LAUNCH)
         if trouble and answer.instances and trouble.retry_at <= c.now:
             state.avoid.clear()  # the probe worked, so what ran out is back
-        self.outcome(LAUNCH, answer.failure, launch.route)
+        self.outcome(AwsCall.LAUNCH, answer.failure, launch.route)
 
     def boot_failed(self, name: str, image: str, failure: Failure) -> None:
         c = self._c
@@ -191,26 +248,26 @@ class Routes:
                 if call in state.troubles and c.now > state.troubles[call].retry_at + timings.UNTRIED:
                     del state.troubles[call]
                     c.touch_route(name)
-            if state.inspecting or not self.may_try("inspect", name):
+            if state.inspecting or not self.may_try(AwsCall.INSPECT, name):
                 continue
             catalog = self.catalogs.get(name)
             age = timings.MAX_BACK_OFF if catalog and catalog.price_problem else timings.CATALOG_AGE
             stale = state.inspected is not None and c.now > state.inspected + age
-            if state.inspected is None or (name in wanted and (stale or "inspect" in state.troubles)):
+            if state.inspected is None or (name in wanted and (stale or AwsCall.INSPECT in state.troubles)):
                 state.inspecting = True
-                c.do(Inspect(route), self._inspected)
+                c.do(Inspect(route), partial(self._inspected, route))
 
-    def _inspected(self, done: Done) -> None:
-        c, route = self._c, done.action.route
+    def _inspected(self, route: Route, done: Done[Catalog]) -> None:
+        c = self._c
         if c.settings.routes.get(route.name) != route:
             return
         state = self._state(route.name)
         state.inspecting, state.inspected = False, c.now
-        if self.outcome("inspect", done.failure, route.name):
+        if self.outcome(AwsCall.INSPECT, done.failure, route.name):
             boots = c.records.boots.get(route.name)
-            if boots and boots.image != done.result.image:
+            if boots and boots.image != done.value.image:
                 c.records.boots.drop(route.name)
-            self._adopt(route.name, done.result)
+            self._adopt(route.name, done.value)
 
     def _adopt(self, name: str, catalog: Catalog) -> None:
         """A type that gave less than was expected would otherwise be launched again for the same job."""
@@ -218,9 +275,9 @@ class Routes:
         for kind in catalog.types:
             if room := self._measured.get((catalog.image, kind.name)):
                 cpus, memory = min(kind.cpus, room.cpus), min(kind.usable_memory_mb, room.memory_mb)
-                kind = msgspec.structs.replace(kind, cpus=cpus, usable_memory_mb=memory)
+                kind = replace(kind, cpus=cpus, usable_memory_mb=memory)
             types.append(kind)
-        catalog = msgspec.structs.replace(catalog, types=tuple(types))
+        catalog = replace(catalog, types=tuple(types))
         if self.catalogs.get(name) != catalog:
             self.catalogs[name] = catalog
             self._link.rules_changed()

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from ec2e.broker import timings
 from ec2e.broker.actions import Acknowledge, Receive
 from ec2e.broker.context import Context
-from ec2e.broker.fleet.routes import Routes
+from ec2e.broker.fleet.routes import AwsCall, Routes
 from ec2e.loop import Done
 from ec2e.protocol.messages import BadMessage, Report, TailReply, WrongVersion, decode_status
+from ec2e.protocol.ports import Received
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ class StatusQueue:
         self._stepped = self._c.now
 
     def tick(self) -> None:
-        if self._asked is None and self._routes.may_try("status queue"):
+        if self._asked is None and self._routes.may_try(AwsCall.STATUS_QUEUE):
             self._receive()
 
     def _receive(self) -> None:
@@ -55,18 +56,18 @@ class StatusQueue:
         self._asked, self._wait = c.now, 0 if self._listening_since is None else wait
         c.do(Receive(self._wait), self._received)
 
-    def _received(self, done: Done) -> None:
+    def _received(self, done: Done[list[Received]]) -> None:
         c = self._c
         overdue = self._asked is not None and c.now > self._asked + self._wait + timings.STALL
         self._asked = None
-        if not self._routes.outcome("status queue", done.failure):
+        if not self._routes.outcome(AwsCall.STATUS_QUEUE, done.failure):
             self._listening_since = None
             return
         if self._listening_since is None or overdue:
             self._listening_since = c.now
-        if done.result and not self._receipts:
+        if done.value and not self._receipts:
             c.later(timings.ACKNOWLEDGE, self._acknowledge)
-        for body, receipt in done.result:
+        for body, receipt in done.value:
             self._receipts.append(receipt)
             self._read(body, self._listening_since)
         self._receive()
@@ -79,7 +80,11 @@ class StatusQueue:
         except BadMessage as error:
             log.warning("dropped a status message: %s", error)
         else:
-            if isinstance(message, Report) and 0 < message.time < listening_since:
+            if (
+                isinstance(message, Report)
+                and message.time
+                and self._c.clock.time_of(message.time) < listening_since
+            ):
                 self._backlog_read = self._c.now
             self._deliver(message)
 

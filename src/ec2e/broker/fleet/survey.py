@@ -1,6 +1,7 @@
 """Compares the records with what EC2 and SQS list, and notices instances that have gone quiet."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from ec2e.broker import timings
@@ -8,7 +9,7 @@ from ec2e.broker.actions import DeleteInbox, DeleteTemplates, ListInboxes, ListI
 from ec2e.broker.context import Context
 from ec2e.broker.fleet.instances import Instances
 from ec2e.broker.fleet.launches import Launches
-from ec2e.broker.fleet.routes import Routes
+from ec2e.broker.fleet.routes import AwsCall, Routes
 from ec2e.broker.fleet.status_queue import StatusQueue
 from ec2e.broker.records import Flag, Instance, Life
 from ec2e.loop import Done
@@ -68,7 +69,7 @@ class Surveyor:
                 interval = min(interval, timings.SURVEY_BUSY)
             if not region.busy and (not region.began or c.now >= region.began + interval):
                 region.began, region.busy = c.now, True
-                c.do(ListInstances(name), self._surveyed)
+                c.do(ListInstances(name), partial(self._surveyed, name))
         if c.now >= self._list_inboxes_at:
             self._list_inboxes_at = c.now + timings.SURVEY_IDLE
             c.do(ListInboxes(), self._listed_inboxes)
@@ -80,7 +81,7 @@ class Surveyor:
         for route in c.settings.routes.values():
             failing = route.region in self._regions and self._regions[route.region].failure
             needed = route.name in wanted or COUNTED not in c.records.flags
-            if failing and needed and self._routes.may_try("survey", route.name):
+            if failing and needed and self._routes.may_try(AwsCall.SURVEY, route.name):
                 intervals[route.region] = 0.0
         watched = {(launching.route.region, timings.SURVEY_BUSY) for launching in c.records.launches.values()}
         for instance in c.records.instances.values():
@@ -99,15 +100,15 @@ class Surveyor:
         heard = self._instances.heard.get(instance.id, 0.0)
         return instance.life in (Life.UP, Life.CLOSED) and self._status.silence(heard) > limit
 
-    def _surveyed(self, done: Done) -> None:
-        c, name = self._c, done.action.region
+    def _surveyed(self, name: str, done: Done[list[CloudInstance]]) -> None:
+        c = self._c
         region = self._regions[name]
         region.busy, region.failure = False, done.failure
         for route in c.settings.routes.values():
             if route.region == name:
-                self._routes.outcome("survey", done.failure, route.name)
+                self._routes.outcome(AwsCall.SURVEY, done.failure, route.name)
         if not done.failure:
-            self._compare(name, region, done.result)
+            self._compare(name, region, done.value)
         self._finish_census()
         # Only now, since EC2 may have a better cause than silence: a spot reclaim uses up no attempt.
         for instance in list(c.records.instances.values()):
@@ -126,12 +127,13 @@ class Surveyor:
         awaited = any(region.is_awaited for region in self._regions.values())
         if COUNTED not in c.records.flags and (not awaited or c.now > self._census_until):
             c.records.flags.put(COUNTED, Flag(c.now))
-            c.replan = True
 
     def _compare(self, name: str, region: _Region, listing: list[CloudInstance]) -> None:
         c, records = self._c, self._c.records
-        c.replan |= not region.known
-        region.known = True
+        if not region.known:
+            region.known = True
+            for route in c.settings.routes:
+                c.touch_route(route)
         listed = {found.id: found for found in listing}
         for found in listing:
             if found.id in records.instances or found.id in self._instances.ended:
@@ -158,7 +160,7 @@ class Surveyor:
         else:
             self._dead.setdefault(instance.id, _Death(seen, self._c.now))
 
-    def _listed_inboxes(self, done: Done) -> None:
+    def _listed_inboxes(self, done: Done[list[str]]) -> None:
         for instance in done.result or ():
             if instance not in self._c.records.instances:
                 self._c.do(DeleteInbox(instance))

@@ -4,8 +4,6 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
-from msgspec.structs import replace
-
 from ec2e.broker import timings
 from ec2e.broker.context import Context
 from ec2e.broker.fleet.attempts import Attempts
@@ -16,11 +14,13 @@ from ec2e.broker.schedd import ad_attributes
 from ec2e.broker.schedd.event_writer import EventWriter
 from ec2e.broker.schedd.link import ScheddLink
 from ec2e.broker.storage.transfers import Transfers
+from ec2e.protocol import missing_share
 from ec2e.protocol.events import Evicted, Held
-from ec2e.protocol.failures import Failure, Response
+from ec2e.protocol.failures import Failure
 from ec2e.protocol.messages import Exit
 from ec2e.protocol.source import Annotate, Answer, Attributes, Edit, FinishRemoval, Request, SourceJob, Status
-from ec2e.protocol.work import JobId
+from ec2e.protocol.structs import replace
+from ec2e.protocol.work import JobId, Work
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +42,7 @@ class Claims:
         self._table = context.records.claims
         self.asking: set[JobId] = set()  # one question about a job at a time
         self._published: dict[JobId, Attributes] = {}
+        self._table.watch(self._claim_changed)
 
     def is_busy(self, job: JobId) -> bool:
         return job in self.asking or self._table[job].change is not None
@@ -52,12 +53,29 @@ class Claims:
 
     def take(self, job: SourceJob, failure: Failure | None = None) -> None:
         """With a failure, the job is claimed only so that it can be held."""
-        c = self._c
-        kept = "" if failure else c.records.past(job.id).kept
-        changes: Attributes = {"EC2WaitReason": None if failure or kept else ad_attributes.STAGING}
+        kept = "" if failure else self._c.records.past(job.id).kept
+        self._table.open(job, Phase.CLAIMING, kept or self._c.new_id())
+        self._table.update(job.id, failure=failure)
         then = Phase.REDELIVERING if kept else Phase.STAGING
-        self._table.put(job.id, replace(_claim_of(job, Phase.CLAIMING, kept or c.new_id()), failure=failure))
-        self.intend(job.id, Change(Edit(job.id, c.stamp, changes=changes, claims=True), then))
+        self._claim_ad(job.id, then, None if failure or kept else ad_attributes.STAGING)
+
+    def prepare(self, job: SourceJob) -> None:
+        """Opens a provisional claim: the job's input goes to S3, and its ad stays with the schedd."""
+        self._table.open(job, Phase.PREPARING, self._c.new_id())
+        self._c.touch(job.id)
+
+    def confirm(self, claim: Claim, failure: Failure | None = None) -> None:
+        """Takes a provisional claim's job from the schedd: to run it, or to hold it for `failure`."""
+        self._table.update(claim.job, failure=failure)
+        self._claim_ad(claim.job, self._table.confirm(claim.job), None)
+
+    def _claim_ad(self, job: JobId, then: Phase, wait_reason: str | None) -> None:
+        edit = Edit(job, self._c.stamp, changes={"EC2WaitReason": wait_reason}, claims=True)
+        self.intend(job, Change(edit, then))
+
+    def suspend(self, job: SourceJob) -> None:
+        """Gives a ready job back to the schedd, and keeps its input in S3 under a provisional claim."""
+        self.intend(job.id, replace(endings.yielding(job, False, self._c.stamp), then=Phase.PREPARED))
 
     def adopt(self, job: SourceJob) -> None:
         """The ad says that it is claimed, and no record does: the database was lost, or the ad is forged.
@@ -65,7 +83,7 @@ class Claims:
         Such a claim is only ever given back, so that the job is admitted like any other.
         """
         log.warning("job %s: claimed with no record, so it starts afresh", job.id)
-        claim = self._table.put(job.id, _claim_of(job, Phase.YIELDING, self._c.new_id()))
+        claim = self._table.open(job, Phase.YIELDING, self._c.new_id())
         self._c.touch(job.id)
         if job.status is Status.HELD:
             self._table.update(job.id, holds=job.holds - 1)  # its log may not have been told
@@ -82,19 +100,27 @@ class Claims:
         """A local job that is held for its output shows how it exited, and periodic_release may ask."""
         self._link.ask(Annotate(claim.job, ad_attributes.of_outcome(exit)))
 
+    def publish_backups(self, claim: Claim, backups: tuple[str, ...]) -> None:
+        self._link.ask(Annotate(claim.job, {"EC2OutputBackups": ", ".join(backups)}))
+
     def fail(self, claim: Claim, failure: Failure, past: JobHistory | None = None) -> None:
         c = self._c
-        if failure.response is Response.WAIT and claim.phase is Phase.STAGING:
-            self.release(claim)
-            return
         route, attempt = c.settings.routes.get(claim.route), c.records.attempts.get(claim.attempt)
         past = past or c.records.past(claim.job)
-        self.close(claim, *retries.after_failure(failure, past, attempt, claim.digest, route, c.now))
+        if attempt and claim.files:
+            work = Work(
+                claim.job, claim.owner, attempt.need, claim.files, claim.command, container=claim.container
+            )
+            failure = missing_share.explain(failure, work)
+        if larger := retries.with_larger_request(failure, c.jobs[claim.job]):
+            self.close(claim, larger, past)
+        else:
+            self.close(claim, *retries.after_failure(failure, past, attempt, claim.digest, route, c.now))
 
     def release(self, claim: Claim) -> None:
         """Gives up a job that no instance has been sent."""
+        self._table.release(claim.job)
         self._transfers.cancel(claim)
-        self._table.update(claim.job, phase=Phase.YIELDING)
         self._c.touch(claim.job)
 
     def close(self, claim: Claim, ending: Ending, past: JobHistory | None = None) -> None:
@@ -107,7 +133,8 @@ class Claims:
             attempt = c.records.attempts[attempt.id]
         if not ending.exit:
             self._transfers.cancel(claim)
-        change = endings.closing(claim, c.jobs[claim.job], attempt, ending, c.stamp, c.now)
+        dated = replace(claim, started=c.clock.date_of(claim.started)) if claim.started else claim
+        change = endings.closing(dated, c.jobs[claim.job], attempt, ending, c.stamp, c.date)
         self.intend(claim.job, replace(change, past=past))
 
     def give_back(self, claim: Claim, job: SourceJob) -> None:
@@ -128,24 +155,24 @@ class Claims:
         attempt = c.records.attempts.get(claim.attempt)
         if job and attempt and claim.started and claim.phase is Phase.PLACED:
             reason = "Its claim was taken from EC2E"
-            self._event_writer.add(job.id, claim, [Evicted(c.now, reason, attempt.usage, attempt.need)])
+            self._event_writer.add(job.id, claim, [Evicted(c.date, reason, attempt.usage, attempt.need)])
             if job.stranded:
                 self._link.ask(Annotate(job.id, {"JobStatus": int(Status.IDLE), "RemoteHost": None}))
         elif job and job.claimable and attempt and attempt.slot:  # the edit that starts it may just have lost
             self._link.ask(Annotate(job.id, {"RemoteHost": None}))
-        self._drop(claim)
-
-    def _drop(self, claim: Claim) -> None:
-        self._attempts.cancel(claim.attempt)
-        self._transfers.cancel(claim)
         self._table.drop(claim.job)
-        self._event_writer.failures.pop(claim.job, None)
-        self._published.pop(claim.job, None)
-        self._c.touch(claim.job)
-        self._c.garbage = True
+
+    def _claim_changed(self, old: Claim | None, new: Claim | None) -> None:
+        """However a claim ends, all that was being done for it stops."""
+        if old and not new:
+            self._attempts.cancel(old.attempt)
+            self._transfers.cancel(old)
+            self._event_writer.failures.pop(old.job, None)
+            self._published.pop(old.job, None)
+            self._c.touch(old.job)
 
     def intend(self, job: JobId, change: Change) -> None:
-        self._table.update(job, change=change)
+        self._table.intend(job, change)
         self.ask(change.edit, partial(self._edited, job, change))
         self._c.touch(job)
 
@@ -167,37 +194,16 @@ class Claims:
 
     def _edited(self, job_id: JobId, change: Change, won: Answer) -> None:
         c = self._c
-        claim, job = self._table.update(job_id, change=None), c.jobs.get(job_id)
+        claim, job = self._table[job_id], c.jobs.get(job_id)
         if not won:
-            if claim.phase is Phase.CLAIMING:
-                self._drop(claim)
+            self._table.edit_lost(job_id)
             return
         self._event_writer.add(job_id, claim, endings.still_true(change.events, job))
         if change.past:
             c.records.set_past(job_id, change.past)
-        if change.then:
-            holds = _holds_told(claim, change, job)
-            self._table.update(job_id, phase=change.then, holds=holds, started=claim.started or change.starts)
-        else:
-            self._drop(claim)
-
-
-def _claim_of(job: SourceJob, phase: Phase, attempt: str) -> Claim:
-    return Claim(
-        job=job.id,
-        owner=job.owner,
-        route=job.route,
-        attempt=attempt,
-        phase=phase,
-        holds=job.holds,
-        totals=job.totals,
-        logs=job.logs,
-        notify=job.notify,
-        dag_node=job.dag_node,
-        stays=job.stays,
-        shape=job.shape,
-        fingerprint=job.fingerprint,
-    )
+        if change.then is not Phase.PREPARED:  # a hold that came meanwhile must still end a provisional claim
+            self._table.update(job_id, holds=_holds_told(claim, change, job))
+        self._table.edit_won(job_id, change)
 
 
 def _should_have_worked(request: Request, job: SourceJob | None) -> bool:

@@ -1,22 +1,23 @@
 """Keeps the planner's queue in step with the jobs, and carries out its plans."""
 
-from msgspec.structs import replace
-
 from ec2e.broker import timings
 from ec2e.broker.context import Context
 from ec2e.broker.fleet.assembly import STARTING, Fleet
 from ec2e.broker.jobs import retries
 from ec2e.broker.jobs.claims import Claims
-from ec2e.broker.plan.model import Group, Readiness, Wait, WaitKind
+from ec2e.broker.jobs.local_pool import LocalPool
+from ec2e.broker.plan.model import Group, Plan, Readiness, Situation, Wait, WaitKind
 from ec2e.broker.plan.planner import plan
 from ec2e.broker.plan.queue import Queue
-from ec2e.broker.records import Attempt, Claim, Instance, Phase
+from ec2e.broker.records import PROVISIONAL, Attempt, Claim, Instance, Phase, Stall
 from ec2e.protocol.fleet import Market
 from ec2e.protocol.source import Shape, SourceJob
+from ec2e.protocol.structs import replace
 from ec2e.protocol.work import JobId
 
 READINESS = {
-    Phase.CLAIMING: Readiness.STAGING,
+    Phase.PREPARING: Readiness.STAGING,
+    Phase.PREPARED: Readiness.READY,
     Phase.STAGING: Readiness.STAGING,
     Phase.READY: Readiness.READY,
 }
@@ -29,16 +30,41 @@ class Dispatcher:
         self._c = context
         self._fleet = fleet
         self._claims = claims
+        self._local_pool = LocalPool(context)
         self.queue = Queue()
         self.groups: dict[JobId, Group] = {}
         self.waits: dict[Group, Wait] = {}
-        self.roomless: dict[JobId, float] = {}  # claimed jobs with no room in sight, and since when
+        self.roomless: dict[JobId, float] = {}  # jobs with a claim and no room in sight, and since when
+        self._cold: dict[JobId, float] = {}  # jobs taken from the schedd that now wait for a boot, likewise
         self._unshaped: dict[JobId, str] = {}  # the routes of jobs that wait for a catalog
         self.starting: set[str] = set()  # routes with an instance on its way
         self._last_served: dict[str, float] = {}
+        self._claim_moves = 0
+        self._planned_for: tuple[int, ...] = ()
+        context.records.claims.watch(self._claim_changed)
 
     def wanted_routes(self) -> set[str]:
         return {group.route for group, _, _ in self.queue.lanes()} | set(self._unshaped.values())
+
+    def waiting_owners(self) -> set[str]:
+        return {group.owner for group, _, _ in self.queue.lanes()}
+
+    @property
+    def plan_is_stale(self) -> bool:
+        return self._planned_for != self._plan_inputs()
+
+    def carried_out(self) -> None:
+        """Call it once the plan's own effects have settled, so that they cause no second pass."""
+        self._planned_for = self._plan_inputs()
+
+    def _plan_inputs(self) -> tuple[int, ...]:
+        """A number for each thing that a plan depends on. Time is one, since back-offs and budgets end."""
+        tick = int(self._c.now / timings.TICK)
+        return self.queue.revision, self._fleet.revision, self._local_pool.revision, self._claim_moves, tick
+
+    def _claim_changed(self, old: Claim | None, new: Claim | None) -> None:
+        """A prepared job can be placed once the schedd has let it go, which the queue does not show."""
+        self._claim_moves += bool(old and new and old.phase is Phase.CLAIMING and new.phase is Phase.READY)
 
     def consider(self, job_id: JobId) -> None:
         """Puts the job in the queue, takes it out, or claims it for what needs no instance."""
@@ -53,9 +79,9 @@ class Dispatcher:
                 return
             if readiness is not None:
                 self._unshaped[job_id] = job.route
+        self._local_pool.forget(job_id)
         if self.groups.pop(job_id, None):
             self.queue.discard(job_id)
-            c.replan = True
 
     def _enqueue(self, job: SourceJob, shape: Shape, readiness: Readiness) -> None:
         c = self._c
@@ -65,31 +91,45 @@ class Dispatcher:
         # A wide job could otherwise go from one line to the next for ever, and never get an instance.
         if c.records.past(job.id).untaken:
             shape = replace(shape, free_room_only=True)
+        if self._local_pool.is_expected(job.id):
+            shape = replace(shape, warm_only=True)
         self.groups[job.id] = Group(job.route, job.owner, shape)
         order = (-job.priority, job.submitted, *map(int, job.id.split(".")))
         self.queue.put(job.id, self.groups[job.id], order, readiness)
-        c.replan = True
 
     def _admit(self, job: SourceJob) -> Readiness | None:
         c = self._c
         past = c.records.past(job.id)
         if not job.claimable or job.id in self._fleet.attempts.of_job:
+            if past.stall and not job.claimable:  # it has been held, or runs locally: its next wait is new
+                c.records.update_past(job.id, stall=None)
             return None
-        failure = job.refusal or self._fleet.routes.broken(job.route)
+        failure = job.refusal or self._fleet.routes.refusal(job.route, job.shape)
         if c.now < past.barred_until:
             c.touch_at(past.barred_until, job.id)
         elif past.kept and job.shape:
             self._claims.take(job)
         elif not failure:
-            return Readiness.UNCLAIMED
+            return self._admit_stalled(job, past.stall) if past.stall else Readiness.UNCLAIMED
         elif not c.settings.routes[job.route].overflow:
             self._claims.take(job, failure)
+        return None
+
+    def _admit_stalled(self, job: SourceJob, stall: Stall) -> Readiness | None:
+        c = self._c
+        deadline = stall.since + c.settings.routes[job.route].max_wait
+        if c.now >= deadline:
+            self._claims.take(job, stall.failure)
+        elif c.now < stall.retry_at:
+            c.touch_at(min(stall.retry_at, deadline), job.id)
+        else:
+            return Readiness.UNCLAIMED
         return None
 
     def run(self) -> None:
         c, fleet = self._c, self._fleet
         if not self.queue:
-            self.waits, self.roomless = {}, {}
+            self.waits, self.roomless, self._cold = {}, {}, {}
             return
         unsettled = fleet.unsettled()
         situation = fleet.situation(unsettled, self._last_served)
@@ -102,33 +142,61 @@ class Dispatcher:
         self.starting.update(launch.route for launch in decided.launch)
         for job, instance in decided.place:
             self._place(c.jobs[job], c.records.instances[instance])
-        for job in decided.claim:
-            self._claims.take(c.jobs[job])
+        self._claim(decided)
         fleet.launches.start(decided.launch)
         for instance in decided.retire:
             fleet.instances.drain(instance)
-        unoffered = [
-            job
-            for group, readiness, lane in self.queue.lanes()
-            if group.route not in situation.offers and readiness is not Readiness.UNCLAIMED
-            for _, job in lane
-        ]
-        # Other jobs may be waiting on an upload that is under way, so its job is released only afterwards.
-        self._release([job for job in decided.release if not self._claims.is_uploading(job)] + unoffered)
+        self._release_roomless(decided, situation)
+        self._suspend_cold(decided)
 
-    def _release(self, jobs: list[JobId]) -> None:
+    def _claim(self, decided: Plan) -> None:
+        """Only a job that an instance can start is taken from the schedd. Others can still run locally."""
         c = self._c
+        for job in decided.claim:
+            if job in decided.warm:
+                self._claims.take(c.jobs[job])
+        for job in self._local_pool.needing_instances(
+            job for job in decided.claim if job not in decided.warm
+        ):
+            self._claims.prepare(c.jobs[job])
+        for job in sorted(decided.warm):
+            claim = c.records.claims.get(job)
+            if claim and claim.phase is Phase.PREPARED:
+                self._claims.confirm(claim)
+
+    def _release_roomless(self, decided: Plan, situation: Situation) -> None:
+        c = self._c
+        # Other jobs may be waiting on an upload that is under way, so its job is released only afterwards.
+        jobs = [job for job in decided.release if not self._claims.is_uploading(job)]
+        for group, readiness, lane in self.queue.lanes():
+            if group.route not in situation.offers and readiness is not Readiness.UNCLAIMED:
+                jobs += (job for _, job in lane)
         self.roomless = {job: self.roomless.get(job, c.now) for job in jobs}
         for job, since in self.roomless.items():
-            claim = c.records.claims[job]
             if c.now >= since + timings.RELEASE_GRACE and not self._claims.is_busy(job):
-                self._claims.release(claim)
+                self._claims.release(c.records.claims[job])
+
+    def _suspend_cold(self, decided: Plan) -> None:
+        """A job can lose its room on an instance that is up, and be left waiting for one that boots."""
+        c = self._c
+        self._cold = {
+            job: self._cold.get(job, c.now)
+            for _, readiness, lane in self.queue.lanes()
+            if readiness is Readiness.READY
+            for _, job in lane
+            if job not in decided.warm
+            and job not in self.roomless
+            and c.records.claims[job].phase is Phase.READY
+        }
+        for job, since in self._cold.items():
+            if c.now >= since + timings.RELEASE_GRACE and not self._claims.is_busy(job):
+                self._claims.suspend(c.jobs[job])
 
     def _place(self, job: SourceJob, instance: Instance) -> None:
         c = self._c
-        if self._claims.is_busy(job.id):
+        if self._claims.is_busy(job.id) or c.records.claims[job.id].phase in PROVISIONAL:
             return
-        claim = c.records.claims.update(job.id, phase=Phase.PLACED)
+        claim = c.records.claims.place(job.id)
         resume = c.records.past(job.id).checkpoints if claim.checkpoints else ()
         if claim.checkpoints:
             # The oldest is the last that is known to be complete.
@@ -157,5 +225,6 @@ class Dispatcher:
 
 
 def _readiness(claim: Claim) -> Readiness | None:
-    closing = claim.failure or (claim.change and claim.change.then is not Phase.STAGING)
-    return None if closing else READINESS.get(claim.phase)
+    """While an edit is under way, the claim counts as being in the phase that the edit leads to."""
+    phase = claim.change.then if claim.change else claim.phase
+    return READINESS.get(phase) if phase and not claim.failure else None

@@ -1,17 +1,19 @@
 """How a claim ends: from what happened, to one edit of the ad and the events that follow it."""
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from ec2e.broker.records import Attempt, Change, Claim, Phase
 from ec2e.broker.schedd import ad_attributes
 from ec2e.protocol.events import Evicted, Executed, Held, LogEvent, Terminated
-from ec2e.protocol.failures import Failure
+from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.messages import Exit
 from ec2e.protocol.source import Act, Attributes, Edit, SourceJob, Status, Totals, Verdict
+from ec2e.protocol.structs import replace
 from ec2e.protocol.work import Resources
 
 POLICY_HOLDS = (3, 5, 26, 46, 47)
+# From HTCondor 24 on, a hold for memory has this subcode.
+MEMORY_SUBCODE, MEMORY_SUBCODE_SINCE = 102, (24,)
 # The status that each verdict leads to, and its EC2HookArg.
 OUTCOMES = {
     Act.COMPLETE: (Status.COMPLETED, ad_attributes.EXIT),
@@ -26,6 +28,7 @@ class Ending(Struct, frozen=True):
     failure: Failure | None = None
     exit: Exit | None = None  # set if the job's process ended by itself, and its output has arrived
     spooled: tuple[str, ...] = ()  # what arrived in a spooled job's directory
+    requests: dict[str, int] = {}  # attributes that change, so that it runs again with more memory or disk
 
 
 def held_for(failure: Failure, reason: str = "") -> Ending:
@@ -80,10 +83,17 @@ def attempt_figures(claim: Claim, attempt: Attempt | None, exit: Exit | None, no
     return result
 
 
+def _as_its_release_has_it(ending: Ending, job: SourceJob) -> Verdict:
+    over_memory = ending.failure and ending.failure.cause is Cause.MEMORY and ending.verdict.code
+    if over_memory and job.release >= MEMORY_SUBCODE_SINCE:
+        return replace(ending.verdict, subcode=MEMORY_SUBCODE)
+    return ending.verdict
+
+
 def closing(
     claim: Claim, job: SourceJob, attempt: Attempt | None, ending: Ending, stamp: str, now: float
 ) -> Change:
-    verdict, exit = ending.verdict, ending.exit
+    verdict, exit = _as_its_release_has_it(ending, job), ending.exit
     events: list[LogEvent] = []
     totals = claim.totals
     if attempt and claim.started and not attempt.ended:
@@ -103,10 +113,11 @@ def closing(
     elif completes and exit:
         events.append(Terminated(now, exit, claim.shape.need if claim.shape else Resources(), totals))
     changes = _status(job, verdict, now) | _outcome(ending, bool(attempt and attempt.taken), totals)
+    changes |= ending.requests
     if attempt and attempt.slot and not claim.started and "JobStatus" in changes:
         changes["LastJobStatus"] = int(Status.RUNNING)  # it ran, though its ad never said so
     final = attempt_figures(claim, attempt, exit, now)
-    if attempt and attempt.slot and not completes:
+    if attempt and attempt.slot and not completes and not (exit and verdict.act is Act.REQUEUE):
         final |= ad_attributes.of_vacating(verdict, now)
     if ending.spooled:
         final["SpooledOutputFiles"] = ",".join(ending.spooled)

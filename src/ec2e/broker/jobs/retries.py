@@ -1,16 +1,18 @@
 """What a failure means for a job: another try, a hold, or a return to the local pool."""
 
-from msgspec.structs import replace
-
 from ec2e.broker import timings
 from ec2e.broker.jobs.endings import Ending, held_for, requeued
-from ec2e.broker.records import Attempt, JobHistory
+from ec2e.broker.records import Attempt, JobHistory, Stall
 from ec2e.protocol.failures import Cause, Failure, Response
+from ec2e.protocol.source import Act, SourceJob
+from ec2e.protocol.structs import replace
 from ec2e.settings import Route
 
 RECLAIMS_BEFORE_ON_DEMAND = 3
 # A placement that no instance takes costs no attempt, but this many in a row count as one that was lost.
 MAX_UNTAKEN = 3
+# A sick instance uses up no attempt. But if this many fall sick under one job, buying more will not help.
+MAX_SICK_INSTANCES = 5
 CANNOT_START = (Cause.CANNOT_START, Cause.CANNOT_OPEN_INPUT, Cause.CANNOT_OPEN_OUTPUT, Cause.CONTAINER)
 
 
@@ -24,6 +26,12 @@ def after_failure(
         past = replace(past, failed_starts=count, digest=digest, start_failure=failure)
     if failure.response is Response.HOLD:
         ending = held_for(failure)
+    elif failure.cause is Cause.SICK:
+        past = replace(past, sick_instances=past.sick_instances + 1)
+        if past.sick_instances >= MAX_SICK_INSTANCES:
+            ending = held_for(
+                failure, f"{MAX_SICK_INSTANCES} instances in a row failed. The last: {failure.reason}"
+            )
     elif failure.response is Response.RERUN:
         past = replace(past, reclaims=0 if attempt and attempt.checkpoints else past.reclaims + 1)
     elif failure.response is Response.RETRY or attempt:  # no other cause may buy instances without end
@@ -38,10 +46,28 @@ def without_a_try(
     failure: Failure, past: JobHistory, route: Route | None, now: float
 ) -> tuple[Ending, JobHistory]:
     """For a job that was claimed only to be held."""
-    reason = failure.reason
-    if failure.response is Response.WAIT and route:
-        reason = f"Waited longer than {route.knob('MAX_WAIT')} = {route.max_wait} s. {reason}"
-    return _spare_overflow(held_for(failure, reason), past, route, now)
+    ending = waited_too_long(failure, route) if failure.response is Response.WAIT else held_for(failure)
+    return _spare_overflow(ending, past, route, now)
+
+
+def waited_too_long(failure: Failure, route: Route | None) -> Ending:
+    waited = f"Waited longer than {route.knob('MAX_WAIT')} = {route.max_wait} s. " if route else ""
+    return held_for(failure, waited + failure.reason)
+
+
+def stalled(failure: Failure, past: JobHistory, now: float) -> Stall:
+    """Each try ties up a worker until it stalls again, so the pauses grow."""
+    since = past.stall.since if past.stall else now
+    return Stall(failure, since, now + min(max(now - since, timings.MIN_BACK_OFF), timings.MAX_STALL_REST))
+
+
+def with_larger_request(failure: Failure, job: SourceJob) -> Ending | None:
+    """What retry_request_memory and retry_request_disk do in place of the hold."""
+    larger = {Cause.MEMORY: job.retry_memory, Cause.DISK: job.retry_disk}.get(failure.cause)
+    if not larger:
+        return None
+    verdict = replace(held_for(failure).verdict, act=Act.REQUEUE)
+    return Ending(verdict, failure, requests=larger)
 
 
 def hopeless(past: JobHistory, digest: str, route: Route) -> Failure | None:
@@ -62,7 +88,7 @@ def _spare_overflow(
     """A job that never asked for EC2 is not held for what happened there: the local pool may do better."""
     if not ending.verdict.code:
         return ending, past
-    past = replace(past, faults=0)
+    past = replace(past, faults=0, sick_instances=0, stall=None)
     if route and route.overflow:
         reason = ending.verdict.reason
         return requeued(reason, ending.failure), replace(

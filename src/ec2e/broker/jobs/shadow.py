@@ -1,12 +1,11 @@
 """Steers each claimed job to its end, in place of HTCondor's shadow.
 
 `advance` looks at the record and the ad as they are now and takes the next step, so a restart needs no
-special path.
+special path. `records.claim.Step` gives the order of the steps, and the reasons for it.
 """
 
+import logging
 from functools import partial
-
-from msgspec.structs import replace
 
 from ec2e.broker import timings
 from ec2e.broker.context import Context
@@ -14,13 +13,17 @@ from ec2e.broker.fleet.routes import Routes
 from ec2e.broker.jobs import endings, retries
 from ec2e.broker.jobs.claims import Claims
 from ec2e.broker.jobs.endings import Ending
-from ec2e.broker.records import Attempt, Claim, Phase
+from ec2e.broker.records import Attempt, AttemptState, Claim, Phase
+from ec2e.broker.records.claim import Step, next_step
 from ec2e.broker.schedd.event_writer import EventWriter
 from ec2e.broker.storage.transfers import Transfers
 from ec2e.protocol.failures import Cause, Failure, Response
 from ec2e.protocol.ports import Collected
-from ec2e.protocol.source import Act, Answer, Judge, Remove, SourceJob, Status, Verdict
+from ec2e.protocol.source import Answer, Judge, Remove, SourceJob, Status, Verdict
+from ec2e.protocol.structs import replace
 from ec2e.protocol.work import JobId
+
+log = logging.getLogger(__name__)
 
 
 class Shadow:
@@ -39,52 +42,90 @@ class Shadow:
         self._claims = claims
 
     def advance(self, claim: Claim) -> None:
-        claims, job = self._claims, self._c.jobs.get(claim.job)
-        if claim.job in claims.asking:
+        if claim.job in self._claims.asking:
             return
-        if claim.change:  # from before a restart
-            claims.intend(claim.job, claim.change)
-        elif not job or not job.claimed:
-            claims.abandon(claim, job)
-        elif ending := endings.interference(claim, job):
-            claims.close(claim, ending)
-        elif claim.phase is Phase.YIELDING:
-            claims.give_back(claim, job)
-        elif job.policy and job.policy.act is Act.REMOVE:
-            claims.ask(Remove(job.id, job.policy.reason))
-        elif job.policy:
-            claims.close(claim, Ending(job.policy))
-        elif failure := self._event_writer.failures.pop(job.id, None):
-            claims.fail(claim, failure)
-        elif claim.phase is Phase.PLACED:
-            self._follow(claim, self._c.records.attempts[claim.attempt])
-        elif claim.phase is Phase.REDELIVERING:
-            self._collect(claim, None)
-        else:
-            self._prepare(claim, job)
+        claims, job = self._claims, self._c.jobs.get(claim.job)
+        interference = endings.interference(claim, job) if job else None
+        log_failure = self._event_writer.failures.get(claim.job)
+        match next_step(claim, job, user_acted=bool(interference), log_failed=bool(log_failure)):
+            case Step.REPEAT_EDIT if claim.change:
+                claims.intend(claim.job, claim.change)
+            case Step.PREPARE:
+                self._prepare(claim, job)
+            case Step.ABANDON:
+                claims.abandon(claim, job)
+            case Step.OBEY_USER if interference:
+                claims.close(claim, interference)
+            case Step.GIVE_BACK if job:
+                claims.give_back(claim, job)
+            case Step.REMOVE_BY_POLICY if job and job.policy:
+                claims.ask(Remove(job.id, job.policy.reason))
+            case Step.APPLY_POLICY if job and job.policy:
+                claims.close(claim, Ending(job.policy))
+            case Step.FAIL_FOR_LOG:
+                claims.fail(claim, self._event_writer.failures.pop(claim.job))
+            case Step.FOLLOW_ATTEMPT:
+                self._follow(claim, self._c.records.attempts[claim.attempt])
+            case Step.REDELIVER:
+                self._collect(claim, None)
+            case Step.STAGE if job:
+                self._stage(claim, job)
 
-    def _prepare(self, claim: Claim, job: SourceJob) -> None:
+    def _prepare(self, claim: Claim, job: SourceJob | None) -> None:
+        """A failure can be written only in an ad that is claimed, so it confirms the claim."""
+        untouched = job and job.claimable and (job.holds, job.totals) == (claim.holds, claim.totals)
+        if (
+            not job
+            or not untouched
+            or self._is_outdated(claim, job)
+            or self._routes.refusal(claim.route, claim.shape)
+        ):
+            self._claims.release(claim)
+        elif claim.phase is Phase.PREPARING:
+            if self._upload(claim):
+                self._claims.confirm(claim)  # `_stage` then finds the same failure
+        elif failure := self._hopeless(claim):
+            self._claims.confirm(claim, failure)
+
+    def _stage(self, claim: Claim, job: SourceJob) -> None:
         c, claims = self._c, self._claims
-        route, past = c.settings.routes.get(claim.route), c.records.past(job.id)
         if claim.failure:
+            route, past = c.settings.routes.get(claim.route), c.records.past(job.id)
             claims.close(claim, *retries.without_a_try(claim.failure, past, route, c.now))
-        elif not route or self._routes.drained(claim.route) or job.refusal or _was_edited(claim, job):
+        elif self._is_outdated(claim, job):
             claims.release(claim)
-        elif failure := self._routes.broken(claim.route):
+        elif failure := self._routes.refusal(claim.route, claim.shape) or (
+            self._upload(claim) if claim.phase is Phase.STAGING else self._hopeless(claim)
+        ):
             claims.fail(claim, failure)
-        elif claim.phase is Phase.STAGING:
-            if failure := self._transfers.stage(claim):
-                claims.fail(claim, failure)
-        elif failure := retries.hopeless(past, claim.digest, route):
-            claims.fail(claim, failure)
+
+    def _is_outdated(self, claim: Claim, job: SourceJob) -> bool:
+        closed = claim.route not in self._c.settings.routes or self._routes.drained(claim.route)
+        return closed or bool(job.refusal) or _was_edited(claim, job)
+
+    def _upload(self, claim: Claim) -> Failure | None:
+        """Gives a failure that the job must answer for. After one that may pass, the job waits unclaimed."""
+        c, failure = self._c, self._transfers.stage(claim)
+        if not failure or failure.response is not Response.WAIT:
+            return failure
+        if failure.cause is Cause.STALLED:
+            log.warning("job %s: %s", claim.job, failure.reason)
+            c.records.update_past(claim.job, stall=retries.stalled(failure, c.records.past(claim.job), c.now))
+        self._claims.release(claim)
+        return None
+
+    def _hopeless(self, claim: Claim) -> Failure | None:
+        c = self._c
+        return retries.hopeless(c.records.past(claim.job), claim.digest, c.settings.routes[claim.route])
 
     def _follow(self, claim: Claim, attempt: Attempt) -> None:
         c = self._c
         if attempt.slot and not claim.started and not self._may_end_unseen(attempt):
-            self._claims.intend(claim.job, endings.starting(claim, attempt, c.stamp, c.now))
-        elif attempt.may_have_result:
+            change = endings.starting(claim, attempt, c.stamp, c.date)
+            self._claims.intend(claim.job, replace(change, starts=c.now))
+        elif attempt.state is AttemptState.FINISHED:
             self._collect(claim, attempt)
-        elif attempt.ended:
+        elif attempt.state is AttemptState.FAILED:
             self._without_result(claim, attempt)
         elif attempt.taken:
             self._claims.publish_usage(claim, attempt)
@@ -114,6 +155,10 @@ class Shadow:
     def _not_collected(self, claim: Claim, failure: Failure) -> None:
         """A result that was kept stays, unless it is itself at fault."""
         past = self._c.records.past(claim.job)
+        if failure.cause is Cause.STALLED:
+            ending = retries.waited_too_long(failure, self._c.settings.routes.get(claim.route))
+            self._claims.close(claim, ending, replace(past, kept=claim.attempt))
+            return
         if failure.response is Response.RETRY:
             past = replace(past, kept="")
         elif failure.cause is Cause.SETTING:
@@ -124,9 +169,9 @@ class Shadow:
         c = self._c
         past = c.records.past(claim.job)
         if attempt:  # it may have run and ended with no report getting through
-            attempt = c.records.attempts.update(
-                attempt.id, taken=True, slot=attempt.slot or 1, usage=collected.exit.usage
-            )
+            attempt = c.records.attempts.found_result(attempt.id, collected.exit.usage)
+        if collected.backups:
+            self._claims.publish_backups(claim, collected.backups)
         if collected.failure:
             self._claims.publish_outcome(claim, collected.exit)
         if collected.failure and collected.retry_delivery:
@@ -134,7 +179,7 @@ class Shadow:
         elif collected.failure:
             self._claims.fail(claim, collected.failure, replace(past, kept=""))
         else:
-            overlay = endings.attempt_figures(claim, attempt, collected.exit, c.now)
+            overlay = endings.attempt_figures(claim, attempt, collected.exit, c.date)
             # Periodic policy must not take the last try away from a job that has just used it well.
             counted = {"EC2RunAttempts": overlay.pop("EC2RunAttempts")} if attempt else {}
             overlay |= {"JobStatus": int(Status.RUNNING), "EC2JobSuccessful": True, "ShadowBday": None}
@@ -144,7 +189,7 @@ class Shadow:
         c = self._c
         claim, job = c.records.claims[job_id], c.jobs.get(job_id)
         if isinstance(verdict, Verdict) and job and job.claimed and not endings.interference(claim, job):
-            past = replace(c.records.past(job_id), kept="", failed_starts=0, faults=0)
+            past = replace(c.records.past(job_id), kept="", failed_starts=0, faults=0, sick_instances=0)
             self._claims.close(claim, Ending(verdict, exit=collected.exit, spooled=collected.spooled), past)
 
     def _without_result(self, claim: Claim, attempt: Attempt | None) -> None:

@@ -77,10 +77,10 @@ class WaitPublisher:
 
     def _blocked(self, job: SourceJob, route: Route, fault: Failure) -> Attributes:
         c = self._c
-        if not 0 < job.unavailable_since <= c.now:
-            self._event_writer.add(job.id, job, [ResourceDown(c.now, f"ec2e {job.route}")])
-            return {"GridResourceUnavailableTime": int(c.now)}
-        deadline = job.unavailable_since + route.max_wait
+        if not 0 < job.unavailable_since <= c.date:
+            self._event_writer.add(job.id, job, [ResourceDown(c.date, f"ec2e {job.route}")])
+            return {"GridResourceUnavailableTime": int(c.date)}
+        deadline = c.clock.time_of(job.unavailable_since) + route.max_wait
         if c.now < deadline:
             c.touch_at(deadline, job.id)
         elif self._is_free(job) and not route.overflow:
@@ -91,7 +91,7 @@ class WaitPublisher:
         """While its route is blocked, a waiting job keeps its date through each probe."""
         blocked = self._reasons.fault_of(job.route)
         if not blocked and job.status is not Status.COMPLETED:
-            self._event_writer.add(job.id, job, [ResourceUp(self._c.now, f"ec2e {job.route}")])
+            self._event_writer.add(job.id, job, [ResourceUp(self._c.date, f"ec2e {job.route}")])
         return {} if blocked and reason else {"GridResourceUnavailableTime": None}
 
     def _reroute(self, job: SourceJob) -> Attributes:

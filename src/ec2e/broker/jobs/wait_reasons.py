@@ -6,7 +6,7 @@ from ec2e.broker.context import Context
 from ec2e.broker.fleet.assembly import Fleet
 from ec2e.broker.jobs.dispatch import Dispatcher
 from ec2e.broker.plan.model import Group, Wait, WaitKind
-from ec2e.broker.records import Claim, Phase
+from ec2e.broker.records import Claim, Phase, Stall
 from ec2e.broker.schedd import ad_attributes
 from ec2e.broker.storage.transfers import Transfers
 from ec2e.protocol.commands import Why
@@ -21,6 +21,7 @@ NEXT_STEPS = {
     WaitKind.FLEET_FULL: "Wait for a running job to end, or ask the admin to raise that limit.",
     WaitKind.BUDGET: "Wait for next month, or ask the admin to raise that budget.",
     WaitKind.NO_PRICE: CHECK,
+    WaitKind.LOCAL_SLOT: "Wait: if no slot takes it within EC2E_LOCAL_WAIT, it goes to EC2.",
 }
 BOOTING = Why(WaitKind.BOOTING.value, "Waiting for an instance to boot", WAIT)
 UNCLAIMABLE = Why(
@@ -33,6 +34,11 @@ UNCLAIMABLE = Why(
 class Reason(NamedTuple):
     why: Why
     fault: Failure | None = None  # set when the route is blocked, not merely busy
+
+
+def _of_stalled(stall: Stall) -> Reason:
+    next_step = "See whether the job's files can be read on the submit host. EC2E keeps trying."
+    return Reason(Why("stalled", stall.failure.reason, next_step))
 
 
 class Reasons:
@@ -65,13 +71,13 @@ class Reasons:
         if not job.claimable:
             return Reason(UNCLAIMABLE)
         past = c.records.past(job.id)
-        refusal = job.refusal or self._routes.broken(job.route)
+        refusal = job.refusal or self._routes.refusal(job.route, job.shape)
         if refusal or c.now < past.barred_until:
             text = f"Left to the local pool. {refusal.reason if refusal else past.barred}"
             return Reason(Why("left local", text, LOCAL))
         if job.id in self._attempts.of_job:
             return Reason(Why("stopping", "Waiting for its last attempt to stop", WAIT))
-        return self._of_queued(job)
+        return _of_stalled(past.stall) if past.stall else self._of_queued(job)
 
     def _of_claimed(self, job: SourceJob, claim: Claim) -> Reason | None:
         transfer = self._transfers.active.get(claim.attempt)
@@ -80,14 +86,18 @@ class Reasons:
             return Reason(Why("delivering", text, "Wait: EC2E keeps trying."))
         if job.status is not Status.IDLE or claim.failure:
             return None
-        if claim.phase in (Phase.CLAIMING, Phase.STAGING):
+        if stall := self._c.records.past(job.id).stall:
+            return _of_stalled(stall)
+        if claim.change and claim.change.then is Phase.READY:
+            return None  # it is about to be placed
+        if claim.phase in (Phase.PREPARING, Phase.CLAIMING, Phase.STAGING):
             return Reason(Why(WaitKind.STAGING.value, ad_attributes.STAGING, WAIT))
         if claim.phase is Phase.PLACED:
             instance = self._c.records.attempts[claim.attempt].instance
             return Reason(Why("starting", f"Starting on {instance}", WAIT))
         if claim.phase is Phase.REDELIVERING:
             return Reason(Why("delivering", "Delivering the output of its last run", WAIT))
-        has_room = claim.phase is Phase.READY and job.id not in self._dispatcher.roomless
+        has_room = claim.phase in (Phase.PREPARED, Phase.READY) and job.id not in self._dispatcher.roomless
         if has_room and job.route in self._dispatcher.starting:
             return Reason(BOOTING)
         return self._of_queued(job)

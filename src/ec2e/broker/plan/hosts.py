@@ -72,7 +72,9 @@ class Hosts:
     def could_fit(self, shape: Shape) -> bool:
         """Whether some host would take the job, once empty."""
         if self._kinds is None:
-            self._kinds = list({(h.type, h.types, h.market, h.room): h for h in self._hosts}.values())
+            self._kinds = list(
+                {(h.type, h.types, h.market, h.room, h.abilities, h.state): h for h in self._hosts}.values()
+            )
         return any(self._suits(host, shape) for host in self._kinds)
 
     def reserve(self, shape: Shape) -> bool:
@@ -106,6 +108,8 @@ class Hosts:
     def _suits(self, host: Host, shape: Shape) -> bool:
         return (
             shape.need.fits_in(host.room)
+            and (host.abilities is None or shape.abilities <= host.abilities)
+            and (host.state is HostState.UP or not shape.warm_only)
             and (host.market is Market.ON_DEMAND or not shape.on_demand)
             and (
                 shape.types is None or (host.type in shape.types if host.type else host.types <= shape.types)

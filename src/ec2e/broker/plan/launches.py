@@ -4,14 +4,13 @@ import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 
-from msgspec.structs import replace
-
 from ec2e.broker.plan.limits import Allowance, Scope
 from ec2e.broker.plan.model import Readiness, Wait, WaitKind
 from ec2e.broker.plan.sizing import Demand, Draft, size
 from ec2e.broker.plan.turns import Lane
 from ec2e.broker.plan.type_options import Option, TypeOptions
 from ec2e.protocol.fleet import MAX_SCRATCH_MB, Launch, Market
+from ec2e.protocol.structs import replace
 from ec2e.protocol.work import Resources
 
 # What one pass takes on. The next pass carries on from there.
@@ -104,6 +103,9 @@ class LaunchPlanner:
         drafted = max(self._drafted[route, True], self._drafted[route, lane.readiness is Readiness.READY])
         if offer.max_launch is not None and drafted >= offer.max_launch:
             return NEXT_PASS if offer.max_launch else self._type_options[route].no_capacity()
+        # One instance shows what an image can do, before more are bought for jobs that it may not honour.
+        if lane.group.shape.abilities and offer.max_untried is not None and drafted >= offer.max_untried:
+            return NEXT_PASS
         if offer.max_cpus is not None and self._drafted_cpus[route] + option.room.cpus > offer.max_cpus:
             return self._type_options[route].no_capacity()
         return None

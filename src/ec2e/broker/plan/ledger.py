@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from ec2e.broker.records import Spend, Table
+from ec2e.protocol.structs import replace
 from ec2e.protocol.work import Resources
 
 DAY = 86400
@@ -47,7 +48,7 @@ class Ledger:
     def book(self, spend: Spend) -> None:
         key = f"{spend.day} {spend.route} {spend.owner} {spend.group}"
         if key in self._rows:
-            self._rows.update(key, dollars=self._rows[key].dollars + spend.dollars)
+            self._rows.put(key, replace(spend, dollars=self._rows[key].dollars + spend.dollars))
         else:
             self._rows.put(key, spend)
         self._months[spend.day[:7]][spend.route, spend.owner] += spend.dollars

@@ -21,7 +21,7 @@ class Group(Struct, frozen=True, cache_hash=True):
 
 class Readiness(enum.IntEnum):
     UNCLAIMED = 0
-    STAGING = 1  # claimed, and its input is not yet in S3
+    STAGING = 1  # it has a claim, and its input is not yet in S3
     READY = 2
 
 
@@ -46,6 +46,7 @@ class Host(Struct, frozen=True):
     idle: bool  # it has no job
     types: frozenset[str] = frozenset()  # what it may turn out to be, while launching
     ahead: Resources = Resources()  # what it may be sent beyond `free`, while its jobs are short
+    abilities: frozenset[str] | None = None  # its agent's; None until that has said hello
 
 
 class Offer(Struct, frozen=True):
@@ -57,6 +58,9 @@ class Offer(Struct, frozen=True):
     markets: tuple[Market, ...]  # the route's, less those that are resting on a quota
     max_launch: int | None  # new instances now: 0 during a back-off, 1 for a probe
     max_cpus: int | None = None  # new vCPUs now, where a quota is known to be near
+    max_untried: int | None = (
+        None  # new instances for jobs that need an ability, while the image's are unknown
+    )
 
 
 class Situation(Struct, frozen=True):
@@ -75,6 +79,7 @@ class WaitKind(enum.Enum):
     NO_PRICE = "no price"
     NO_CAPACITY = "no capacity"
     BOOTING = "booting"
+    LOCAL_SLOT = "local slot"
     STAGING = "staging"  # it has room, and waits only for its input
 
 
@@ -90,3 +95,4 @@ class Plan(Struct, frozen=True):
     launch: list[Launch]
     retire: list[str]  # hosts to drain
     waits: dict[Group, Wait]
+    warm: set[JobId] = set()  # jobs that an instance which is up can start, now or in a moment

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 
-from msgspec.structs import replace
-
 from ec2e.protocol.fleet import Launch
+from ec2e.protocol.structs import replace
 
 # EC2's token buckets for one account and region: the size, and the refill each second.
 CALLS, CALLS_PER_SECOND = 5, 2

@@ -18,6 +18,7 @@ from ec2e.broker.plan.type_options import TypeOptions
 from ec2e.protocol.work import JobId, Resources
 
 _STAGING = Wait(WaitKind.STAGING, "Sending the job's input to S3")
+_LOCAL_SLOT = Wait(WaitKind.LOCAL_SLOT, "A local slot is free for it, so no instance is launched yet")
 
 
 def plan(queue: Queue, situation: Situation) -> Plan:
@@ -48,6 +49,8 @@ class _Pass:
             self._hosts[route] = Hosts(open_hosts[route], self._type_options[route], needs[route])
         self._launches = LaunchPlanner(self._allowance, self._type_options)
         self._place: list[tuple[JobId, str]] = []
+        self._warm: set[JobId] = set()
+        self._ahead = dict(situation.turnover)  # by route: how many more jobs will find room in a moment
         self._retire: list[str] = []
         self._waits: dict[Group, Wait] = {}
         self._promised: set[str] = set()  # hosts that have been given a job, or retired
@@ -73,7 +76,7 @@ class _Pass:
             if lane.blocked:
                 self._waits[lane.group] = self._steady(lane.group, lane.blocked)
         claimed, released = ([job for _, job in sorted(entries)] for entries in (claim, release))
-        return Plan(self._place, claimed, released, launch, self._retire, self._waits)
+        return Plan(self._place, claimed, released, launch, self._retire, self._waits, self._warm)
 
     def _steady(self, group: Group, wait: Wait) -> Wait:
         """Where MAX_JOBS binds as well as another limit, always names the one, whichever was met first."""
@@ -87,20 +90,25 @@ class _Pass:
         own, site = self._allowance.scopes[group.route]
         if own.jobs < 1 or site.jobs < 1:
             return self._allowance.no_more_jobs(group.route)
+        job = lane.entries[lane.taken][1]
         if host := self._hosts[group.route].seat(group.shape):
             self._promised.add(host.id)
             if host.state is not HostState.UP:
                 self._waits[group] = NEXT_PASS
             elif lane.readiness is Readiness.READY:
-                self._place.append((lane.entries[lane.taken][1], host.id))
+                self._place.append((job, host.id))
             else:
                 self._waits.setdefault(group, _STAGING)
+        elif group.shape.warm_only:
+            return _LOCAL_SLOT
         elif refusal := self._launches.admit(lane):
             if refusal is not NEXT_PASS:
                 self._prevent_starvation(lane, refusal)
             return refusal
         else:
             self._waits[group] = NEXT_PASS
+        if (host and host.state is HostState.UP) or self._finds_room_soon(group):
+            self._warm.add(job)
         own.jobs -= 1
         site.jobs -= 1
         lane.taken += 1
@@ -141,9 +149,14 @@ class _Pass:
 
     def _stage_ahead(self, lanes: list[Lane]) -> None:
         """Claims as many more jobs as have just ended, so that they are ready when the next ones end."""
-        ahead = dict(self._situation.turnover)
-        for lane in self._turns.over(lane for lane in lanes if ahead.get(lane.group.route)):
-            route = lane.group.route
-            if ahead[route] and self._hosts[route].could_fit(lane.group.shape):
-                ahead[route] -= 1
+        for lane in self._turns.over(lane for lane in lanes if self._ahead.get(lane.group.route)):
+            if self._finds_room_soon(lane.group):
+                self._warm.add(lane.entries[lane.taken][1])
                 lane.taken += 1
+
+    def _finds_room_soon(self, group: Group) -> bool:
+        """Counts one job against those that have just ended, if any of that number is left."""
+        if not self._ahead.get(group.route) or not self._hosts[group.route].could_fit(group.shape):
+            return False
+        self._ahead[group.route] -= 1
+        return True

@@ -12,6 +12,7 @@ Entry = tuple[Order, JobId]
 
 class Queue:
     def __init__(self) -> None:
+        self.revision = 0  # rises with every change
         self._where: dict[JobId, tuple[Group, Readiness, Order]] = {}
         self._lanes: dict[tuple[Group, Readiness], list[Entry]] = {}
 
@@ -19,11 +20,13 @@ class Queue:
         """Adds the job, or moves it."""
         if self._where.get(job) != (group, readiness, order):
             self.discard(job)
+            self.revision += 1
             self._where[job] = group, readiness, order
             insort(self._lanes.setdefault((group, readiness), []), (order, job))
 
     def discard(self, job: JobId) -> None:
         if job in self._where:
+            self.revision += 1
             group, readiness, order = self._where.pop(job)
             entries = self._lanes[group, readiness]
             del entries[bisect_left(entries, (order, job))]

@@ -2,11 +2,10 @@
 
 import math
 
-import msgspec
-
 from ec2e.broker.records import Attempt, Claim
 from ec2e.protocol.messages import Exit, Usage
 from ec2e.protocol.source import Attributes, Expression, Status, Totals, Verdict
+from ec2e.protocol.structs import replace
 
 # The values of EC2HookArg, as the original EC2 Enhanced numbered its hooks' events.
 ACCEPT, UPDATE, EXIT, REMOVE, HOLD, EVICT = 2, 4, 5, 6, 7, 8
@@ -68,7 +67,7 @@ def of_usage(claim: Claim, attempt: Attempt, usage: Usage) -> Attributes:
 
 def totals_after(claim: Claim, attempt: Attempt, usage: Usage, exited: bool) -> Totals:
     before = claim.totals
-    return msgspec.structs.replace(
+    return replace(
         before,
         run_attempts=before.run_attempts + 1,
         completions=before.completions + exited,

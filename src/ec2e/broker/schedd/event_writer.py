@@ -1,8 +1,10 @@
 """Gets each event into its job's logs once, and in order."""
 
+import errno
 import logging
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import partial
 
 from ec2e.broker import timings
 from ec2e.broker.actions import WriteEvents
@@ -11,11 +13,14 @@ from ec2e.broker.records import Claim, Entry
 from ec2e.broker.schedd.link import ScheddLink
 from ec2e.loop import Done
 from ec2e.protocol.events import LogEvent, Terminated
-from ec2e.protocol.failures import Failure
+from ec2e.protocol.failures import Failure, Response
 from ec2e.protocol.source import SourceJob
 from ec2e.protocol.work import JobId
 
 log = logging.getLogger(__name__)
+
+# A log with one of these errors may work again by itself, and a local job would run on meanwhile.
+_PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ETIMEDOUT, errno.EIO, errno.ESTALE)
 
 
 class EventWriter:
@@ -30,8 +35,9 @@ class EventWriter:
         self._number = max((entry.number for entry in self._entries.values()), default=0)
         # These may have been written just before a crash or a failure.
         self._retry_at = {entry.number: 0.0 for entry in self._entries.values()}
+        self._failing_since: dict[JobId, float] = {}
         self._writing: set[str] = set()
-        self.failures: dict[JobId, Failure] = {}  # of claimed jobs whose log cannot be written
+        self.failures: dict[JobId, Failure] = {}  # of claimed jobs whose log can never be written
 
     def add(self, job: JobId, source: Claim | SourceJob, events: Iterable[LogEvent]) -> None:
         if not source.logs and not source.notify:
@@ -41,41 +47,71 @@ class EventWriter:
             if isinstance(event, Terminated) and not source.stays:
                 hold_back = self._c.now + (timings.HOLD_BACK_NODE if source.dag_node else timings.HOLD_BACK)
             self._number += 1
-            entry = Entry(self._number, job, source.owner, source.logs, source.notify, event, hold_back)
+            entry = Entry(
+                self._number,
+                job,
+                source.owner,
+                source.logs,
+                source.notify,
+                event,
+                hold_back,
+                source.account,
+                source.primary_group,
+            )
             self._entries.put(str(entry.number), entry)
             self._by_owner.setdefault(entry.owner, {})[entry.number] = entry
             self._owed[job] += 1
 
     def owes(self, job: JobId) -> bool:
-        return job in self._owed
+        """Whether the job has events to wait for. It does not wait long for a log that is failing."""
+        now = self._c.now
+        return job in self._owed and now < self._failing_since.get(job, now) + timings.LOG_WAIT
 
     def flush(self) -> None:
         # One write at a time for each owner keeps the order, and a dead file system stops only its users.
         for owner, entries in self._by_owner.items():
-            if owner not in self._writing and (due := tuple(filter(self._is_due, entries.values()))):
+            if owner not in self._writing and (due := tuple(self._due(entries.values()))):
                 self._writing.add(owner)
                 doubtful = any(entry.number in self._retry_at for entry in due)
-                self._c.do(WriteEvents(owner, due, doubtful), self._written)
+                action = WriteEvents(owner, due, doubtful, self._c.settings.stall_timeout)
+                self._c.do(action, partial(self._written, action))
+
+    def _due(self, entries: Iterable[Entry]) -> Iterator[Entry]:
+        """No event passes an earlier one of its job."""
+        waiting = set()
+        for entry in entries:
+            if entry.job not in waiting and self._is_due(entry):
+                yield entry
+            else:
+                waiting.add(entry.job)
 
     def _is_due(self, entry: Entry) -> bool:
         c = self._c
         gone = self._link.synced and entry.job not in c.jobs
         return (gone or c.now >= entry.hold_back_until) and c.now >= self._retry_at.get(entry.number, 0)
 
-    def _written(self, done: Done) -> None:
+    def _written(self, action: WriteEvents, done: Done[dict[int, Failure]]) -> None:
+        self._writing.remove(action.owner)
+        for entry in action.entries:
+            if failure := done.failure or done.value.get(entry.number):
+                self._failed(entry, failure)
+            else:
+                self._settle(entry)
+
+    def _failed(self, entry: Entry, failure: Failure) -> None:
         c = self._c
-        self._writing.remove(done.action.owner)
-        for entry in done.action.entries:
-            failure = done.failure or done.result.get(entry.number)
-            if failure:
-                log.warning("job %s: %s", entry.job, failure.reason)
-                # Whoever waits for a job's end waits for ever without this one.
-                if isinstance(entry.event, Terminated) and c.now < entry.event.time + timings.LOG_PATIENCE:
-                    self._retry_at[entry.number] = c.now + timings.RETRY
-                    continue
-                if entry.job in c.records.claims:
-                    self.failures[entry.job] = failure
-            self._settle(entry)
+        if entry.job not in self._failing_since:
+            log.warning("job %s: %s", entry.job, failure.reason)
+        since = self._failing_since.setdefault(entry.job, c.now)
+        passing = failure.errno in _PASSING or failure.response is not Response.HOLD
+        # Without the terminate event, whoever waits for the job would wait for ever.
+        if (passing or isinstance(entry.event, Terminated)) and c.now < since + timings.LOG_PATIENCE:
+            self._retry_at[entry.number] = c.now + timings.RETRY
+            c.touch(entry.job)
+            return
+        if not passing and entry.job in c.records.claims:
+            self.failures[entry.job] = failure
+        self._settle(entry)
 
     def _settle(self, entry: Entry) -> None:
         self._entries.drop(str(entry.number))
@@ -86,4 +122,5 @@ class EventWriter:
         self._owed[entry.job] -= 1
         if not self._owed[entry.job]:
             del self._owed[entry.job]
+            self._failing_since.pop(entry.job, None)
             self._c.touch(entry.job)

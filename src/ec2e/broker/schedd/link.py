@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 
 from ec2e.broker import timings
 from ec2e.broker.actions import Sync
@@ -49,7 +50,7 @@ class ScheddLink:
         requests = tuple(request for request, _ in self._sent)
         routes = c.settings.routes if self._rules_changed else None
         self._rules_changed = False
-        c.do(Sync(requests, routes, dict(self.catalogs)), self._answered)
+        c.do(Sync(requests, routes, dict(self.catalogs)), partial(self._answered, routes is not None))
 
     def _next_batch(self) -> list[Asked]:
         """Like edits cost little more than one does, so while many come they wait for each other."""
@@ -59,23 +60,23 @@ class ScheddLink:
             batch, self._writes = self._writes[:MAX_BATCH] + batch, self._writes[MAX_BATCH:]
             c.stamp = c.new_id()
             # In step with the clock's seconds, since edits that carry different dates are not alike.
-            earliest = int(c.now) - timings.WRITE_BURST
+            earliest = c.clock.time_of(int(c.date)) - timings.WRITE_BURST
             self._write_at = min(max(self._write_at, earliest), c.now) + timings.WRITE_PACE
             c.later(max(0.0, self._write_at - c.now), lambda: None)
         return batch
 
-    def _answered(self, done: Done) -> None:
+    def _answered(self, had_rules: bool, done: Done[Synced]) -> None:
         c = self._c
         if done.failure:
             if not self.problem:
                 log.warning("cannot reach the schedd: %s", done.failure.detail)
             self.problem = f"The schedd is not answering: {done.failure.detail}"
-            self._rules_changed |= done.action.routes is not None
+            self._rules_changed |= had_rules
             c.later(timings.TICK, self._rest_over)
             return
         self._busy, self._polled, self.problem = False, c.now, ""
         c.later(timings.SCHEDD_POLL, lambda: None)
-        synced: Synced = done.result
+        synced = done.value
         self._take_news(synced)
         asked, self._sent = self._sent, []
         for (_, then), answer in zip(asked, synced.answers, strict=True):

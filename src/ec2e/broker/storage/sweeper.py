@@ -1,37 +1,57 @@
 """Deletes from S3 whatever no record needs, however it came to be left there."""
 
+from collections.abc import Callable
+
 from ec2e.broker import timings
-from ec2e.broker.actions import DeleteObjects, ListObjects
+from ec2e.broker.actions import DeleteObjects, ListObjects, StageInput
 from ec2e.broker.context import Context
-from ec2e.broker.jobs.dispatch import Dispatcher
+from ec2e.broker.records import JobHistory
 from ec2e.loop import Done
 
 KEYS_PER_SECOND = 500  # a long listing is repeated less often
 
 
 class Sweeper:
-    def __init__(self, context: Context, dispatcher: Dispatcher) -> None:
+    def __init__(self, context: Context, waiting_owners: Callable[[], set[str]]) -> None:
         self._c = context
-        self._dispatcher = dispatcher
+        self._waiting_owners = waiting_owners
         self._busy = self._failed = False
         self._not_before = 0.0
         self._due = 0.0
         self._last_needed: dict[str, float] = {}  # of shared inputs
+        self._garbage = False  # something may have become unneeded since the last listing
+        records = context.records
+        for table in (records.claims, records.attempts, records.instances):
+            table.watch(self._record_changed)
+        records.pasts.watch(self._history_changed)
+
+    def _record_changed(self, old: object, new: object) -> None:
+        """An instance counts too, since it may have written objects after its attempts were given up."""
+        self._garbage |= new is None
+
+    def _history_changed(self, old: JobHistory | None, new: JobHistory | None) -> None:
+        self._garbage |= not self._kept_by(old) <= self._kept_by(new)
+
+    def finished(self, done: Done[object]) -> None:
+        """An upload that was cancelled too late leaves an object after its claim has gone."""
+        if isinstance(done.action, StageInput):
+            claim = self._c.records.claims.get(done.action.work.job)
+            self._garbage |= not claim or claim.attempt != done.action.attempt
 
     @property
     def behind(self) -> bool:
         """False while S3 refuses, which may be for good."""
-        return (self._busy or self._c.garbage or not self._due) and not self._failed
+        return (self._busy or self._garbage or not self._due) and not self._failed
 
     def tick(self) -> None:
         c = self._c
-        if not self._busy and c.now >= self._not_before and (c.garbage or c.now >= self._due):
-            self._busy, c.garbage = True, False
+        if not self._busy and c.now >= self._not_before and (self._garbage or c.now >= self._due):
+            self._busy, self._garbage = True, False
             c.do(ListObjects(), self._listed)
 
-    def _listed(self, done: Done) -> None:
+    def _listed(self, done: Done[list[str]]) -> None:
         c = self._c
-        keys: list[str] = done.result or []
+        keys = done.result or []
         self._not_before = c.now + max(timings.SWEEP_SOON, len(keys) / KEYS_PER_SECOND)
         self._due = c.now + timings.SWEEP_IDLE
         attempts = {key: c.names.attempt_of(key) for key in keys}
@@ -41,22 +61,27 @@ class Sweeper:
         )
         shared = self._unneeded_shared([key for key, attempt in attempts.items() if attempt is None])
         if unneeded or shared:
-            c.do(DeleteObjects(unneeded, shared), self._finished)
+            c.do(DeleteObjects(unneeded, shared), self._deleted)
         else:
-            self._finished(done)
+            self._deleted(Done(done.action, failure=done.failure))
 
-    def _finished(self, done: Done) -> None:
+    def _deleted(self, done: Done[None]) -> None:
         self._busy, self._failed = False, bool(done.failure)
         if done.failure:
-            self._c.garbage = True
+            self._garbage = True
             self._not_before = self._c.now + timings.RESEND
 
     def _needed(self) -> tuple[set[str], set[str]]:
         """Attempts whose objects all stay, and single keys. An id is recorded before it has an object."""
-        records, names = self._c.records, self._c.names
+        records = self._c.records
         live = {claim.attempt for claim in records.claims.values()} | set(records.attempts)
-        kept = {names.checkpoint(attempt) for past in records.pasts.values() for attempt in past.checkpoints}
-        return live, kept | {names.result(past.kept) for past in records.pasts.values() if past.kept}
+        return live, {key for past in records.pasts.values() for key in self._kept_by(past)}
+
+    def _kept_by(self, past: JobHistory | None) -> set[str]:
+        if not past:
+            return set()
+        checkpoints = set(map(self._c.names.checkpoint, past.checkpoints))
+        return checkpoints | {self._c.names.result(past.kept)} if past.kept else checkpoints
 
     def _unneeded_shared(self, keys: list[str]) -> tuple[str, ...]:
         c = self._c
@@ -67,7 +92,7 @@ class Sweeper:
         used |= {key for attempt in c.records.attempts.values() for key in attempt.shared}
         self._last_needed = {key: c.now if key in used else self._last_needed.get(key, c.now) for key in keys}
         # A job that waits has not yet said which it uses.
-        waiting = {group.owner for group, _, _ in self._dispatcher.queue.lanes()}
+        waiting = self._waiting_owners()
 
         def may_go(key: str) -> bool:
             owner = c.names.owner_of(key)

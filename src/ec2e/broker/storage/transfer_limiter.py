@@ -2,44 +2,62 @@
 
 from collections import Counter, deque
 from collections.abc import Callable
-from functools import partial
+from typing import TypeVar
 
+from ec2e.broker.actions import LANES
 from ec2e.broker.context import Context
-from ec2e.loop import Action, Done
+from ec2e.loop import Done, Gives
 from ec2e.protocol.work import JobId
 
 # A cluster's jobs tend to be slow together: they wait for one large input, or one dead file server.
 PER_CLUSTER = 6
 PER_OWNER = 12
 
-Then = Callable[[Done], None]
+R = TypeVar("R")
 
 
 class TransferLimiter:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, workers: int = LANES["stage"]) -> None:
         self._c = context
-        self._waiting: dict[str, dict[str, deque[tuple[Action, Then]]]] = {}  # by owner, then cluster
+        self._workers = workers
+        self._waiting: dict[str, dict[str, deque[Callable[[], None]]]] = {}  # by owner, then cluster
         self._running: dict[str, Counter[str]] = {}  # likewise
+        self._busy = 0
 
-    def do(self, owner: str, job: JobId, action: Action, then: Then) -> None:
+    def do(self, owner: str, job: JobId, action: Gives[R], then: Callable[[Done[R]], None]) -> None:
+        def finished(done: Done[R]) -> None:
+            self._running[owner] -= Counter([cluster])
+            self._busy -= 1
+            then(done)
+            self._admit()
+
         cluster = job.partition(".")[0]
-        self._waiting.setdefault(owner, {}).setdefault(cluster, deque()).append((action, then))
-        self._admit(owner)
+        line = self._waiting.setdefault(owner, {}).setdefault(cluster, deque())
+        line.append(lambda: self._c.do(action, finished))
+        self._running.setdefault(owner, Counter())
+        self._admit()
 
-    def _admit(self, owner: str) -> None:
-        waiting, running = self._waiting[owner], self._running.setdefault(owner, Counter())
-        while running.total() < PER_OWNER:
-            cluster = next((cluster for cluster in waiting if running[cluster] < PER_CLUSTER), None)
-            if cluster is None:
-                return
-            line = waiting.pop(cluster)
-            action, then = line.popleft()
+    def _admit(self) -> None:
+        """The owner with the fewest transfers under way goes first."""
+        while ready := [
+            (owner, cluster) for owner in self._waiting if (cluster := self._next_cluster(owner))
+        ]:
+            owner, cluster = min(ready, key=lambda pair: self._running[pair[0]].total())
+            clusters = self._waiting.pop(owner)
+            line = clusters.pop(cluster)
+            start = line.popleft()
             if line:
-                waiting[cluster] = line  # now behind the other clusters
-            running[cluster] += 1
-            self._c.do(action, partial(self._finished, owner, cluster, then))
+                clusters[cluster] = line  # now behind the owner's other clusters
+            if clusters:
+                self._waiting[owner] = clusters  # and behind the other owners
+            self._running[owner][cluster] += 1
+            self._busy += 1
+            start()
 
-    def _finished(self, owner: str, cluster: str, then: Then, done: Done) -> None:
-        self._running[owner] -= Counter([cluster])
-        then(done)
-        self._admit(owner)
+    def _next_cluster(self, owner: str) -> str | None:
+        running = self._running[owner]
+        # Half of the workers are kept for owners who have none, since all the others' files may be hung.
+        limit = self._workers // 2 if running else self._workers
+        if running.total() >= PER_OWNER or self._busy >= limit:
+            return None
+        return next((cluster for cluster in self._waiting[owner] if running[cluster] < PER_CLUSTER), None)

@@ -1,0 +1,135 @@
+"""What the broker remembers across a restart. Each record is saved before the act that it describes.
+
+Claims, attempts and instances have a state machine each, in a module of its own. Stored databases must keep
+opening, so a new field needs a default.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Any, Unpack
+
+from msgspec import Struct
+
+from ec2e.broker.records.attempt import Attempt, AttemptState, AttemptTable
+from ec2e.broker.records.claim import PROVISIONAL, Change, Claim, ClaimTable, Phase
+from ec2e.broker.records.history import HistoryFields, JobHistory, Stall
+from ec2e.broker.records.instance import AgentRelease, Instance, InstanceTable, Life
+from ec2e.broker.records.table import Table
+from ec2e.protocol.abilities import FIRST_RELEASE
+from ec2e.protocol.events import LogEvent
+from ec2e.protocol.failures import Failure
+from ec2e.protocol.fleet import Catalog, Launch
+from ec2e.protocol.source import Log, Notify
+from ec2e.protocol.structs import replace
+from ec2e.protocol.work import JobId
+from ec2e.settings import Route
+
+__all__ = [
+    "PROVISIONAL",
+    "AgentRelease",
+    "Attempt",
+    "AttemptState",
+    "Boots",
+    "Change",
+    "Claim",
+    "Entry",
+    "Flag",
+    "Instance",
+    "JobHistory",
+    "Launching",
+    "Life",
+    "Phase",
+    "Records",
+    "Spend",
+    "Stall",
+    "Table",
+]
+
+log = logging.getLogger(__name__)
+
+
+class Entry(Struct, frozen=True):
+    """An event that is owed to a job's logs."""
+
+    number: int
+    job: JobId
+    owner: str
+    logs: tuple[Log, ...]
+    notify: Notify | None
+    event: LogEvent
+    hold_back_until: float = 0.0  # or until the job has left the queue
+    account: str | None = None  # the logs are written as this account, where it is not the owner's
+    primary_group: str | None = None
+
+
+class Launching(Struct, frozen=True):
+    """A CreateFleet call with no definite answer yet. It counts against every limit."""
+
+    token: str
+    launch: Launch
+    route: Route  # with the catalog, what is needed to repeat the call exactly
+    catalog: Catalog
+    last_try: float
+    first_try: float = 0.0
+    launched_by: str = FIRST_RELEASE
+
+
+class Boots(Struct, frozen=True):
+    """A route's failed boots in a row."""
+
+    image: str
+    failures: int
+    last: Failure
+    time: float
+
+
+class Spend(Struct, frozen=True):
+    day: str  # UTC, like 2026-01-31
+    route: str
+    owner: str  # empty for time that no job used
+    group: str  # the accounting group; with no owner, "boot" or "idle"
+    dollars: float
+
+
+class Flag(Struct, frozen=True):
+    time: float
+
+
+def _log_illegal(problem: str) -> None:
+    """One record's bad move is no reason to stop every other job."""
+    log.error("a fault in EC2E: %s", problem, stack_info=True)
+
+
+class Records:
+    def __init__(self, on_illegal: Callable[[str], None] = _log_illegal) -> None:
+        """Each attribute's name is that of its table in the database."""
+        self.claims = ClaimTable(on_illegal)
+        self.attempts = AttemptTable(on_illegal)
+        self.pasts = Table(JobHistory)  # by job
+        self.journal = Table(Entry)
+        self.instances = InstanceTable(on_illegal)
+        self.launches = Table(Launching)
+        self.boots = Table(Boots)  # by route
+        self.spend = Table(Spend)
+        self.drained = Table(Flag)  # by route; "" is every route
+        self.flags = Table(Flag)
+
+    @property
+    def tables(self) -> dict[str, Table[Any]]:
+        return vars(self)
+
+    def past(self, job: JobId) -> JobHistory:
+        return self.pasts.get(job, JobHistory())
+
+    def update_past(self, job: JobId, **changes: Unpack[HistoryFields]) -> None:
+        self.set_past(job, replace(self.past(job), **changes))
+
+    def set_past(self, job: JobId, past: JobHistory) -> None:
+        if past == JobHistory():
+            self.pasts.drop(job)
+        else:
+            self.pasts.put(job, past)
+
+    def take_changes(self) -> list[tuple[str, str, bytes | None]]:
+        """Table, key and stored form, which is None for a deletion."""
+        return [(name, *change) for name, table in self.tables.items() for change in table.take_changes()]

@@ -1,0 +1,41 @@
+"""What a job's earlier attempts mean for its next one."""
+
+from typing import TypedDict
+
+from msgspec import Struct
+
+from ec2e.protocol.failures import Failure
+
+
+class Stall(Struct, frozen=True):
+    """The job's input does not answer, as on a hung mount."""
+
+    failure: Failure
+    since: float
+    retry_at: float
+
+
+class JobHistory(Struct, frozen=True, omit_defaults=True):
+    """The job's owner cannot edit this, unlike the ad."""
+
+    faults: int = 0  # attempts lost since it was last held
+    untaken: int = 0  # placements in a row that no instance took
+    reclaims: int = 0  # since its last checkpoint
+    checkpoints: tuple[str, ...] = ()  # attempts that may have left one, newest first
+    kept: str = ""  # the attempt whose result could not be delivered
+    failed_starts: int = 0  # in a row, with this digest
+    digest: str = ""
+    start_failure: Failure | None = None
+    barred: str = ""  # why an overflow route leaves it to the local pool
+    barred_until: float = 0.0
+    sick_instances: int = 0  # how many have failed under it since it was last held
+    stall: Stall | None = None
+
+
+class HistoryFields(TypedDict, total=False):
+    """What may change outside the edit that ends a claim."""
+
+    untaken: int
+    reclaims: int
+    checkpoints: tuple[str, ...]
+    stall: Stall | None

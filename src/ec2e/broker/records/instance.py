@@ -1,0 +1,97 @@
+"""The state machine of an instance, as the broker sees it.
+
+An instance only moves forward: one that has closed, or that the broker has given up on, never gets a job
+again, whatever it reports later. Its record can go in any state, since EC2 can end it at any time.
+"""
+
+import enum
+from collections.abc import Callable
+from typing import TypedDict, Unpack
+
+from msgspec import Struct
+
+from ec2e.broker.records.table import StateTable, Transitions
+from ec2e.protocol.abilities import FIRST_RELEASE
+from ec2e.protocol.failures import Failure
+from ec2e.protocol.fleet import Pool
+from ec2e.protocol.messages import OLDEST_VERSION
+from ec2e.protocol.work import Resources
+
+
+class Life(enum.Enum):
+    BOOTING = "booting"  # its agent has not said hello yet
+    UP = "up"
+    CLOSED = "closed"  # it finishes its jobs, and takes no more
+    LEAVING = "leaving"  # it is powering itself off
+    TERMINATING = "terminating"  # the broker has given up on it
+
+
+INSTANCE_TRANSITIONS: Transitions[Life] = {
+    None: (Life.BOOTING,),
+    Life.BOOTING: (Life.UP, Life.CLOSED, Life.LEAVING, Life.TERMINATING, None),
+    Life.UP: (Life.CLOSED, Life.LEAVING, Life.TERMINATING, None),
+    Life.CLOSED: (Life.LEAVING, Life.TERMINATING, None),
+    Life.LEAVING: (Life.TERMINATING, None),
+    Life.TERMINATING: (None,),
+}
+
+
+class AgentRelease(Struct, frozen=True):
+    """What an instance's agent says of itself in its hello. The defaults describe the first release."""
+
+    release: str = FIRST_RELEASE
+    version: int = OLDEST_VERSION  # of its messages
+    abilities: frozenset[str] = frozenset()
+
+
+class Instance(Struct, frozen=True, omit_defaults=True):
+    id: str
+    region: str
+    route: str
+    pool: Pool
+    image: str
+    token: str
+    room: Resources
+    price: float | None
+    launched: float
+    billed_until: float
+    life: Life
+    since: float  # of this life
+    boot_timeout: int = 0
+    heartbeat_timeout: int = 0
+    sequence: int = -1
+    draining: bool = False  # it has been asked to close
+    failure: Failure | None = None  # why it closed or is being terminated
+    launched_by: str = FIRST_RELEASE  # the broker's release, whose agent a stock image installs
+    agent: AgentRelease = AgentRelease()
+
+
+class InstanceFields(TypedDict, total=False):
+    """What may change beside the life."""
+
+    room: Resources
+    billed_until: float
+    boot_timeout: int
+    heartbeat_timeout: int
+    sequence: int
+    draining: bool
+    failure: Failure
+    launched_by: str
+    agent: AgentRelease
+
+
+class InstanceTable(StateTable[Instance, Life]):
+    """Instances by id. A life changes only through `become`."""
+
+    def __init__(self, on_illegal: Callable[[str], None]) -> None:
+        super().__init__(Instance, lambda instance: instance.life, INSTANCE_TRANSITIONS, on_illegal)
+
+    def update(self, key: str, **changes: Unpack[InstanceFields]) -> Instance:  # type: ignore[override]
+        return self._update(key, changes)
+
+    def become(self, instance: str, life: Life, now: float, failure: Failure | None = None) -> bool:
+        """Says whether that was a change. The first failure stays, since later ones follow from it."""
+        old = self[instance]
+        if old.life is not life:
+            self._update(instance, {"life": life, "since": now, "failure": old.failure or failure})
+        return old.life is not life
