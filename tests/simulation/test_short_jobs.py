@@ -49,7 +49,7 @@ def test_longer_jobs_are_sent_only_to_free_room(world):
 
 
 def test_a_job_that_was_sent_behind_long_ones_comes_back_with_no_attempt_and_no_event(world):
-    for seconds in [0.1] * 40 + [100] * 2:
+    for seconds in [0.1] * 80 + [100] * 2:
         submit(world, seconds)
     last = submit(world)
     world.run_until(lambda: any(a.job == last.id and a.behind_short for a in world.records.attempts.values()))
