@@ -3,6 +3,9 @@
 
 A starter gives a fetched job no slot name, thread counts, GPUs or machine ad, and does not tell its hooks
 why a job failed to start. Going through here mends that, and keeps the user's ad away from the daemons.
+
+In a PID namespace it is the first process, which ignores signals and adopts orphans. A job expects neither,
+so there it starts the job as its child, and stays as the namespace's init.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -32,12 +35,36 @@ def interpreter(program: bytes) -> bytes:
     return first[2:].strip(b" \n") if first.startswith(b"#!") else b""
 
 
+def serve_as_init(job: int) -> None:
+    """Passes on the signals that come from outside, until the job ends. The kernel then kills its strays."""
+    while True:
+        caught = _signal.sigwaitinfo(_signal.valid_signals())
+        if caught.si_signo != _signal.SIGCHLD and not caught.si_pid:
+            posix.kill(job, caught.si_signo)
+        while (ended := posix.waitpid(-1, posix.WNOHANG))[0]:
+            if ended[0] == job:
+                code = posix.waitstatus_to_exitcode(ended[1])
+                if code < 0:  # an init cannot die of the same signal
+                    ask("signalled", b"%d" % -code)
+                posix._exit(abs(code))
+
+
+is_init = posix.getpid() == 1
+# The agent may send a signal as soon as it is asked, and an init loses those that it has not blocked.
+starters_mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals() if is_init else ())
+
 # Python adds LC_CTYPE to its own environment. This is the one that the starter gave.
 with open("/proc/self/environ", "rb") as environ:
     answer = ask("launch", environ.read())
 if not answer:
     sys.exit("the agent has withdrawn the job")
 directory, streams, argv, environment = marshal.loads(answer)
+
+if is_init:
+    if job := posix.fork():
+        serve_as_init(job)
+    posix.setsid()  # a starter's job leads its own process group
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, starters_mask)
 
 step = "directory"
 try:

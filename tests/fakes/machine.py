@@ -24,6 +24,7 @@ class Script:
     codes: tuple[int, ...] = (0,)  # how each run exits; the last one repeats
     terms: act.Terms = field(default_factory=act.Terms)
     memory_mb: int = 0
+    disk_mb: int = 0  # the most that it has used when it exits
     on_signal: int | None = None  # the code that it exits with, instead of dying
     ignores_signal: bool = False
     prepare_seconds: float = 0.0
@@ -31,6 +32,7 @@ class Script:
     clean_seconds: float = 0.0
     prepare_failure: Failure | None = None
     run_failure: Failure | None = None
+    clean_failure: Failure | None = None
 
 
 class FakeMachine:
@@ -133,7 +135,8 @@ class FakeMachine:
         return 0
 
     def _exit(self, attempt, by_signal, value):
-        return Exit(by_signal, value, Usage(wall=self.now - self.running[attempt]))
+        wall, disk_kb = self.now - self.running[attempt], self._script(attempt).disk_mb * 1024
+        return Exit(by_signal, value, Usage(wall=wall, disk_kb=disk_kb))
 
     def _perform(self, action):
         match action:
@@ -158,8 +161,8 @@ class FakeMachine:
                     self._hasten(act.Run, attempt, lambda: self._exit(attempt, dies, value))
             case act.Interrupt(attempt):
                 self._hasten((act.Prepare, act.UploadResult), attempt, lambda: None)
-            case act.Clean():
-                pass
+            case act.Clean(attempt):
+                return self._script(attempt).clean_failure
             case _:
                 return self.outage or self._call_aws(action)
         return None

@@ -92,6 +92,12 @@ def test_a_registrys_image_is_pulled_once_for_all_its_jobs(rig, images):
     assert len([size for size in downloads if size > 10_000]) == 1
 
 
+def test_a_directory_that_is_mounted_under_scratch_is_empty_and_writable(rig, images):
+    script = "echo /new/*; echo kept >/new/file && cat /new/file"
+    job = submit_with_sif(rig, images, '+MountUnderScratch = "/new"', script)
+    assert (job.finished()["ExitCode"], job.read("out")) == (0, "/new/*\nkept\n")
+
+
 def test_the_kill_signal_reaches_the_job_inside(rig, images):
     script = "trap 'echo signalled; exit' USR1; echo ready; while :; do sleep 0.1; done"
     job = submit_with_sif(rig, images, "kill_sig = SIGUSR1\nstream_output = true", script)

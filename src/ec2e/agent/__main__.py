@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ec2e import __version__
+from ec2e.agent import cgroups, namespaces
+from ec2e.agent.confinement import Facilities
 from ec2e.agent.logs import AGENT_LOG
 from ec2e.agent.startd import Startd
 from ec2e.condor import config as condor_config
@@ -33,13 +35,15 @@ def run(settings: AgentSettings, config: Mapping[str, str]) -> None:
     log.info("EC2E agent %s", __version__)
     home = Path(settings.agent_dir)
     home.mkdir(parents=True, exist_ok=True)
+    facilities = Facilities(namespaces.available(), None if os.getuid() else cgroups.take_over())
+    log.info("%s", facilities)
     with contextlib.ExitStack() as stack:
-        startd = Startd(config, home)
+        startd = Startd(config, home, facilities.namespaces)
         stack.callback(startd.kill)
         # Imported late, so that the startd boots while boto3 loads.
         from ec2e.agent.daemon import serve
 
-        if failure := serve(settings, config, startd):
+        if failure := serve(settings, config, startd, facilities):
             raise Fault(failure)
 
 

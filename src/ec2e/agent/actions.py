@@ -28,6 +28,7 @@ class Terms(Struct, frozen=True):
     checkpoint_on_evict: bool = False
     limit_memory: bool = True
     streams: bool = False
+    limit_disk: bool = False
 
 
 class Terminated(Struct, frozen=True):
@@ -38,6 +39,16 @@ class StartdDied(Struct, frozen=True):
     """An event."""
 
     how: str
+
+
+class DiskSurvey(Struct, frozen=True):
+    """An event: how the disk stands. One with a problem comes before any failure that the problem caused."""
+
+    used_mb: dict[str, int] = {}  # by attempt
+    image_mb: dict[str, int] = {}  # by attempt: how far its pulled image is beyond the room for images
+    size_mb: int = 0  # of the file system
+    short_mb: int = 0  # how far the free space is below its reserve
+    problem: str = ""  # why writes are failing
 
 
 class CheckMachine(Struct, frozen=True):

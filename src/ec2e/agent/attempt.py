@@ -41,6 +41,7 @@ class Attempt:
         self._started = NEVER
         self._kill_at = NEVER
         self._killed = False
+        self._files_unsound = False
         self._streams = Timer()
         self._usage = Timer()
         self._urgent: list[act.Action] = []
@@ -118,6 +119,16 @@ class Attempt:
                 self._urgent.append(act.Interrupt(self.id))
         self._fail(failure)
 
+    def discard(self, failure: Failure, now: float) -> None:
+        """Stops it at once. Its writes may have failed, so what it has not begun to upload is not kept."""
+        self._files_unsound = True
+        self.stop(failure, (0, 0), now)
+
+    def disk_failure(self, used_mb: int) -> Failure | None:
+        if self.terms.limit_disk and used_mb > self.need.disk_mb:
+            return Failure(Cause.DISK, f"it used {used_mb} MB, and its limit is {self.need.disk_mb} MB")
+        return None
+
     def end(self) -> None:
         if not self.ended:
             self.status = replace(self.status, stage=Stage.ENDED)
@@ -182,6 +193,9 @@ class Attempt:
                 self._count_stream(done.result)
             case act.UploadCheckpoint() if done.failure and done.failure.response is Response.WAIT:
                 pass  # the job goes on, and its last checkpoint stands
+            case act.Prepare() if done.failure and done.failure.cause is Cause.DISK and self.status.failure:
+                # Its input filled the disk, so it is not among those who suffered from that.
+                self.status = replace(self.status, failure=done.failure)
             case _ if done.failure:
                 outage = done.failure.response is Response.WAIT
                 self._fail(Failure(Cause.LOST, done.failure.reason) if outage else done.failure)
@@ -207,6 +221,11 @@ class Attempt:
             self._fail(
                 Failure(Cause.MEMORY, f"it was killed at {peak_mb} MB, and has {self.need.memory_mb} MB")
             )
+        if overuse := self.disk_failure(exit.usage.disk_kb // 1024):  # it ended before a survey saw it
+            self._files_unsound = True
+            self._fail(overuse)
+        if self._files_unsound:
+            return self._wind_up()
         checkpointed = not exit.by_signal and exit.value == self.terms.checkpoint_exit_code
         if checkpointed:
             rest = self._wind_up() if self.stopped else [act.Run(self.id)]

@@ -1,22 +1,21 @@
 """Runs a job under Apptainer, with the options that a local starter uses."""
 
-import hashlib
+import errno
 import logging
 import os
 import re
 import shutil
 import subprocess
-import tempfile
-import threading
-from concurrent.futures import Future, wait
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from ec2e.agent.accounts import SYSTEM_PATH, Account, account
+from ec2e.agent.image_cache import ImageCache
 from ec2e.agent.process import Process, Seat
-from ec2e.protocol.failures import Cause, Fault, fault
-from ec2e.protocol.ports import Cancelled, Progress
+from ec2e.protocol.failures import Cause, fault
+from ec2e.protocol.manifest import MB
+from ec2e.protocol.ports import Progress
 from ec2e.protocol.work import Container
 
 log = logging.getLogger(__name__)
@@ -29,16 +28,16 @@ _OPENCL = "/etc/OpenCL/vendors"
 
 
 class Containers:
-    def __init__(self, apptainer: tuple[str, ...], images: Path) -> None:
+    def __init__(self, apptainer: tuple[str, ...], images: Path, cache_mb: int = 4096) -> None:
+        self.images = ImageCache(images, cache_mb * MB, self._pull)
         self._apptainer = apptainer
-        self._images = images
-        self._pulls: dict[str, Future[str]] = {}
-        self._lock = threading.Lock()
+        self._pulled_for: dict[Seat, str] = {}
 
     def prepare(self, container: Container, seat: Seat, user: Account, progress: Progress) -> list[str]:
         """Gives the options and the image, once a container has been seen to start with them."""
         if _REMOTE.match(container.image):
-            image = self._pulled(container.image, progress)
+            self._pulled_for[seat] = container.image
+            image = self.images.acquire(container.image, progress)
         else:
             image = os.path.join(seat.scratch, container.image)
         user.make_directory(seat.aside)
@@ -46,6 +45,15 @@ class Containers:
         # Otherwise a bad image would look like a job that exits with 255.
         self._call(user, container.image, ["-q", "test", *options], _outside(seat.aside), TEST_TIMEOUT)
         return options
+
+    def image_mb(self, seat: Seat) -> int:
+        """The size of the image that was pulled, or is being pulled, for this attempt."""
+        url = self._pulled_for.get(seat)
+        return self.images.megabytes(url) if url else 0
+
+    def release(self, seat: Seat) -> None:
+        if url := self._pulled_for.pop(seat, None):
+            self.images.release(url)
 
     def wrap(self, process: Process, container: Container, options: list[str]) -> Process:
         scratch = process.seat.scratch
@@ -85,43 +93,21 @@ class Containers:
             raise fault(Cause.CONTAINER, f"{image}: {error}") from error
         if done.returncode:
             said = re.sub(r"\x1b\[[0-9;]*m", "", done.stderr).strip()[-800:]
-            raise fault(Cause.CONTAINER, f"{image}: {said or f'Apptainer exited with {done.returncode}'}")
+            said = said or f"Apptainer exited with {done.returncode}"
+            full = os.strerror(errno.ENOSPC).lower() in said.lower()
+            raise fault(Cause.CONTAINER, f"{image}: {said}", errno.ENOSPC if full else 0)
 
-    def _pulled(self, url: str, progress: Progress) -> str:
-        """Jobs share one pull, which goes on if one of them is cancelled. A failed pull is not kept."""
-        with self._lock:
-            pull = self._pulls.get(url)
-            if pull is None or (pull.done() and pull.exception()):
-                pull = self._pulls[url] = Future()
-                threading.Thread(target=self._pull_into, args=(url, pull), name="pull", daemon=True).start()
-        while not wait([pull], timeout=0.2).done:
-            if progress.cancelled.is_set():
-                raise Cancelled
-        return pull.result()
-
-    def _pull_into(self, url: str, pull: "Future[str]") -> None:
-        try:
-            pull.set_result(self._pull(url))
-        except Fault as error:
-            pull.set_exception(error)
-        except OSError as error:
-            pull.set_exception(fault(Cause.CONTAINER, f"{url}: {error}"))
-
-    def _pull(self, url: str) -> str:
+    def _pull(self, url: str, work: Path) -> Path:
         """Not as a job, which could poison the image, nor as root, which can reach the instance's role."""
         log.info("pulling %s", url)
         puller = account("nobody")
-        image = self._images / f"{hashlib.sha256(url.encode()).hexdigest()}.sif"
-        with tempfile.TemporaryDirectory(dir=self._images) as work:
-            os.chown(work, puller.uid, -1)
-            pulled = Path(work, "image.sif")
-            # As with Docker, a registry on the machine itself needs no certificate.
-            arguments = ["-q", "pull", *(["--no-https"] if _LOOPBACK.match(url) else []), str(pulled), url]
-            self._call(puller, url, arguments, _outside(work) | {"HOME": work}, PULL_TIMEOUT)
-            os.chown(pulled, os.getuid(), -1, follow_symlinks=False)
-            pulled.rename(image)
-        image.chmod(0o444)
-        return str(image)
+        os.chown(work, puller.uid, -1)
+        pulled = work / "image.sif"
+        # As with Docker, a registry on the machine itself needs no certificate.
+        arguments = ["-q", "pull", *(["--no-https"] if _LOOPBACK.match(url) else []), str(pulled), url]
+        self._call(puller, url, arguments, _outside(str(work)) | {"HOME": str(work)}, PULL_TIMEOUT)
+        os.chown(pulled, os.getuid(), -1, follow_symlinks=False)
+        return pulled
 
 
 def _outside(directory: str) -> dict[str, str]:
@@ -140,6 +126,8 @@ def _options(container: Container, seat: Seat) -> list[str]:
         "--pwd",
         inside,
     ]
+    for directory in container.mount_under_scratch:
+        options += ["--scratch", directory]
     if seat.gpus:
         options += ["--nv", *(["--bind", _OPENCL] if os.path.isdir(_OPENCL) else [])]
     return options

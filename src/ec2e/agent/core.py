@@ -6,20 +6,20 @@ from typing import Any
 
 from ec2e import __version__
 from ec2e.agent import actions as act
-from ec2e.agent import first_release, memory, room, timings
+from ec2e.agent import disk, first_release, memory, room, timings
 from ec2e.agent.attempt import Attempt
 from ec2e.agent.inbox import Inbox
 from ec2e.agent.reporter import Reporter, fit
 from ec2e.agent.timings import NEVER, Timer
 from ec2e.loop import ClockStepped, Done
 from ec2e.protocol import abilities
-from ec2e.protocol.failures import Cause, Failure
+from ec2e.protocol.failures import Cause, Failure, Response
 from ec2e.protocol.messages import VERSION, AttemptStatus, Boot, Orders, Placement, Report, Stage
 from ec2e.protocol.work import Resources
 
 log = logging.getLogger(__name__)
 
-Event = Done[Any] | ClockStepped | act.Terminated | act.StartdDied
+Event = Done[Any] | ClockStepped | act.Terminated | act.StartdDied | act.DiskSurvey
 
 
 class Agent:
@@ -45,6 +45,7 @@ class Agent:
         self._a_job_ran = self._a_job_could_not_start = False
         self._idle_until = now + boot.boot_timeout
         self._closed = False
+        self._disk_failure: Failure | None = None
         self._leave_by = NEVER
         self._logs_pending = 0
         self._logs_sent = 0
@@ -94,6 +95,8 @@ class Agent:
             case act.StartdDied(how):
                 cause = Cause.LOST if self._inbox.found else Cause.BOOT
                 self._evict(Failure(cause, f"the startd on {self._instance} {how}"), now)
+            case act.DiskSurvey():
+                self._on_survey(event, now)
             case Done(act.OnAttempt(attempt)):
                 if attempt in self._attempts:
                     self._on_attempt(self._attempts[attempt], event, now)
@@ -129,6 +132,16 @@ class Agent:
                 capacity = self._hardware.capacity.memory_mb
                 for attempt, failure in memory.offenders(self._attempts, done.result or {}, capacity):
                     attempt.stop(failure, (0, 0), now)
+
+    def _on_survey(self, survey: act.DiskSurvey, now: float) -> None:
+        for attempt, failure in disk.offenders(self._attempts, survey, self._hardware.capacity.disk_mb):
+            attempt.discard(failure, now)
+        if survey.problem:
+            self._disk_failure = Failure(Cause.SICK, f"{self._instance}: {survey.problem}")
+            self._close("its disk has failed", now, self._disk_failure)
+            # Even a job that would exit with 0 may have lost some of what it wrote.
+            for attempt in self._attempts.values():
+                attempt.discard(self._disk_failure, now)
 
     def _on_received(self, done: Done[Any], now: float) -> None:
         greeted = self._inbox.found
@@ -179,7 +192,11 @@ class Agent:
         self._reporter.by(now)
 
     def _on_attempt(self, attempt: Attempt, done: Done[Any], now: float) -> None:
+        if self._disk_failure and done.failure and _may_come_of_a_failed_disk(done.failure):
+            done = done._replace(failure=self._disk_failure)
         attempt.on_done(done, now)
+        if done.failure and done.failure.cause is Cause.SICK:
+            self._close("it cannot run jobs", now, done.failure)
         if isinstance(done.action, act.Run) and done.result:
             self._a_job_ran = True
         if isinstance(done.action, act.Run | act.Clean) and done.failure:
@@ -255,3 +272,8 @@ class Agent:
             abilities=abilities.OF_AGENT,
         )
         return report if abilities.ANY_CAUSE in self._boot.abilities else first_release.translated(report)
+
+
+def _may_come_of_a_failed_disk(failure: Failure) -> bool:
+    """If it was the job's own fault after all, the job's next attempt will show that."""
+    return failure.response is not Response.WAIT and failure.cause is not Cause.DISK

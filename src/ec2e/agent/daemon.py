@@ -5,6 +5,7 @@ import signal
 from collections.abc import Mapping
 
 from ec2e.agent import actions as act
+from ec2e.agent.confinement import Facilities
 from ec2e.agent.core import Agent
 from ec2e.agent.performer import Performer
 from ec2e.agent.startd import Startd
@@ -20,19 +21,28 @@ from ec2e.sandbox.helper import Helper
 from ec2e.settings import AgentSettings
 
 
-def serve(settings: AgentSettings, config: Mapping[str, str], startd: Startd) -> Failure | None:
+def serve(
+    settings: AgentSettings, config: Mapping[str, str], startd: Startd, facilities: Facilities | None = None
+) -> Failure | None:
     """Returns when it is time to power off, with the fault if one is why."""
     with contextlib.closing(Helper()) as helper:
         metadata = MetadataClient(settings.metadata_url)
         boot = decode_boot(metadata.user_data())
         aws = AwsAccount(boot.region, settings.metadata_url)
         names = Names(boot.broker)
+        queues, store = SqsQueues(aws), Bucket(aws, boot.bucket)
         performer = Performer(
-            settings, config, names, metadata, SqsQueues(aws), Bucket(aws, boot.bucket), helper, startd.slots
+            settings, config, names, metadata, queues, store, helper, startd.slots, facilities
         )
         agent = Agent(boot, performer.host.instance, steady_time())
         loop = Loop(agent, performer.perform, act.lanes(int(config["NUM_CPUS"])))
         signal.signal(signal.SIGTERM, lambda *_: loop.post(act.Terminated()))
-        startd.watch(lambda how: loop.post(act.StartdDied(how)))
+
+        def on_startd_death(how: str) -> None:
+            performer.disk.check()  # a startd exits when it cannot write its log
+            loop.post(act.StartdDied(how))
+
+        performer.disk.start(loop.post)
+        startd.watch(on_startd_death)
         loop.run()
         return agent.failure

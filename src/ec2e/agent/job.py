@@ -1,48 +1,69 @@
 """The I/O of one attempt: its directory, its files and its process."""
 
-import contextlib
-import subprocess
+import os
 import threading
 import time
 from collections.abc import Mapping
-from pathlib import Path
 
+import psutil
 from msgspec.structs import replace
 
-from ec2e.agent import process, processes
+from ec2e import shipped
+from ec2e.agent import disk_usage, leftovers, process, processes
 from ec2e.agent.accounts import Account
 from ec2e.agent.actions import Terms
+from ec2e.agent.confinement import Confinement, Facilities
 from ec2e.agent.containers import Containers
+from ec2e.agent.leftovers import SHARED_DIRECTORIES
 from ec2e.agent.process import Process, Seat
 from ec2e.agent.slots import Run, Slots
+from ec2e.condor import releases
+from ec2e.protocol.failures import Cause, Fault, fault
 from ec2e.protocol.manifest import MB
 from ec2e.protocol.messages import Exit, Stream, Usage
 from ec2e.protocol.ports import Progress
 from ec2e.sandbox.instance import Sandbox
 
-# The starter gives each job its own where it can.
-SHARED_DIRECTORIES = ("/tmp", "/var/tmp", "/dev/shm", "/run/lock")
+__all__ = ["SHARED_DIRECTORIES", "Job"]
+
+Census = Mapping[int, list[int]]
 
 
 class Job:
-    def __init__(self, sandbox: Sandbox, seat: Seat, account: Account, containers: Containers) -> None:
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        seat: Seat,
+        account: Account,
+        containers: Containers,
+        facilities: Facilities | None = None,
+        hooks: str = str(shipped.HOOKS),
+    ) -> None:
         self._sandbox = sandbox
         self._work = sandbox.work
         self._seat = seat
         self._account = account
         self._containers = containers
+        self._facilities = facilities or Facilities()
+        self._hooks = hooks
         self._container_options: list[str] = []
         self._run: Run | None = None
+        self._confinement = Confinement(self._facilities, self._work, seat)
         self._run_began = 0.0
         self._signalled = False
         self._usage = Usage()  # of the runs that are over: a checkpoint ends one
-        self._peak_kb = 0
+        self._peak_kb = self._peak_disk_kb = 0
+        self._nameless = disk_usage.Nameless()
         # Held by whatever works as the account beside the job, and by whatever would cut that work short.
         self._helper_lock = threading.Lock()
 
     def prepare(self, progress: Progress) -> Terms:
         work, seat = self._work, self._seat
         self._account.make_directory(seat.scratch, process.ad_files(work, seat))
+        # It stays the agent's, so that the account cannot put a link in place of what is to be mounted.
+        os.mkdir(seat.private, 0o711)
+        for directory in (seat.home, *seat.temporary_directories.values()):
+            self._account.make_directory(directory)
         self._usage = Usage(input_bytes=self._sandbox.unpack(self._account.name, seat.scratch, progress))
         if work.container:
             self._container_options = self._containers.prepare(work.container, seat, self._account, progress)
@@ -53,21 +74,33 @@ class Job:
             checkpoint_on_evict=work.checkpoint_on_evict,
             limit_memory=work.limit_memory,
             streams=work.files.stream_stdout or work.files.stream_stderr,
+            limit_disk=work.limit_disk,
         )
 
     def run(self, slots: Slots) -> Exit | None:
         self._run_began = time.monotonic()
-        run = self._run = Run(self._account, self._describe, contained=self._work.container is not None)
+        confinement = self._confinement = Confinement(self._facilities, self._work, self._seat)
+        contained = self._work.container is not None
+        run = self._run = Run(self._account, self._describe, contained, confinement.enter)
         try:
             exit = None if self._signalled else slots.run(run)
+            killed_for_memory = confinement.killed_for_memory()
+        except Fault as error:
+            if error.failure.cause is Cause.LOST and run.main is None:  # none of the job's code has run
+                raise fault(Cause.SICK, error.failure.detail) from error
+            raise
         finally:
             self._run, wall = None, time.monotonic() - self._run_began
             if run.main:
                 processes.kill_tree(run.main)
             with self._helper_lock:
                 processes.kill_account(self._account)
+            confinement.close()
+            self._nameless = disk_usage.Nameless()
         if exit is None:
             return None
+        if killed_for_memory:
+            raise fault(Cause.MEMORY, f"the kernel killed it at its limit of {self._work.need.memory_mb} MB")
         self._peak_kb = max(self._peak_kb, exit.usage.rss_kb)
         self._usage = self._usage_with(exit.usage.user_cpu, exit.usage.system_cpu, wall)
         return replace(exit, usage=self._usage)
@@ -77,19 +110,36 @@ class Job:
         if run := self._run:
             run.signal(number)
 
-    def measure_memory(self, census: Mapping[int, list[int]]) -> int:
+    def measure_memory(self, census: Census) -> int:
         """In megabytes."""
-        if not (run := self._run) or not run.main:
+        if not (members := self._members(census, with_init=False)):
             return 0
-        members = processes.family(run.main, self._account, census)
-        held = processes.held_bytes(members, self._work.need.memory_mb * MB)
+        held = self._confinement.held_bytes(members, self._nameless.in_memory)
         self._peak_kb = max(self._peak_kb, held // 1024)
         return held // MB
 
+    def measure_disk(self, census: Census) -> int:
+        """In megabytes. Files in /dev/shm are memory, and count as disk once they are beyond the job's."""
+        unlisted = 0
+        # Open files are measured first, so that one which is deleted meanwhile is not counted twice.
+        if members := self._members(census):
+            self._nameless = disk_usage.nameless(members, os.stat(os.path.dirname(self._seat.scratch)).st_dev)
+            beyond_memory = max(0, processes.shm_bytes(members) - self._work.need.memory_mb * MB)
+            unlisted = self._nameless.on_disk + beyond_memory
+        used_kb = unlisted // 1024 + disk_usage.kilobytes(self._seat.directories)
+        self._peak_disk_kb = max(self._peak_disk_kb, used_kb)
+        return used_kb // 1024
+
+    def count_files(self) -> int:
+        return disk_usage.inodes(self._seat.directories)
+
+    def image_mb(self) -> int:
+        return self._containers.image_mb(self._seat)
+
     def measure_usage(self) -> Usage | None:
-        if not (run := self._run) or not run.main:
+        if not (members := self._members(processes.census())):
             return None
-        user, system = processes.cpu_seconds(processes.family(run.main, self._account, processes.census()))
+        user, system = self._confinement.cpu_seconds(members)
         return self._usage_with(user, system, time.monotonic() - self._run_began)
 
     def push_streams(self) -> bool:
@@ -103,20 +153,29 @@ class Job:
         self._sandbox.upload_checkpoint(Progress(), evicted=evicted)
 
     def upload_result(self, exit: Exit, progress: Progress) -> Usage:
-        return replace(exit.usage, output_bytes=self._sandbox.upload_result(exit, progress))
+        release = releases.of(self._work.ad.get("CondorVersion", ""))
+        wait_status = release >= releases.FAILED_UPLOAD_HAS_WAIT_STATUS
+        return replace(exit.usage, output_bytes=self._sandbox.upload_result(exit, progress, wait_status))
 
     def clean(self) -> None:
+        ran_unconfined = bool(self._work.container or self._work.files.plugins)  # as it was being prepared
         with self._helper_lock:
             self._sandbox.close()
-            if self._work.container or self._work.files.plugins:
-                processes.kill_account(self._account)  # the user's code ran outside the run too
-        paths = [self._seat.scratch, self._seat.aside]
-        paths += _litter(self._account.uid) if self._account.dedicated else []
-        # Unlike shutil, rm copes with any depth. Without root, it stops at what the job has locked.
-        remove = ["rm", "-rf", "--one-file-system", "--", *paths]
-        if subprocess.run(remove, stderr=subprocess.DEVNULL).returncode:
-            self._account.run(["chmod", "-R", "u+rwX", "--", *paths])
-            subprocess.run(remove, check=True)
+            if ran_unconfined:
+                processes.kill_account(self._account)
+        if ran_unconfined or not self._facilities.namespaces:
+            leftovers.remove_ipc_objects(self._account)
+        leftovers.remove_files(self._account, self._seat.directories)
+        leftovers.remove_keys(self._account, self._hooks)
+        self._containers.release(self._seat)
+
+    def _members(self, census: Census, with_init: bool = True) -> list[psutil.Process]:
+        """The job's processes. In a PID namespace the launch hook is one, and has the times of the dead."""
+        if not (run := self._run) or not run.main:
+            return []
+        members = processes.family(run.main, self._account, census)
+        init = run.main.pid if self._facilities.namespaces and not with_init else None
+        return [member for member in members if member.pid != init]
 
     def _describe(self, starter: dict[str, str]) -> Process:
         plain = process.describe(self._work, self._sandbox.layout, self._seat, starter)
@@ -125,22 +184,12 @@ class Job:
         return self._containers.wrap(plain, self._work.container, self._container_options)
 
     def _usage_with(self, user: float, system: float, wall: float) -> Usage:
-        du = subprocess.run(["du", "-skx", self._seat.scratch], capture_output=True).stdout
+        self._peak_disk_kb = max(disk_usage.kilobytes(self._seat.directories), self._peak_disk_kb)
         return replace(
             self._usage,
             user_cpu=self._usage.user_cpu + user,
             system_cpu=self._usage.system_cpu + system,
             wall=self._usage.wall + wall,
             rss_kb=self._peak_kb,
-            disk_kb=int(du.partition(b"\t")[0] or 0),
+            disk_kb=self._peak_disk_kb,
         )
-
-
-def _litter(uid: int) -> list[str]:
-    found = []
-    for directory in map(Path, SHARED_DIRECTORIES):
-        for path in directory.glob("*"):
-            with contextlib.suppress(OSError):
-                if path.lstat().st_uid == uid:
-                    found.append(str(path))
-    return found

@@ -1,5 +1,6 @@
 """Performs the core's actions, on the real machine and the real AWS clients."""
 
+import errno
 import io
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,12 +8,14 @@ from pathlib import Path
 from ec2e.agent import actions as act
 from ec2e.agent import checks, logs, processes
 from ec2e.agent.accounts import account
+from ec2e.agent.confinement import Facilities
 from ec2e.agent.containers import Containers
+from ec2e.agent.disk_watch import DiskWatch
 from ec2e.agent.job import Job
 from ec2e.agent.process import Host, Seat
 from ec2e.agent.slots import Slots
 from ec2e.aws.metadata import MetadataClient
-from ec2e.protocol.failures import Cause, fault
+from ec2e.protocol.failures import Cause, Fault, fault
 from ec2e.protocol.messages import VERSION, Report, TailReply, TailRequest, encode
 from ec2e.protocol.names import Names
 from ec2e.protocol.ports import Cancelled, NoSuchQueue, Progress, Queues, Received, Store
@@ -20,6 +23,8 @@ from ec2e.sandbox.helper import Helper
 from ec2e.sandbox.instance import InstanceSide
 from ec2e.settings import AgentSettings
 from ec2e.settings.syntax import words
+
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
 
 
 class Performer:
@@ -33,6 +38,7 @@ class Performer:
         store: Store,
         helper: Helper,
         slots: Slots,
+        facilities: Facilities | None = None,
     ) -> None:
         self._settings = settings
         self._config = config
@@ -41,6 +47,7 @@ class Performer:
         self._queues = queues
         self._store = store
         self._slots = slots
+        self._facilities = facilities
         threads = words(config.get("STARTER_NUM_THREADS_ENV_VARS", ""))
         self.host = Host(metadata.instance_id(), metadata.instance_type(), threads)
         self._inbox = names.inbox(self.host.instance)
@@ -50,12 +57,16 @@ class Performer:
             directory.mkdir(0o711, exist_ok=True)
         plugins = words(config.get("FILETRANSFER_PLUGINS", ""))
         self._sandboxes = InstanceSide(helper, store, names, home / "cache", settings.cache_mb, plugins)
-        self._containers = Containers(settings.apptainer, images)
+        self._containers = Containers(settings.apptainer, images, settings.cache_mb)
         self._jobs: dict[str, Job] = {}
         self._progress: dict[str, Progress] = {}
+        written = [str(self._scratch), config["EXECUTE"], config["LOG"]]
+        self.disk = DiskWatch(written, settings.cache_mb, self._jobs, self._empty_caches)
 
     def perform(self, action: act.Action) -> object:
         try:
+            if isinstance(action, act.Step):
+                return self._take_step(action)
             return (
                 self._on_attempt(action) if isinstance(action, act.OnAttempt) else self._on_instance(action)
             )
@@ -63,6 +74,28 @@ class Performer:
             return None
         except NoSuchQueue as error:
             raise fault(Cause.OUTAGE, f"there is no queue {error}") from error
+
+    def _take_step(self, step: act.Step) -> object:
+        """Tells the instance's faults from the job's."""
+        try:
+            result = self._on_attempt(step)
+        except OSError as error:  # the agent's own, since the helper words those that it meets
+            self.disk.check(f"a write failed: {error}" if error.errno == errno.ENOSPC else "")
+            raise fault(Cause.SICK, f"{self.host.instance}: {error}") from error
+        except Fault as error:
+            failure = error.failure
+            # A transfer deletes what it could not finish, so the disk may no longer look full.
+            self.disk.check(f"a write failed: {failure.detail}" if failure.errno == errno.ENOSPC else "")
+            if failure.errno in _DISK_ERRORS and failure.cause is not Cause.DISK:
+                raise fault(Cause.SICK, f"{self.host.instance}: {failure.detail}") from error
+            raise
+        if isinstance(step, act.Run):
+            self.disk.check()
+        return result
+
+    def _empty_caches(self) -> None:
+        self._sandboxes.cache.empty()
+        self._containers.images.empty()
 
     def _on_instance(self, action: act.Action) -> object:
         match action:
@@ -119,9 +152,8 @@ class Performer:
         user = account(f"{self._settings.job_account_prefix}{action.slot}")
         seat = Seat(self.host, action.slot, str(self._scratch / f"dir_{id}"), action.gpus)
         progress = self._progress_of(id)
-        job = self._jobs[id] = Job(
-            self._sandboxes.open(action.placement, progress), seat, user, self._containers
-        )
+        sandbox, hooks = self._sandboxes.open(action.placement, progress), self._config["EC2E_HOOKS"]
+        job = self._jobs[id] = Job(sandbox, seat, user, self._containers, self._facilities, hooks)
         return job.prepare(progress)
 
     def _progress_of(self, id: str) -> Progress:
@@ -129,8 +161,12 @@ class Performer:
         return self._progress.setdefault(id, Progress())
 
     def _clean(self, id: str) -> None:
-        if job := self._jobs.pop(id, None):
-            job.clean()
+        """A job stays listed until its files are gone, so that a survey of the disk accounts for them."""
+        if job := self._jobs.get(id):
+            try:
+                job.clean()
+            finally:
+                del self._jobs[id]
 
     def _receive(self, wait: int) -> list[Received] | None:
         try:

@@ -22,6 +22,7 @@ MACHINE_AD = ".machine.ad"
 _REFERENCE = re.compile(rf"\$\$\(({'|'.join(INSTANCE_ATTRIBUTES)})(?::([^)]*))?\)", re.I)
 # What submit puts in an environment for the starter to replace.
 _SCRATCH_MARK = "#CoNdOrScRaTcHdIr#"
+_TEMPORARY = ("/tmp", "/var/tmp", "/run/lock")
 
 
 class Host(Struct, frozen=True):
@@ -46,6 +47,25 @@ class Seat(Struct, frozen=True):
     def aside(self) -> str:
         """For a container's own files, which must not be taken for the job's."""
         return f"{self.scratch}.container"
+
+    @property
+    def private(self) -> str:
+        """For what the job writes outside its sandbox, which is never sent back."""
+        return f"{self.scratch}.private"
+
+    @property
+    def home(self) -> str:
+        return os.path.join(self.private, "home")
+
+    @property
+    def temporary_directories(self) -> dict[str, str]:
+        """What a job in a mount namespace finds at each path that all accounts may write to."""
+        return {path: os.path.join(self.private, path[1:].replace("/", "-")) for path in _TEMPORARY}
+
+    @property
+    def directories(self) -> tuple[str, ...]:
+        """All that the attempt has on the disk."""
+        return self.scratch, self.aside, self.private
 
     @property
     def attributes(self) -> dict[str, str]:
@@ -106,7 +126,9 @@ def _environment(work: Work, layout: Layout, seat: Seat, starter: Mapping[str, s
         for name, value in work.environment.items()
         if name
     }
-    # A starter that sets HOME lets the job's own stand. The rest of its variables win.
+    if work.sets_home:
+        given["HOME"] = seat.home
+    # The job's own HOME stands. The rest of the starter's variables win.
     found = own | given | ({"HOME": own["HOME"]} if "HOME" in own else {})
     found |= {name: own.get(name) or str(work.need.cpus) for name in seat.host.thread_variables}
     found |= {

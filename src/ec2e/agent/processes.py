@@ -1,4 +1,4 @@
-"""Finds, measures and ends a job's processes, with no help from cgroups."""
+"""Finds, measures and ends a job's processes, by polling /proc."""
 
 import contextlib
 import os
@@ -58,9 +58,12 @@ def cpu_seconds(members: Iterable[psutil.Process]) -> tuple[float, float]:
     return user, system
 
 
-def held_bytes(members: Sequence[psutil.Process], share: int) -> int:
-    """What a job holds that the kernel cannot take back. Up to `share`, a cheap overestimate will do."""
-    files = _shm_bytes(members)
+def held_bytes(members: Sequence[psutil.Process], share: int, other_shared: int = 0) -> int:
+    """What a job holds that the kernel cannot take back. Up to `share`, a cheap overestimate will do.
+
+    `other_shared` is the shared memory that it has outside /dev/shm, which it need not have mapped.
+    """
+    files = shm_bytes(members) + other_shared
     resident = 0
     for process in members:
         with contextlib.suppress(psutil.Error):
@@ -82,16 +85,20 @@ def _proportional_bytes(members: Iterable[psutil.Process], shm_files: int) -> in
     return totals["Anon"] + max(totals["Shmem"], shm_files)
 
 
-def _shm_bytes(members: Iterable[psutil.Process]) -> int:
-    """Files in the job's own /dev/shm are memory too."""
+def shm_bytes(members: Iterable[psutil.Process]) -> int:
+    """The files in the job's own /dev/shm, and in its container's."""
+    used = {}
     for process in members:
         with contextlib.suppress(OSError):
             path = f"/proc/{process.pid}/root/dev/shm"
+            device = os.stat(path).st_dev
             # The machine's /dev/shm is not the job's, and nor is a folder that is no mount.
-            if os.stat(path).st_dev not in (os.stat("/dev/shm").st_dev, os.stat(f"{path}/..").st_dev):
-                return psutil.disk_usage(path).used
-            break
-    return 0
+            if device not in used and device not in (
+                os.stat("/dev/shm").st_dev,
+                os.stat(f"{path}/..").st_dev,
+            ):
+                used[device] = psutil.disk_usage(path).used
+    return sum(used.values())
 
 
 def kill_tree(root: psutil.Process) -> None:
@@ -110,4 +117,4 @@ def kill_account(account: Account) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             if account.run(["/bin/sh", "-c", "kill -KILL -1"], timeout=_KILL_TIMEOUT).returncode >= 0:
                 return
-    raise fault(Cause.LOST, f"the processes of {account.name} cannot be ended")
+    raise fault(Cause.SICK, f"the processes of {account.name} cannot be ended")

@@ -25,17 +25,25 @@ LEASE = 365 * 86400
 
 
 class Run:
-    """One start of a job's process. `describe` is given the environment that the starter made."""
+    """One start of a job's process.
+
+    `describe` is given the environment that the starter made, and `confine` the launch hook's pid.
+    """
 
     def __init__(
-        self, account: Account, describe: Callable[[dict[str, str]], Process], contained: bool = False
+        self,
+        account: Account,
+        describe: Callable[[dict[str, str]], Process],
+        contained: bool = False,
+        confine: Callable[[int], None] = lambda pid: None,
     ) -> None:
         self.account = account
         self.contained = contained
         self.ticket = secrets.token_hex(16)
         self.main: psutil.Process | None = None
         self.outcome: Future[Exit | None] = Future()
-        self._describe = describe
+        self.fatal_signal = 0  # told by the launch hook, where that is the job's init
+        self._describe, self._confine = describe, confine
         self._process: Process | None = None
         self._lock = threading.Lock()
 
@@ -62,6 +70,11 @@ class Run:
             pairs = (os.fsdecode(entry).partition("=") for entry in environ.split(b"\0") if entry)
             self._process = self._describe({name: value for name, _, value in pairs})
             answer = self._process.encode()
+            try:
+                self._confine(pid)
+            except OSError as error:
+                self.end(fault(Cause.SICK, f"a job cannot be given its namespaces or its cgroup: {error}"))
+                return b""
             with contextlib.suppress(psutil.NoSuchProcess):
                 self.main = psutil.Process(pid)
             return answer
@@ -106,12 +119,15 @@ class Slots:
         if call.verb in ("exit", "evict"):
             ad = _attributes(call.body)
             run = self._run_of(call, ad.get("ec2eticket", ""))
-            run.end(_outcome(call.verb, ad, launched=run.main is not None))
+            run.end(_outcome(call.verb, ad, run))
             return b""
         ticket, _, body = call.body.partition(b"\n")
         run = self._run_of(call, ticket.decode())
         if call.verb == "launch":
             return run.launch(call.pid, body)
+        if call.verb == "signalled":
+            run.fatal_signal = int(body) % 256
+            return b""
         if call.verb != "failed":
             raise ValueError("unknown verb")
         step, errno, interpreter = body.decode(errors="replace").split(" ", 2)
@@ -160,8 +176,8 @@ def _attributes(ad: bytes) -> dict[str, str]:
     return {name.lower(): value for name, value in pairs}
 
 
-def _outcome(verb: str, ad: dict[str, str], launched: bool) -> Exit | Fault:
-    if not launched:
+def _outcome(verb: str, ad: dict[str, str], run: Run) -> Exit | Fault:
+    if run.main is None:
         return fault(Cause.LOST, "the launch hook failed before it reached the job")
     if verb == "evict":
         return fault(Cause.SHUT_DOWN, "HTCondor on the instance evicted the job")
@@ -173,4 +189,6 @@ def _outcome(verb: str, ad: dict[str, str], launched: bool) -> Exit | Fault:
 
     by_signal = ad.get("exitbysignal") == "true"
     usage = Usage(number("remoteusercpu"), number("remotesyscpu"), int(number("residentsetsize")))
+    if run.fatal_signal:
+        return Exit(True, run.fatal_signal, usage)
     return Exit(by_signal, int(number("exitsignal" if by_signal else "exitcode")) % 256, usage)

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import psutil
 
-from ec2e.agent import processes
+from ec2e.agent import namespaces, processes
 from ec2e.agent.slots import Slots
 from ec2e.agent.switchboard import Switchboard
 
 
 class Startd:
-    def __init__(self, config: Mapping[str, str], directory: Path) -> None:
+    def __init__(self, config: Mapping[str, str], directory: Path, with_namespaces: bool = False) -> None:
         count = int(config["NUM_CPUS"])
         # A copy, since the job's private /tmp would hide hooks that are installed below /tmp.
         launcher = Path(shutil.copy(Path(config["EC2E_HOOKS"], "launch.py"), directory))
@@ -24,6 +24,8 @@ class Startd:
         self.slots.address = Switchboard(self.slots.answer, calls_per_user=2 * count + 8).address
         # Starters' hooks inherit this environment, and they run as the job's account.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+        if with_namespaces:
+            environment |= namespaces.startd_environment(config, directory)
         self._process = subprocess.Popen(
             [config["STARTD"], "-f"],
             env=environment | {"EC2E_AGENT_SOCKET": self.slots.address},

@@ -19,6 +19,10 @@ FIRST_JOB_WAIT = 10.0  # however short the idle timeout, the broker needs time t
 NOTICE_INTERVAL = 2.0  # AWS advises 5 at most; the rest of the two minutes is the job's
 MEMORY_INTERVAL = 0.25  # a job can fill a gigabyte in half a second
 MEMORY_REST = 4  # times as long as the last measurement took: reading a large job's pages stalls it
+DISK_INTERVAL = 0.25  # between looks at the free space; a fast writer takes this long to use up the reserve
+DISK_TRIAL_INTERVAL = 5.0  # between trial writes, which find a disk that is read-only or failing
+DISK_SURVEY_INTERVAL = 10.0  # between surveys of the jobs' files, while the free space hardly changes
+DISK_REST = 20  # times as long as the last survey took: a job may have a million files
 STREAM_INTERVAL = 1.0
 FIRST_USAGE = 5.0  # then twice as long each time, up to the heartbeat interval
 

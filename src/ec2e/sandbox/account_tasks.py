@@ -1,8 +1,10 @@
 """What the helper does on an instance, in a scratch directory and as the job's account."""
 
 import contextlib
+import errno
 import functools
 import os
+import shutil
 from collections.abc import Iterable
 
 from msgspec import Struct
@@ -58,6 +60,13 @@ def _commit(landing: Landing) -> None:
         raise Fault(landing.failure)
 
 
+def _blame_input(size: int, share_mb: int) -> None:
+    """The disk is full. That is the job's fault if its input is more than it was given room for."""
+    room_mb = min(share_mb, shutil.disk_usage(".").total // MB)
+    if size > room_mb * MB:
+        raise fault(Cause.DISK, f"its input is {size // MB} MB, and it has {room_mb} MB", errno.ENOSPC)
+
+
 class Discover(Struct, frozen=True, tag=True):
     programs: tuple[str, ...]
 
@@ -83,8 +92,10 @@ class Unpack(Struct, frozen=True, tag=True):
                 landing.file(os.fsdecode(shared.file.name), shared.file.mode, data)
                 if landing.failure:
                     break
+            size = reader.size + sum(shared.size for shared in contents.shared)
+            if landing.failure and landing.failure.errno == errno.ENOSPC:
+                _blame_input(size, contents.work.need.disk_mb)
             _commit(landing)
-        size = reader.size + sum(shared.size for shared in contents.shared)
         return Unpacked(size + self._download(contents.work.files), _catalog())
 
     def _download(self, files: Files) -> int:
@@ -142,6 +153,7 @@ class PackResult(_Pack, frozen=True):
 
     exit: Exit
     installed: dict[str, Plugin]
+    wait_status: bool = False
 
     def run(self, channel: Channel) -> int:
         _enter(self.scratch)
@@ -151,6 +163,8 @@ class PackResult(_Pack, frozen=True):
             outputs = self._list(listing, paths, self.files.preserve_relative_paths)
         except Fault as too_many:
             outputs, listing.failure = [], too_many.failure
+        if listing.failure and listing.failure.errno == errno.EIO:
+            raise Fault(listing.failure)  # the disk is at fault, so there must be no result to hold the job
         items, upload_failure = self._upload(self._streams(Cause.OUTPUT) + outputs)
         items, size_failure = self._within_limit(items)
         with blame(Cause.OUTPUT, READING), channel.writing() as sink:
@@ -171,7 +185,9 @@ class PackResult(_Pack, frozen=True):
                 left.append(item)
             elif not item.is_directory:
                 transfers.append(Transfer(url, item.source))
-        return left, Plugins(self.installed, self.files, upload=True).move(transfers)
+        return left, Plugins(self.installed, self.files, upload=True, wait_status=self.wait_status).move(
+            transfers
+        )
 
     def _within_limit(self, items: list[Item]) -> tuple[list[Item], Failure | None]:
         room = rules.byte_limit(self.files.max_output_mb)

@@ -45,6 +45,12 @@ class Cache:
             else:
                 self._download(key, shared, _Tee(sink, None))
 
+    def empty(self) -> None:
+        """Deletes every file that no job is reading."""
+        with self._lock:
+            for key in [key for key in self._sizes if key not in self._pins]:
+                self._drop(key)
+
     def _path(self, key: str) -> Path:
         return self._directory / (hashlib.sha256(key.encode()).hexdigest() + _SUFFIX)
 

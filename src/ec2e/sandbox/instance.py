@@ -118,13 +118,14 @@ class Sandbox:
         self._whole, self._catalog = None, unpacked.catalog
         return unpacked.size + self._restore(progress)
 
-    def upload_result(self, exit: Exit, progress: Progress) -> int:
+    def upload_result(self, exit: Exit, progress: Progress, wait_status: bool = False) -> int:
         """Puts the exit and the output in S3, and returns the output's bytes. It can be repeated.
 
         Missing output is no Fault here: it travels in the result, and the broker holds the job.
+        With `wait_status`, the subcode of a failed upload to a URL is its plugin's wait status.
         """
         side, attempt = self._side, self._placement.attempt
-        pack = PackResult(self._scratch, self.work.files, self._catalog, exit, self._plugins)
+        pack = PackResult(self._scratch, self.work.files, self._catalog, exit, self._plugins, wait_status)
         with side.helper.start(self._account, pack, progress) as task:
             side.store.put(side.names.result(attempt), task.reading(manifest.encode(Result(attempt, exit))))
             return task.answer(int)

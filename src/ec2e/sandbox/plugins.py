@@ -23,7 +23,7 @@ SEARCH_PATH = "/usr/local/bin:/usr/bin:/bin"
 
 _PAUSES = (1, 2, 4, 8)  # seconds before each further try
 _QUERY_SECONDS = 20
-_UPLOAD_FAILED = 1  # HTCondor's subcode, where a download has the plugin's wait status
+_UPLOAD_FAILED = 1  # HTCondor 23.9's subcode, where a download has the plugin's wait status
 _MAX_REPORT_BYTES = 64 * 1024
 _LOCAL_SCHEMES = ("file", "data")  # their failures do not pass
 _PASSING_STATUSES = ("408", "429")  # of HTTP's 4xx
@@ -69,8 +69,11 @@ def discover(programs: Iterable[str]) -> dict[str, Plugin]:
 class Plugins:
     """Those of the image and those that the job brought, for the sandbox that is the current directory."""
 
-    def __init__(self, installed: dict[str, Plugin], files: Files, *, upload: bool) -> None:
-        self._upload = upload
+    def __init__(
+        self, installed: dict[str, Plugin], files: Files, *, upload: bool, wait_status: bool = False
+    ) -> None:
+        """With `wait_status`, a failed upload has the same subcode as a failed download."""
+        self._upload, self._wait_status = upload, wait_status
         self._table = installed | {
             scheme.lower(): Plugin(os.path.abspath(rules.base_name(path)))
             for scheme, path in files.plugins.items()
@@ -128,7 +131,9 @@ class Plugins:
         text = _attribute(report, "TransferError") or f"{plugin.program} ended with {ending}: {said}"
         http = _attribute(report, "TransferHTTPStatusCode")
         refused = http.startswith("4") and http not in _PASSING_STATUSES
-        subcode = _UPLOAD_FAILED if self._upload and plugin.takes_lists else max(status, 0) << 8
+        subcode = max(status, 0) << 8
+        if self._upload and plugin.takes_lists:
+            subcode = (subcode or -status) if self._wait_status else _UPLOAD_FAILED
         return _Problem(text, subcode, not refused and rules.scheme(batch[0].url) not in _LOCAL_SCHEMES)
 
     def _failure(self, transfer: Transfer, text: str, subcode: int) -> Failure:

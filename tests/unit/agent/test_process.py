@@ -31,6 +31,15 @@ def test_a_job_keeps_its_own_home_and_thread_count_but_not_its_own_gpus():
         assert [found[name] for name in (*own, "OMP_NUM_THREADS")] == ["/h", "9", devices, "2"]
 
 
+def test_a_job_of_a_newer_schedd_has_a_home_outside_its_sandbox_unless_it_names_one():
+    def home(**fields):
+        return process.describe(work(**fields), LAYOUT, SEAT, {}).environment.get("HOME")
+
+    assert home(sets_home=True) == "/scratch/a.private/home"
+    assert home(sets_home=True, environment={"HOME": "/h"}) == "/h"
+    assert home() is None
+
+
 def test_only_the_instances_attributes_are_expanded():
     words = ("$$(name)", "$$(EC2InstanceType)/$$(Machine)", "$$(AssignedGPUs:none)", "$$(Other)")
     found = process.describe(

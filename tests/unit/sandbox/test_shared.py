@@ -91,6 +91,14 @@ def test_a_damaged_or_missing_file_is_neither_used_nor_kept(rig, key):
     assert (job.unpack().scratch / "big").read_bytes() == good
 
 
+def test_a_cache_that_was_emptied_for_room_fetches_again(rig, key):
+    rig.job(inputs=("big",)).start()
+    rig.instance.cache.empty()
+    assert not any((rig.top / "cache").iterdir())
+    assert (rig.job(inputs=("big",)).start().scratch / "big").stat().st_size == 4 * MB
+    assert rig.store.calls["get", key] == 2
+
+
 def test_the_cache_is_bounded_and_drops_the_least_recently_used(helper, top):
     rig = Rig(helper, top, cache_mb=9)
     rig.setup(

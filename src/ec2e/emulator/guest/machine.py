@@ -1,4 +1,4 @@
-"""Boots the agent as an instance would. As root, it gets mount and pid namespaces of its own."""
+"""Boots the agent as an instance would. As root, it gets mount, IPC and pid namespaces of its own."""
 
 import contextlib
 import os
@@ -75,7 +75,16 @@ class Machine:
         )
         command = ["sh", str(directory / "init")]
         if accounts.is_root():
-            command = ["unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc", *command]
+            command = [
+                "unshare",
+                "--mount",
+                "--ipc",
+                "--pid",
+                "--fork",
+                "--kill-child",
+                "--mount-proc",
+                *command,
+            ]
             script = self._isolation(image, hardware.cpus) + script
         (directory / "init").write_text(script)
         inherited = ("HOME", "PATH", "PYTHONPATH", "LD_LIBRARY_PATH")

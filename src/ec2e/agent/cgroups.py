@@ -1,0 +1,94 @@
+"""Version 2 cgroups, by which the kernel limits and measures a job's memory and cpu."""
+
+import contextlib
+import errno
+import logging
+import os
+import time
+from pathlib import Path
+
+from ec2e.protocol.manifest import MB
+
+log = logging.getLogger(__name__)
+
+_CONTROLLERS = ("cpu", "memory")
+_WEIGHT_PER_CPU, _MOST_WEIGHT = 50, 10_000
+_EMPTYING_SECONDS = 60.0  # a process frees its memory before it leaves, and it may have a terabyte
+
+
+def take_over(hierarchy: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> Path | None:
+    """Readies the agent's cgroup to hold one for each job, and returns it. None if memory must be polled.
+
+    The cgroup is the agent's to rearrange only while no other process is in it, as when systemd starts it.
+    """
+    try:
+        paths = [
+            line.removeprefix("0::/") for line in own.read_text().splitlines() if line.startswith("0::/")
+        ]
+        if not paths:
+            return None
+        top = hierarchy / paths[0]
+        alone = (top / "cgroup.procs").read_text().split() == [str(os.getpid())]
+        if not alone or not set(_CONTROLLERS) <= set((top / "cgroup.controllers").read_text().split()):
+            return None
+        # A cgroup that shares out its controllers can hold no process itself.
+        (top / "daemons").mkdir(exist_ok=True)
+        (top / "daemons/cgroup.procs").write_text(str(os.getpid()))
+        (top / "cgroup.subtree_control").write_text(" ".join(f"+{name}" for name in _CONTROLLERS))
+    except OSError as error:
+        log.info("no cgroup for jobs: %s", error)
+        return None
+    return top
+
+
+class Cgroup:
+    """For one start of a job. With no `memory_mb`, its memory is measured and not limited."""
+
+    def __init__(self, path: Path, cpus: int, memory_mb: int | None) -> None:
+        self._path = path
+        path.mkdir()
+        # A weight holds a job to its share only while its neighbours want theirs, as on a local slot.
+        self._write("cpu.weight", min(cpus * _WEIGHT_PER_CPU, _MOST_WEIGHT))
+        # The kernel then kills the whole job, and leaves no part of it to exit as if all were well.
+        self._write("memory.oom.group", 1)
+        if memory_mb is not None:
+            self._write("memory.max", memory_mb * MB)
+            if (path / "memory.swap.max").exists():
+                self._write("memory.swap.max", 0)
+
+    def add(self, pid: int) -> None:
+        self._write("cgroup.procs", pid)
+
+    def held_bytes(self) -> int:
+        """Leaves out the page cache, which the kernel can take back."""
+        figures = self._figures("memory.stat")
+        return figures.get("anon", 0) + figures.get("shmem", 0)
+
+    def cpu_seconds(self) -> tuple[float, float]:
+        figures = self._figures("cpu.stat")
+        return figures.get("user_usec", 0) / 1e6, figures.get("system_usec", 0) / 1e6
+
+    def killed_at_its_limit(self) -> bool:
+        """A kill with no `oom` beside it was for the whole machine's want of memory."""
+        events = self._figures("memory.events")
+        return bool(events.get("oom") and events.get("oom_kill"))
+
+    def remove(self) -> None:
+        """Its processes must have been killed. This waits for them to be gone."""
+        deadline = time.monotonic() + _EMPTYING_SECONDS
+        while True:
+            try:
+                return self._path.rmdir()
+            except OSError as error:
+                if error.errno != errno.EBUSY or time.monotonic() > deadline:
+                    raise
+            time.sleep(0.01)
+
+    def _write(self, name: str, value: int) -> None:
+        (self._path / name).write_text(str(value))
+
+    def _figures(self, name: str) -> dict[str, int]:
+        with contextlib.suppress(OSError):  # it was removed as it was being measured
+            pairs = map(str.split, (self._path / name).read_text().splitlines())
+            return {key: int(value) for key, value in pairs}
+        return {}

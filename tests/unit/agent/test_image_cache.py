@@ -1,0 +1,60 @@
+import pytest
+
+from ec2e.agent.image_cache import ImageCache
+from ec2e.protocol.failures import Cause, Fault, fault
+from ec2e.protocol.ports import Progress
+
+
+class Images(ImageCache):
+    """Each image is its own URL, and the bound is ten bytes."""
+
+    def __init__(self, directory):
+        super().__init__(directory, 10, self.pull)
+        self.directory, self.pulled = directory, []
+
+    def pull(self, url, work):
+        self.pulled.append(url)
+        (work / "image").write_text(url)
+        if url == "absent":
+            raise fault(Cause.CONTAINER, url)
+        return work / "image"
+
+    def use(self, *urls):
+        for url in urls:
+            self.acquire(url, Progress())
+            self.release(url)
+
+    def kept(self):
+        return {path.read_text() for path in self.directory.iterdir()}
+
+
+@pytest.fixture
+def images(tmp_path):
+    return Images(tmp_path)
+
+
+def test_the_least_recently_used_image_goes_and_is_pulled_again_when_wanted(images):
+    images.use("aaaa", "bbbb", "aaaa", "cccc")
+    assert images.kept() == {"aaaa", "cccc"}
+    images.use("bbbb")
+    assert images.pulled == ["aaaa", "bbbb", "cccc", "bbbb"]
+
+
+def test_an_image_that_a_job_is_using_is_never_deleted(images):
+    images.acquire("in-use", Progress())
+    images.use("another", "a-third")
+    images.empty()
+    assert images.kept() == {"in-use"}
+
+
+def test_an_image_over_the_bound_stays_until_another_is_used(images):
+    images.use("larger-than-all", "larger-than-all")
+    images.use("a")
+    assert (images.pulled, images.kept()) == (["larger-than-all", "a"], {"a"})
+
+
+def test_a_failed_pull_leaves_nothing_and_is_tried_again(images):
+    for _ in range(2):
+        with pytest.raises(Fault):
+            images.use("absent")
+    assert (images.pulled, images.kept()) == (["absent"] * 2, set())
