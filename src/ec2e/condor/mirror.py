@@ -7,8 +7,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from typing import TypeVar
 
-from msgspec.structs import replace
-
 from ec2e.condor.connection import Connection, among, batches, ordered
 from ec2e.condor.expressions import Ad
 from ec2e.condor.isolation import Isolation
@@ -16,6 +14,7 @@ from ec2e.condor.journal import Journal
 from ec2e.condor.reader import MANAGER, Reader, is_claimed, stamp_of, status_of
 from ec2e.protocol.failures import Failure
 from ec2e.protocol.source import SourceJob, Status, hold_for
+from ec2e.protocol.structs import replace
 from ec2e.protocol.work import JobId
 
 T = TypeVar("T")

@@ -5,8 +5,6 @@ import os
 import re
 from collections.abc import Callable, Mapping
 
-from msgspec.structs import replace
-
 from ec2e.condor import describe, larger_retry, unsupported
 from ec2e.condor.admission import Gate
 from ec2e.condor.expressions import Ad
@@ -15,6 +13,7 @@ from ec2e.condor.releases import Release
 from ec2e.condor.schedd import Rules
 from ec2e.protocol.failures import Cause, Failure, Fault, one_line
 from ec2e.protocol.source import Act, Log, Notify, Shape, SourceJob, Status, Totals, Verdict
+from ec2e.protocol.structs import replace
 from ec2e.protocol.work import JobId, Work
 
 MANAGER = "EC2E"

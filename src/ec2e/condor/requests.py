@@ -7,8 +7,6 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
-from msgspec.structs import replace
-
 from ec2e.condor import policy
 from ec2e.condor.ads import on_one_line, quote, unparse
 from ec2e.condor.connection import Connection, Refused, among, batches
@@ -29,6 +27,7 @@ from ec2e.protocol.source import (
     Value,
     hold_for,
 )
+from ec2e.protocol.structs import replace
 from ec2e.protocol.work import JobId
 
 log = logging.getLogger(__name__)

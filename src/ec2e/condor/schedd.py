@@ -13,12 +13,12 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from ec2e.condor.notepad import Notepad
 from ec2e.protocol.failures import Cause, Failure, fault
 from ec2e.protocol.fleet import Catalog
 from ec2e.protocol.source import Annotate, Answer, Describe, Judge, Request, Status, Synced, hold_for
+from ec2e.protocol.structs import replace
 from ec2e.protocol.work import JobId
 from ec2e.settings import Route
 

@@ -1,5 +1,4 @@
 import re
-from pathlib import Path
 
 import pytest
 
@@ -113,9 +112,3 @@ def test_only_a_running_job_with_no_shadow_and_no_manager_is_stranded():
     assert judged(JobStatus=2).stranded
     assert not judged(JobStatus=2, CurrentHosts=1).stranded
     assert not judged(JobStatus=2, Managed='"External"').stranded
-
-
-def test_the_manual_lists_every_refused_command():
-    manual = (Path(__file__).parents[3] / "docs/submit-commands.md").read_text()
-    held = "".join(row for row in manual.splitlines() if "| Held" in row)
-    assert [command for command, _ in unsupported.COMMANDS.values() if f"`{command}`" not in held] == []

@@ -72,6 +72,14 @@ def test_common_files_are_inputs(catalogs):
     assert source(**sources | {"_x_catalog_x": '"odd://h/f"'}).refusal.cause is Cause.INPUT
 
 
+def test_protected_urls_are_inputs():
+    lists = {
+        "TransferQueueInputList": "{ TransferInputFrom_LOCAL }",
+        "TransferInputFrom_LOCAL": '"https://h/f"',
+    }
+    assert work(TransferInput='"a"', **lists).files.inputs == ("a", "https://h/f")
+
+
 @pytest.mark.parametrize("image", [{}, {"ContainerImage": '"a.sif"'}, {"DockerImage": '"debian"'}])
 def test_only_a_container_with_scratch_mounts_needs_an_able_agent(image):
     sources = {"MountUnderScratch": '"/a, /b /c"', "Requirements": 'EC2InstanceType == "m7i.large"', **image}
