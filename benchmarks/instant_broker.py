@@ -22,8 +22,8 @@ from ec2e.protocol.fleet import Catalog, CloudInstance, InstanceType, Launched
 from ec2e.protocol.messages import VERSION, AttemptStatus, Exit, Report, Stage, Usage, encode
 from ec2e.protocol.names import Names
 from ec2e.protocol.ports import Collected, Received, Staged
-from ec2e.sandbox.helper import Helper
-from ec2e.sandbox.submit import SubmitSide
+from ec2e.sandbox.file_helper.helper import Helper
+from ec2e.sandbox.submit_side.submit import SubmitSide
 
 KIND = InstanceType("instant.32", 32, 65536, 60000, on_demand_price=0.5, spot_prices={"a": 0.2})
 CATALOG = Catalog("ami-0", "X86_64", "/dev/xvda", 8, {"a": "subnet-a"}, (KIND,))

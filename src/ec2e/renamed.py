@@ -33,6 +33,26 @@ MODULES = {
     "broker.transfers": "broker.storage.transfers",
     "broker.turnover": "broker.fleet.completion_rate",
     "broker.turnstile": "broker.storage.transfer_limiter",
+    "sandbox.account_tasks": "sandbox.instance_side.account_tasks",
+    "sandbox.archive": "sandbox.format.archive",
+    "sandbox.cache": "sandbox.instance_side.cache",
+    "sandbox.channel": "sandbox.file_helper.channel",
+    "sandbox.delivery": "sandbox.submit_side.delivery",
+    "sandbox.errors": "sandbox.format.errors",
+    "sandbox.helper": "sandbox.file_helper.helper",
+    "sandbox.instance": "sandbox.instance_side.instance",
+    "sandbox.landing": "sandbox.format.file_writer",
+    "sandbox.linux": "sandbox.file_helper.linux",
+    "sandbox.listing": "sandbox.format.listing",
+    "sandbox.locks": "sandbox.file_helper.locks",
+    "sandbox.owner_tasks": "sandbox.submit_side.owner_tasks",
+    "sandbox.parallel": "sandbox.format.parallel",
+    "sandbox.plugins": "sandbox.instance_side.plugins",
+    "sandbox.remaps": "sandbox.format.remaps",
+    "sandbox.rules": "sandbox.format.rules",
+    "sandbox.shared": "sandbox.submit_side.shared_inputs",
+    "sandbox.submit": "sandbox.submit_side.submit",
+    "sandbox.zygote": "sandbox.file_helper.zygote",
 }
 # By a module's present name: each old name that it had, and its new one. That is a name in the same module,
 # or a dotted path below `ec2e`.
@@ -54,6 +74,11 @@ NAMES: dict[str, dict[str, str]] = {
     "broker.schedd.event_writer": {"Journal": "EventWriter"},
     "broker.storage.transfers": {"Transfer": "ActiveTransfer"},
     "broker.storage.transfer_limiter": {"Turnstile": "TransferLimiter"},
+    "sandbox.file_helper.zygote": {"Stop": "StopWorker"},
+    "sandbox.format.archive": {"Reader": "ArchiveReader"},
+    "sandbox.format.file_writer": {"Landing": "FileWriter"},
+    "sandbox.instance_side.plugins": {"Transfer": "UrlTransfer"},
+    "sandbox.submit_side.owner_tasks": {"Run": "RunProgram", "Survey": "InputSurvey"},
 }
 
 

@@ -21,7 +21,7 @@ from ec2e.condor import config as condor_config
 from ec2e.emulator import installation
 from ec2e.protocol.failures import Cause, Fault
 from ec2e.protocol.work import Files, Resources, Work
-from ec2e.sandbox.instance import Layout
+from ec2e.sandbox.instance_side.instance import Layout
 from tests.waiting import wait_for
 
 SLOTS = 4

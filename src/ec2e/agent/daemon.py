@@ -17,7 +17,7 @@ from ec2e.loop import Loop, steady_time
 from ec2e.protocol.failures import Failure
 from ec2e.protocol.messages import decode_boot
 from ec2e.protocol.names import Names
-from ec2e.sandbox.helper import Helper
+from ec2e.sandbox.file_helper.helper import Helper
 from ec2e.settings import AgentSettings
 
 

@@ -22,7 +22,7 @@ from ec2e.protocol.failures import Cause, Fault, fault
 from ec2e.protocol.manifest import MB
 from ec2e.protocol.messages import Exit, Stream, Usage
 from ec2e.protocol.ports import Progress
-from ec2e.sandbox.instance import Sandbox
+from ec2e.sandbox.instance_side.instance import Sandbox
 
 __all__ = ["SHARED_DIRECTORIES", "Job"]
 

@@ -19,8 +19,8 @@ from ec2e.protocol.failures import Cause, Fault, fault
 from ec2e.protocol.messages import VERSION, Report, TailReply, TailRequest, encode
 from ec2e.protocol.names import Names
 from ec2e.protocol.ports import Cancelled, NoSuchQueue, Progress, Queues, Received, Store
-from ec2e.sandbox.helper import Helper
-from ec2e.sandbox.instance import InstanceSide
+from ec2e.sandbox.file_helper.helper import Helper
+from ec2e.sandbox.instance_side.instance import InstanceSide
 from ec2e.settings import AgentSettings
 from ec2e.settings.syntax import words
 

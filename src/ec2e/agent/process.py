@@ -15,7 +15,7 @@ from ec2e.protocol.failures import Cause, Failure, one_line
 from ec2e.protocol.work import INSTANCE_ATTRIBUTES, Work
 
 if TYPE_CHECKING:  # the startd is started before the sandbox's code loads
-    from ec2e.sandbox.instance import Layout
+    from ec2e.sandbox.instance_side.instance import Layout
 
 JOB_AD = ".job.ad"
 MACHINE_AD = ".machine.ad"

@@ -26,8 +26,8 @@ from ec2e.loop import Loop, log_to, steady_time
 from ec2e.protocol.failures import Fault
 from ec2e.protocol.names import Names
 from ec2e.protocol.structs import replace
-from ec2e.sandbox.helper import Helper
-from ec2e.sandbox.submit import SubmitSide
+from ec2e.sandbox.file_helper.helper import Helper
+from ec2e.sandbox.submit_side.submit import SubmitSide
 
 log = logging.getLogger("ec2e.broker")
 

@@ -3,7 +3,7 @@ import marshal
 from ec2e.agent import process
 from ec2e.agent.process import Host, Seat
 from ec2e.protocol.work import Files, Resources, Work
-from ec2e.sandbox.instance import Layout
+from ec2e.sandbox.instance_side.instance import Layout
 
 HOST = Host("i-1", "g5.12xlarge", ("OMP_NUM_THREADS", "GOMAXPROCS"))
 SEAT = Seat(HOST, 3, "/scratch/a", ("GPU-a", "GPU-b"))

@@ -12,7 +12,7 @@ from ec2e.agent.slots import Run, Slots
 from ec2e.agent.switchboard import Call
 from ec2e.protocol.failures import Cause
 from ec2e.protocol.messages import Exit, Usage
-from ec2e.sandbox.instance import Layout
+from ec2e.sandbox.instance_side.instance import Layout
 
 JOB, NEIGHBOUR = 5001, 5002
 PROCESS = Process(Seat(Host("i-1", "", ()), 1, "/", ()), Layout("a", "in", "out", "err", None), ("a",), {})

@@ -16,9 +16,9 @@ from ec2e.protocol.messages import Exit, Placement, Usage
 from ec2e.protocol.names import Names
 from ec2e.protocol.ports import Progress
 from ec2e.protocol.work import Files, Resources, Work
-from ec2e.sandbox.helper import Helper
-from ec2e.sandbox.instance import InstanceSide
-from ec2e.sandbox.submit import SubmitSide
+from ec2e.sandbox.file_helper.helper import Helper
+from ec2e.sandbox.instance_side.instance import InstanceSide
+from ec2e.sandbox.submit_side.submit import SubmitSide
 from tests.fakes.store import MemoryStore
 
 ROOT = os.geteuid() == 0

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from ec2e.protocol.failures import Cause, Failure, fault
 from ec2e.protocol.manifest import MAX_FILES, Directory, File
-from ec2e.sandbox import activity, rules
-from ec2e.sandbox.errors import READING, describe
+from ec2e.sandbox.file_helper import activity
+from ec2e.sandbox.format import rules
+from ec2e.sandbox.format.errors import READING, describe
 
 
 class Item(NamedTuple):

@@ -11,7 +11,7 @@ import pytest
 
 from ec2e.protocol.failures import Cause, Fault, fault
 from ec2e.protocol.ports import Cancelled, Progress
-from ec2e.sandbox.locks import Locks
+from ec2e.sandbox.file_helper.locks import Locks
 from tests.hung_mount import hung_mount
 from tests.unit.sandbox.rig import ACCOUNT, NAMES, OWNER, ROOT, Rig, failure_of, helper_and_zygote, tree
 from tests.waiting import has_ended, wait_for
@@ -25,7 +25,7 @@ def impatient():
 
 @pytest.fixture(autouse=True)
 def _short_grace(monkeypatch):
-    monkeypatch.setattr("ec2e.sandbox.helper.GRACE_SECONDS", 0.5)
+    monkeypatch.setattr("ec2e.sandbox.file_helper.helper.GRACE_SECONDS", 0.5)
 
 
 @needs_root
@@ -74,7 +74,7 @@ def test_a_worker_that_cannot_be_killed_keeps_its_attempt_to_itself_and_blocks_n
 
 @needs_root
 def test_workers_that_cannot_be_killed_do_not_pile_up(top, monkeypatch):
-    monkeypatch.setattr("ec2e.sandbox.abandoned.MAX_ALIKE", 1)
+    monkeypatch.setattr("ec2e.sandbox.file_helper.abandoned.MAX_ALIKE", 1)
     with helper_and_zygote() as (helper, _), hung_mount(top / "hung", killable=False) as hung:
         rig = Rig(helper, top)
         first, second = (failure_of(rig.job(inputs=(f"{hung}/{n}",)).stage, impatient()) for n in "12")

@@ -16,9 +16,10 @@ from ec2e.protocol.manifest import MB, Directory, File, Result
 from ec2e.protocol.messages import Exit
 from ec2e.protocol.ports import Collected
 from ec2e.protocol.work import Files
-from ec2e.sandbox import activity, archive, rules
-from ec2e.sandbox.channel import Channel
-from ec2e.sandbox.delivery import Delivery
+from ec2e.sandbox.file_helper import activity
+from ec2e.sandbox.file_helper.channel import Channel
+from ec2e.sandbox.format import archive, rules
+from ec2e.sandbox.submit_side.delivery import Delivery
 
 _PATH_MAX = 4096
 
@@ -35,7 +36,7 @@ class Deliver(Struct, frozen=True, tag=True):
     def run(self, channel: Channel) -> Collected:
         source = channel.reading()
         result = _read_result(source, self.attempt)
-        reader = archive.Reader(source)
+        reader = archive.ArchiveReader(source)
         with Delivery(self.attempt, remapped=bool(self.files.remaps)) as delivery:
             with delivery.noting(self.files.iwd):
                 activity.enter(self.files.iwd)
@@ -57,7 +58,7 @@ class Deliver(Struct, frozen=True, tag=True):
             backups=tuple(map(_as_shown, delivery.backups)),
         )
 
-    def _write_files(self, reader: archive.Reader, result: Result, delivery: Delivery) -> list[str]:
+    def _write_files(self, reader: archive.ArchiveReader, result: Result, delivery: Delivery) -> list[str]:
         """Returns what condor_transfer_data has to be told of."""
         destinations = rules.Destinations(self.files)
         streams, streamed = rules.stream_paths(self.files), rules.streamed(self.files)
@@ -84,7 +85,7 @@ class Deliver(Struct, frozen=True, tag=True):
                 names.append(name)
         return [directory] if (directory := rules.spooled_directory(self.files)) else names
 
-    def _limited(self, reader: archive.Reader, data: Iterator[bytes]) -> Iterator[bytes]:
+    def _limited(self, reader: archive.ArchiveReader, data: Iterator[bytes]) -> Iterator[bytes]:
         limit = rules.byte_limit(self.files.max_output_mb)
         for block in data:
             if reader.size > limit:
@@ -105,7 +106,7 @@ class ClearAway(Struct, frozen=True, tag=True):
         with Delivery(self.attempt, remapped=False) as delivery:
             with contextlib.suppress(OSError):
                 activity.enter(self.files.iwd)
-            for name, _, _ in archive.Reader(source):
+            for name, _, _ in archive.ArchiveReader(source):
                 with contextlib.suppress(OSError):  # a cycle of remaps
                     delivery.clear_away(destinations.path(name))
         return result.exit

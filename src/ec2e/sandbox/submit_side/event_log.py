@@ -10,8 +10,8 @@ import mmap
 import os
 import stat
 
-from ec2e.sandbox import activity, linux
-from ec2e.sandbox.landing import write_all
+from ec2e.sandbox.file_helper import activity, linux
+from ec2e.sandbox.format.file_writer import write_all
 
 _FLAGS = os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY
 # How a text, an XML and a JSON event end. An XML log also has a header, which ends like its events.

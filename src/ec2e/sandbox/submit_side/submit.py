@@ -15,13 +15,21 @@ from ec2e.protocol.messages import Exit
 from ec2e.protocol.names import Names
 from ec2e.protocol.ports import Collected, Progress, Staged, Store
 from ec2e.protocol.work import Files, Work
-from ec2e.sandbox import helper, rules
-from ec2e.sandbox.channel import Channel, WorkerEnded
-from ec2e.sandbox.helper import Helper
-from ec2e.sandbox.locks import Locks
-from ec2e.sandbox.owner_tasks import Append, OwnerTask, PackInput, Run, Survey, WriteChunk
-from ec2e.sandbox.result_tasks import ClearAway, Deliver
-from ec2e.sandbox.shared import SharedInputs
+from ec2e.sandbox.file_helper import helper
+from ec2e.sandbox.file_helper.channel import Channel, WorkerEnded
+from ec2e.sandbox.file_helper.helper import Helper
+from ec2e.sandbox.file_helper.locks import Locks
+from ec2e.sandbox.format import rules
+from ec2e.sandbox.submit_side.owner_tasks import (
+    Append,
+    InputSurvey,
+    OwnerTask,
+    PackInput,
+    RunProgram,
+    WriteChunk,
+)
+from ec2e.sandbox.submit_side.result_tasks import ClearAway, Deliver
+from ec2e.sandbox.submit_side.shared_inputs import SharedInputs
 
 TRIES = 3  # of a task whose worker is killed
 
@@ -45,7 +53,7 @@ class SubmitSide:
         with self._start(
             work.owner, files, PackInput(files, rules.programs(work)), progress, attempt
         ) as task:
-            survey = task.receive(Survey)
+            survey = task.receive(InputSurvey)
             progress.total_bytes = survey.total_bytes
             shared = self._shared.share(
                 attempt, work.owner, survey.large, progress, files.account, files.group
@@ -143,7 +151,7 @@ class SubmitSide:
         patience: float | None = None,
     ) -> None:
         progress = Progress(patience=patience) if patience else None
-        with self._helper.start(owner, Run(command, stdin), progress, group) as task:
+        with self._helper.start(owner, RunProgram(command, stdin), progress, group) as task:
             task.wait()
 
     def _start(

@@ -6,7 +6,7 @@ import pytest
 
 from ec2e.protocol.failures import Cause
 from ec2e.protocol.manifest import MB
-from ec2e.sandbox.parallel import SharedDigest
+from ec2e.sandbox.format.parallel import SharedDigest
 from tests.unit.sandbox.rig import NAMES, OWNER, Rig, failure_of, mode
 
 

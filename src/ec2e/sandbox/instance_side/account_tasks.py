@@ -14,12 +14,13 @@ from ec2e.protocol.failures import Cause, Failure, Fault, fault
 from ec2e.protocol.manifest import BLOCK_BYTES, MB, Checkpoint, Directory, Input
 from ec2e.protocol.messages import Count, Exit
 from ec2e.protocol.work import Files
-from ec2e.sandbox import archive, plugins, rules
-from ec2e.sandbox.channel import Channel
-from ec2e.sandbox.errors import READING, blame
-from ec2e.sandbox.landing import Landing
-from ec2e.sandbox.listing import Item, Listing
-from ec2e.sandbox.plugins import Plugin, Plugins, Transfer
+from ec2e.sandbox.file_helper.channel import Channel
+from ec2e.sandbox.format import archive, rules
+from ec2e.sandbox.format.errors import READING, blame
+from ec2e.sandbox.format.file_writer import FileWriter
+from ec2e.sandbox.format.listing import Item, Listing
+from ec2e.sandbox.instance_side import plugins
+from ec2e.sandbox.instance_side.plugins import Plugin, Plugins, UrlTransfer
 
 Catalog = dict[bytes, tuple[int, int, int]]  # the files at the top of the sandbox: inode, size and mtime
 
@@ -45,19 +46,19 @@ def _catalog() -> Catalog:
     return catalog
 
 
-def _extract(reader: archive.Reader, landing: Landing) -> None:
+def _extract(reader: archive.ArchiveReader, writer: FileWriter) -> None:
     for name, record, data in reader:
         if isinstance(record, Directory):
-            landing.directory(name, record.mode)
+            writer.directory(name, record.mode)
         else:
-            landing.file(name, record.mode, data)
+            writer.file(name, record.mode, data)
 
 
-def _commit(landing: Landing) -> None:
-    if not landing.failure:
-        landing.commit()
-    if landing.failure:
-        raise Fault(landing.failure)
+def _commit(writer: FileWriter) -> None:
+    if not writer.failure:
+        writer.commit()
+    if writer.failure:
+        raise Fault(writer.failure)
 
 
 def _blame_input(size: int, share_mb: int) -> None:
@@ -84,22 +85,22 @@ class Unpack(Struct, frozen=True, tag=True):
         _enter(self.scratch)
         source = channel.reading()
         contents = manifest.read_manifest(source.read, Input)
-        reader = archive.Reader(source)
-        with Landing(Cause.INPUT) as landing:
-            _extract(reader, landing)
+        reader = archive.ArchiveReader(source)
+        with FileWriter(Cause.INPUT) as writer:
+            _extract(reader, writer)
             for shared in contents.shared:
                 data = iter(functools.partial(channel.reading().read, BLOCK_BYTES), b"")
-                landing.file(os.fsdecode(shared.file.name), shared.file.mode, data)
-                if landing.failure:
+                writer.file(os.fsdecode(shared.file.name), shared.file.mode, data)
+                if writer.failure:
                     break
             size = reader.size + sum(shared.size for shared in contents.shared)
-            if landing.failure and landing.failure.errno == errno.ENOSPC:
+            if writer.failure and writer.failure.errno == errno.ENOSPC:
                 _blame_input(size, contents.work.need.disk_mb)
-            _commit(landing)
+            _commit(writer)
         return Unpacked(size + self._download(contents.work.files), _catalog())
 
     def _download(self, files: Files) -> int:
-        transfers = [Transfer(url, rules.base_name(url)) for url in rules.input_urls(files)]
+        transfers = [UrlTransfer(url, rules.base_name(url)) for url in rules.input_urls(files)]
         if failure := Plugins(self.installed, files, upload=False).move(transfers):
             raise Fault(failure)
         with blame(Cause.INPUT, READING):
@@ -117,10 +118,10 @@ class Restore(Struct, frozen=True, tag=True):
         _enter(self.scratch)
         source = channel.reading()
         manifest.read_manifest(source.read, Checkpoint)
-        reader = archive.Reader(source)
-        with Landing(Cause.INPUT, "checkpoint") as landing:
-            _extract(reader, landing)
-            _commit(landing)
+        reader = archive.ArchiveReader(source)
+        with FileWriter(Cause.INPUT, "checkpoint") as writer:
+            _extract(reader, writer)
+            _commit(writer)
         return reader.size
 
 
@@ -184,7 +185,7 @@ class PackResult(_Pack, frozen=True):
             if not url:
                 left.append(item)
             elif not item.is_directory:
-                transfers.append(Transfer(url, item.source))
+                transfers.append(UrlTransfer(url, item.source))
         return left, Plugins(self.installed, self.files, upload=True, wait_status=self.wait_status).move(
             transfers
         )

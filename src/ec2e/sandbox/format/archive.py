@@ -10,8 +10,9 @@ import zstandard
 from ec2e.protocol import manifest
 from ec2e.protocol.failures import Cause, Failure, fault
 from ec2e.protocol.manifest import BLOCK_BYTES, MAX_BLOCK_BYTES, MAX_FILES, Data, Directory, End, File, Record
-from ec2e.sandbox import activity, parallel
-from ec2e.sandbox.listing import Item
+from ec2e.sandbox.file_helper import activity
+from ec2e.sandbox.format import parallel
+from ec2e.sandbox.format.listing import Item
 
 _LEVEL = 1  # faster than the network, also on data that does not compress
 _RECORD_BYTES = 64  # more than a record takes besides its name or its data
@@ -77,7 +78,7 @@ def _unpack(number: int, sealed: manifest.Sealed) -> bytes:
         raise fault(Cause.BAD_RESULT, f"the archive cannot be decompressed: {error}") from None
 
 
-class Reader:
+class ArchiveReader:
     """Trusts nothing. Only when iteration has ended is the archive known to be whole."""
 
     def __init__(self, source: IO[bytes]) -> None:

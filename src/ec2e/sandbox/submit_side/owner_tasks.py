@@ -14,13 +14,15 @@ from ec2e.protocol.failures import Cause, Fault, fault
 from ec2e.protocol.manifest import MB, Chunk, Digest, File
 from ec2e.protocol.messages import Count
 from ec2e.protocol.work import Files
-from ec2e.sandbox import activity, archive, event_log, rules
-from ec2e.sandbox.channel import Channel
-from ec2e.sandbox.errors import READING, WRITING, blame
-from ec2e.sandbox.listing import Item, Listing
-from ec2e.sandbox.parallel import SharedDigest
-from ec2e.sandbox.plugins import SEARCH_PATH
-from ec2e.sandbox.result_tasks import ClearAway, Deliver
+from ec2e.sandbox.file_helper import activity
+from ec2e.sandbox.file_helper.channel import Channel
+from ec2e.sandbox.format import archive, rules
+from ec2e.sandbox.format.errors import READING, WRITING, blame
+from ec2e.sandbox.format.listing import Item, Listing
+from ec2e.sandbox.format.parallel import SharedDigest
+from ec2e.sandbox.instance_side.plugins import SEARCH_PATH
+from ec2e.sandbox.submit_side import event_log
+from ec2e.sandbox.submit_side.result_tasks import ClearAway, Deliver
 
 LARGE_BYTES = 4 * MB  # from here up an input is worth requests of its own, for jobs to share it
 _MAX_COMPLAINT_BYTES = 500
@@ -52,14 +54,14 @@ class Large(Struct, frozen=True):
     version: Version
 
 
-class Survey(Struct, frozen=True):
+class InputSurvey(Struct, frozen=True):
     total_bytes: Count
     large: tuple[Large, ...]
     programs: tuple[Version, ...]
 
 
 class PackInput(Struct, frozen=True, tag=True):
-    """Sends a Survey, is told which of the large files are shared, and sends an archive of the rest."""
+    """Sends an InputSurvey, is told which of the large files are shared, and sends an archive of the rest."""
 
     files: Files
     programs: tuple[str, ...]  # names in the sandbox
@@ -75,7 +77,7 @@ class PackInput(Struct, frozen=True, tag=True):
         with blame(Cause.INPUT, READING):
             large = tuple(_large(item) for item in items.values() if item.size >= LARGE_BYTES)
             programs = tuple(Version.of(items[name].source) for name in self.programs if name in items)
-            channel.send(Survey(total, large, programs))
+            channel.send(InputSurvey(total, large, programs))
             for name in channel.receive(list[bytes]):
                 del items[os.fsdecode(name)]
             with channel.writing() as sink:
@@ -162,7 +164,7 @@ class Append(Struct, frozen=True, tag=True):
             event_log.append(self.path, self.records, self.unless_present)
 
 
-class Run(Struct, frozen=True, tag=True):
+class RunProgram(Struct, frozen=True, tag=True):
     command: list[str]
     stdin: bytes
 
@@ -188,4 +190,4 @@ class Run(Struct, frozen=True, tag=True):
                 )
 
 
-OwnerTask = PackInput | HashLarge | SendLarge | Deliver | ClearAway | WriteChunk | Append | Run
+OwnerTask = PackInput | HashLarge | SendLarge | Deliver | ClearAway | WriteChunk | Append | RunProgram

@@ -23,16 +23,25 @@ import msgspec
 from ec2e.protocol.failures import Cause, Fault, fault
 from ec2e.protocol.manifest import BLOCK_BYTES
 from ec2e.protocol.ports import Cancelled, Progress
-from ec2e.sandbox.abandoned import AbandonedWorkers, Stuck, hangs_up
-from ec2e.sandbox.activity import Activity
-from ec2e.sandbox.channel import CHECK_MS, Channel
-from ec2e.sandbox.zygote import GRACE_SECONDS, MAX_USER_LENGTH, Forget, Greet, Order, Start, Stop, Task
+from ec2e.sandbox.file_helper.abandoned import AbandonedWorkers, Stuck, hangs_up
+from ec2e.sandbox.file_helper.activity import Activity
+from ec2e.sandbox.file_helper.channel import CHECK_MS, Channel
+from ec2e.sandbox.file_helper.zygote import (
+    GRACE_SECONDS,
+    MAX_USER_LENGTH,
+    Forget,
+    Greet,
+    Order,
+    Start,
+    StopWorker,
+    Task,
+)
 
 PATIENCE_SECONDS = 60.0  # how long a task that has no Progress may be silent
 # A fork costs several times what a small task does, but a worker keeps the groups that it started with.
 SHIFT_SECONDS = 3.0
 
-_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from ec2e.sandbox.zygote import main; main()"
+_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from ec2e.sandbox.file_helper.zygote import main; main()"
 
 
 class _Worker(NamedTuple):
@@ -116,7 +125,7 @@ class Helper:
             channel.send(Greet())
             channel.wait()
         except Fault:
-            self._tell(Stop(worker.number, force=True))
+            self._tell(StopWorker(worker.number, force=True))
             self._dismiss(worker)
             return None
         return worker
@@ -134,11 +143,11 @@ class Helper:
     def _stop(self, worker: _Worker, user: str, kind: type, subject: Hashable) -> None:
         """Lets the task remove its partial files for as long as it gets on with that, and then kills it."""
         path = worker.activity.path
-        self._tell(Stop(worker.number, force=False))
+        self._tell(StopWorker(worker.number, force=False))
         worker.activity.has_moved()
         while not hangs_up(worker.incoming, GRACE_SECONDS * 1000) and worker.activity.has_moved():
             pass
-        self._tell(Stop(worker.number, force=True))
+        self._tell(StopWorker(worker.number, force=True))
         self._abandoned.watch(Stuck(worker.incoming, user, kind, subject, path))
         self._dismiss(worker)
 

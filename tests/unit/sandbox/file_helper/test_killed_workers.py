@@ -6,7 +6,7 @@ import os
 import pytest
 
 from ec2e.protocol.failures import Cause
-from ec2e.sandbox.submit import TRIES
+from ec2e.sandbox.submit_side.submit import TRIES
 from tests.unit.sandbox.rig import NAMES, Rig, failure_of, helper_and_zygote, mode, tree
 from tests.waiting import has_ended, wait_for
 

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Self
 
 from ec2e.protocol.failures import Cause, Failure
-from ec2e.sandbox import activity
-from ec2e.sandbox.errors import WRITING, describe
+from ec2e.sandbox.file_helper import activity
+from ec2e.sandbox.format.errors import WRITING, describe
 
 _NEW = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
-class Landing:
+class FileWriter:
     """Replaces what is there. A file that cannot be written is noted, and the rest go on.
 
     Temporary names follow from `tag` and the destination, so a second try clears away what a killed one left.

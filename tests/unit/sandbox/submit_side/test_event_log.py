@@ -9,7 +9,7 @@ import htcondor2
 import pytest
 
 from ec2e.protocol.failures import Cause
-from ec2e.sandbox import event_log
+from ec2e.sandbox.submit_side import event_log
 from tests.unit.sandbox.rig import OWNER, ROOT, failure_of
 
 
@@ -45,7 +45,7 @@ def test_a_write_that_is_cut_short_is_taken_back(tmp_path):
     log = tmp_path / "log"
     script = f"""if True:
         import resource
-        from ec2e.sandbox import event_log
+        from ec2e.sandbox.submit_side import event_log
         resource.setrlimit(resource.RLIMIT_FSIZE, ({len(event(1)) + 20},) * 2)
         event_log.append({str(log)!r}, {[event(1), event(2)]}, False)
     """

@@ -9,8 +9,9 @@ import tempfile
 from collections.abc import Iterable, Iterator
 
 from ec2e.protocol.failures import Cause
-from ec2e.sandbox import activity, backups, linux
-from ec2e.sandbox.landing import Landing, write_all
+from ec2e.sandbox.file_helper import activity, linux
+from ec2e.sandbox.format.file_writer import FileWriter, write_all
+from ec2e.sandbox.submit_side import backups
 
 _FEW_FILES = 16  # past this, one sync of the file system is cheaper than one for each file
 _BLOCKS_BETWEEN_WRITEBACKS = 16  # the disk then works during the download, not only after it
@@ -18,7 +19,7 @@ _LARGE_BYTES = 16 << 20
 _PRIVATE = 0o600
 
 
-class Delivery(Landing):
+class Delivery(FileWriter):
     """HTCondor opens a destination and writes to it.
 
     So a link is followed, a device is written to, and a read-only file is an error. Where a rename would not

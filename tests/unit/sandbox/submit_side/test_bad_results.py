@@ -9,8 +9,8 @@ import zstandard
 from ec2e.protocol import manifest
 from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.manifest import LENGTH, MB, Checkpoint, Chunk, Data, Directory, End, File, Result
-from ec2e.sandbox import archive
-from ec2e.sandbox.listing import Item
+from ec2e.sandbox.format import archive
+from ec2e.sandbox.format.listing import Item
 from tests.unit.sandbox.rig import NAMES, SUCCESS, failure_of, tree
 
 

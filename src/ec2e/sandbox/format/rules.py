@@ -9,7 +9,7 @@ from msgspec import Struct
 from ec2e.protocol.manifest import MB
 from ec2e.protocol.messages import Exit, Stream
 from ec2e.protocol.work import Files, Work
-from ec2e.sandbox import remaps
+from ec2e.sandbox.format import remaps
 
 STDOUT = "_condor_stdout"
 STDERR = "_condor_stderr"

@@ -11,7 +11,7 @@ import pytest
 
 from ec2e.protocol.failures import Cause
 from ec2e.protocol.ports import Cancelled, Progress
-from ec2e.sandbox.channel import Channel
+from ec2e.sandbox.file_helper.channel import Channel
 from tests.unit.sandbox.rig import ACCOUNT, OWNER, ROOT, Rig, failure_of, helper_and_zygote, tree
 from tests.waiting import has_ended, wait_for
 
@@ -19,7 +19,7 @@ from tests.waiting import has_ended, wait_for
 @pytest.fixture
 def own_helper(monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "secret")
-    monkeypatch.setattr("ec2e.sandbox.helper.SHIFT_SECONDS", 600)
+    monkeypatch.setattr("ec2e.sandbox.file_helper.helper.SHIFT_SECONDS", 600)
     with helper_and_zygote() as both:
         yield both
 
@@ -73,7 +73,7 @@ def test_an_idle_worker_that_its_user_kills_or_stops_is_replaced(top, own_helper
 
 
 def test_workers_end_with_their_shift(top, monkeypatch):
-    monkeypatch.setattr("ec2e.sandbox.helper.SHIFT_SECONDS", 0.05)
+    monkeypatch.setattr("ec2e.sandbox.file_helper.helper.SHIFT_SECONDS", 0.05)
     with helper_and_zygote() as (helper, zygote):
         Rig(helper, top).job().start()
         wait_for(lambda: all(has_ended(child.pid) for child in zygote.children()))
@@ -100,7 +100,7 @@ def test_without_root_it_serves_only_its_own_user():
     script = """if True:
         import os, pwd, sys
         from ec2e.protocol.failures import Fault
-        from ec2e.sandbox import zygote
+        from ec2e.sandbox.file_helper import zygote
         if os.geteuid() == 0:
             os.setuid(pwd.getpwnam("nobody").pw_uid)
         zygote._become(pwd.getpwuid(os.geteuid()).pw_name)
@@ -136,7 +136,7 @@ def test_a_stuck_task_can_be_cancelled_and_leaves_no_partial_file(rig):
 
 def test_a_task_that_nobody_can_cancel_is_given_up_along_with_its_programs(rig, monkeypatch):
     rig.submit.run(OWNER, ["true"], b"")
-    monkeypatch.setattr("ec2e.sandbox.helper.PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr("ec2e.sandbox.file_helper.helper.PATIENCE_SECONDS", 0.5)
     failure = failure_of(rig.submit.run, OWNER, ["sh", "-c", f"sleep 99 & echo $! >{rig.iwd}/pid; wait"], b"")
     assert failure.errno == errno.ETIMEDOUT
     wait_for(lambda: has_ended(int((rig.iwd / "pid").read_text())))
@@ -167,7 +167,9 @@ def test_closing_ends_the_zygote_and_its_tasks(top, own_helper):
 
 
 def test_the_zygote_ends_with_a_daemon_that_is_killed():
-    script = "from ec2e.sandbox.helper import Helper; helper = Helper(); print(flush=True); input()"
+    script = (
+        "from ec2e.sandbox.file_helper.helper import Helper; helper = Helper(); print(flush=True); input()"
+    )
     with subprocess.Popen(
         [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as daemon:

@@ -18,8 +18,10 @@ from ec2e.protocol.manifest import MAX_CHUNK_BYTES, MB, Checkpoint, Chunk, Input
 from ec2e.protocol.messages import MAX_TAIL_BYTES, Exit, Placement, Stream
 from ec2e.protocol.names import Names
 from ec2e.protocol.ports import Cancelled, Progress, Store
-from ec2e.sandbox import rules
-from ec2e.sandbox.account_tasks import (
+from ec2e.sandbox.file_helper.helper import Helper
+from ec2e.sandbox.format import rules
+from ec2e.sandbox.format.rules import Layout
+from ec2e.sandbox.instance_side.account_tasks import (
     Catalog,
     Discover,
     PackCheckpoint,
@@ -30,10 +32,8 @@ from ec2e.sandbox.account_tasks import (
     Unpack,
     Unpacked,
 )
-from ec2e.sandbox.cache import Cache
-from ec2e.sandbox.helper import Helper
-from ec2e.sandbox.plugins import Plugin
-from ec2e.sandbox.rules import Layout
+from ec2e.sandbox.instance_side.cache import Cache
+from ec2e.sandbox.instance_side.plugins import Plugin
 
 __all__ = ["InstanceSide", "Layout", "Sandbox"]
 

@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from ec2e.protocol.failures import Cause, Failure, fault
 from ec2e.protocol.work import Files
-from ec2e.sandbox import rules
+from ec2e.sandbox.format import rules
 from ec2e.settings.syntax import words
 
 SEARCH_PATH = "/usr/local/bin:/usr/bin:/bin"
@@ -34,7 +34,7 @@ class Plugin(Struct, frozen=True):
     takes_lists: bool = True  # -infile and -outfile; an old plugin takes a source and a destination
 
 
-class Transfer(NamedTuple):
+class UrlTransfer(NamedTuple):
     url: str
     path: str
 
@@ -88,14 +88,14 @@ class Plugins:
         if files.proxy:
             self._environment["X509_USER_PROXY"] = os.path.abspath(rules.base_name(files.proxy))
 
-    def move(self, transfers: Iterable[Transfer]) -> Failure | None:
-        batches: dict[Plugin | None, list[Transfer]] = defaultdict(list)
+    def move(self, transfers: Iterable[UrlTransfer]) -> Failure | None:
+        batches: dict[Plugin | None, list[UrlTransfer]] = defaultdict(list)
         for url, path in transfers:
-            batches[self._table.get(rules.scheme(url) or "")].append(Transfer(url, os.path.abspath(path)))
+            batches[self._table.get(rules.scheme(url) or "")].append(UrlTransfer(url, os.path.abspath(path)))
         failures = [self._move_batch(plugin, batch) for plugin, batch in batches.items()]
         return next(filter(None, failures), None)
 
-    def _move_batch(self, plugin: Plugin | None, batch: list[Transfer]) -> Failure | None:
+    def _move_batch(self, plugin: Plugin | None, batch: list[UrlTransfer]) -> Failure | None:
         if plugin is None:
             return self._failure(batch[0], "no plugin on the instance serves this scheme", errno.ENOENT)
         if plugin.takes_lists and len(batch) > 1 and not self._invoke(plugin, batch):
@@ -109,7 +109,7 @@ class Plugins:
                 time.sleep(pause)
         return None
 
-    def _invoke(self, plugin: Plugin, batch: list[Transfer]) -> _Problem | None:
+    def _invoke(self, plugin: Plugin, batch: list[UrlTransfer]) -> _Problem | None:
         with tempfile.TemporaryDirectory(prefix=".ec2e-plugin-", dir=os.getcwd()) as folder:
             request, reply, chatter = (Path(folder, name) for name in ("in", "out", "log"))
             reply.touch()
@@ -136,7 +136,7 @@ class Plugins:
             subcode = (subcode or -status) if self._wait_status else _UPLOAD_FAILED
         return _Problem(text, subcode, not refused and rules.scheme(batch[0].url) not in _LOCAL_SCHEMES)
 
-    def _failure(self, transfer: Transfer, text: str, subcode: int) -> Failure:
+    def _failure(self, transfer: UrlTransfer, text: str, subcode: int) -> Failure:
         cause, doing = (Cause.OUTPUT, "uploading to") if self._upload else (Cause.INPUT, "downloading")
         detail = f"{doing} {transfer.url}: {text}"
         # A query or a password is a credential, and a hold's reason is for all to see.
@@ -145,7 +145,7 @@ class Plugins:
         return fault(cause, re.sub(r"(?<=://)[^/@\s]*@", "", detail), subcode).failure
 
 
-def _request_ad(transfer: Transfer) -> str:
+def _request_ad(transfer: UrlTransfer) -> str:
     url, path = (re.sub(r'["\\\x00-\x1f]', lambda found: f"\\{ord(found[0]):03o}", text) for text in transfer)
     return f'[ LocalFileName = "{path}"; Url = "{url}" ]'
 

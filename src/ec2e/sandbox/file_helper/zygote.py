@@ -15,10 +15,10 @@ import msgspec
 from msgspec import Struct
 
 from ec2e.protocol.failures import Cause, Fault, fault
-from ec2e.sandbox import activity, linux
-from ec2e.sandbox.account_tasks import AccountTask
-from ec2e.sandbox.channel import Channel
-from ec2e.sandbox.owner_tasks import OwnerTask, Run
+from ec2e.sandbox.file_helper import activity, linux
+from ec2e.sandbox.file_helper.channel import Channel
+from ec2e.sandbox.instance_side.account_tasks import AccountTask
+from ec2e.sandbox.submit_side.owner_tasks import OwnerTask, RunProgram
 
 GRACE_SECONDS = 2
 MAX_USER_LENGTH = 256
@@ -41,7 +41,7 @@ class Start(Struct, frozen=True, tag=True):
     group: str | None = None
 
 
-class Stop(Struct, frozen=True, tag=True):
+class StopWorker(Struct, frozen=True, tag=True):
     worker: int
     force: bool
 
@@ -50,7 +50,7 @@ class Forget(Struct, frozen=True, tag=True):
     worker: int
 
 
-Order = Start | Stop | Forget
+Order = Start | StopWorker | Forget
 
 
 class Zygote:
@@ -70,7 +70,7 @@ class Zygote:
             match decoder.decode(message):
                 case Start() as start:
                     self._fork(start, pipes)
-                case Stop(worker, force) if worker in self._workers:
+                case StopWorker(worker, force) if worker in self._workers:
                     _stop(self._workers[worker], force)
                 case Forget(worker) if worker in self._workers:
                     self._forgotten.add(self._workers.pop(worker))
@@ -154,7 +154,9 @@ def _work(channel: Channel) -> None:
     while True:
         task: Task = channel.receive(cast(Any, Task))
         channel.finish(task.run(channel))
-        if isinstance(task, Run):  # stopping a later task would kill what a mailer leaves to send the mail
+        if isinstance(
+            task, RunProgram
+        ):  # stopping a later task would kill what a mailer leaves to send the mail
             return
         activity.enter("/")
 

@@ -11,9 +11,9 @@ from ec2e.protocol import manifest
 from ec2e.protocol.failures import Cause, Fault
 from ec2e.protocol.manifest import BLOCK_BYTES, Input, Result
 from ec2e.protocol.work import Files, Resources, Work
-from ec2e.sandbox import remaps
-from ec2e.sandbox.account_tasks import PackResult, Unpack
-from ec2e.sandbox.owner_tasks import Deliver, PackInput
+from ec2e.sandbox.format import remaps
+from ec2e.sandbox.instance_side.account_tasks import PackResult, Unpack
+from ec2e.sandbox.submit_side.owner_tasks import Deliver, PackInput
 from tests.unit.sandbox.rig import OWNER, SUCCESS, mode, open_directory
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=20)

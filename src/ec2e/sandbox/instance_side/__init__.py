@@ -1,0 +1,1 @@
+"""An attempt's files on the instance."""
