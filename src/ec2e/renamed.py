@@ -8,6 +8,8 @@ from types import ModuleType
 
 # Each old module's new name. Both are below `ec2e`. An old module may have become the package of its new one.
 MODULES = {
+    "agent.room": "agent.allocation",
+    "agent.switchboard": "agent.hook_socket",
     "broker.answers": "broker.commands.answers",
     "broker.attempts": "broker.fleet.attempts",
     "broker.billing": "broker.fleet.billing",
@@ -59,6 +61,22 @@ MODULES = {
 NAMES: dict[str, dict[str, str]] = {
     "admin.check": {"Report": "CheckReport"},
     "admin.setup": {"Plan": "SetupPlan"},
+    "agent.accounts": {"Account": "JobAccount"},
+    "agent.actions": {
+        "Acknowledge": "DeleteFromInbox",
+        "Hardware": "FoundHardware",
+        "Receive": "ReadInbox",
+        "Run": "RunJob",
+        "Send": "SendReport",
+        "Step": "AttemptStep",
+        "Terminated": "ToldToStop",
+    },
+    "agent.attempt": {"Attempt": "TakenAttempt"},
+    "agent.hook_socket": {"Call": "HookCall", "Switchboard": "HookSocket"},
+    "agent.job": {"Job": "JobRunner", "SHARED_DIRECTORIES": "agent.leftovers.SHARED_DIRECTORIES"},
+    "agent.performer": {"Performer": "AgentPerformer"},
+    "agent.process": {"Host": "InstanceFacts"},
+    "agent.slots": {"Run": "JobStart"},
     "aws.ec2": {"Ec2": "Ec2Fleets"},
     "aws.errors": {"Refusal": "AwsRefusal"},
     "aws.metadata": {"Metadata": "MetadataClient"},

@@ -67,7 +67,7 @@ class FakeMachine:
 
     def deliver(self, body):
         self._inbox.append(Received(body, f"receipt-{next(self._order)}"))
-        self._hasten(act.Receive)
+        self._hasten(act.ReadInbox)
 
     def post(self, event):
         self._step([event])
@@ -88,7 +88,7 @@ class FakeMachine:
                 result = outcome() if outcome else self._perform(action)
                 failed = isinstance(result, Failure)
                 events.append(Done(action, None if failed else result, result if failed else None))
-                if isinstance(action, act.Run):
+                if isinstance(action, act.RunJob):
                     del self.running[action.attempt]
             self._step(events)
         self.now = until
@@ -103,7 +103,7 @@ class FakeMachine:
         actions = self.agent.step(events, self.now)
         for action in () if self.powered_off else actions:
             self.performed.append((self.now, action))
-            if isinstance(action, act.Run):
+            if isinstance(action, act.RunJob):
                 self.running[action.attempt] = self.now
             self._schedule(action, self._duration(action))
 
@@ -122,11 +122,11 @@ class FakeMachine:
 
     def _duration(self, action):
         match action:
-            case act.Receive(wait) if self.has_inbox and not self._inbox and not self.outage:
+            case act.ReadInbox(wait) if self.has_inbox and not self._inbox and not self.outage:
                 return wait
             case act.Prepare(attempt):
                 return self._script(attempt).prepare_seconds
-            case act.Run(attempt):
+            case act.RunJob(attempt):
                 return self._script(attempt).seconds
             case act.UploadResult(attempt):
                 return self._script(attempt).upload_seconds
@@ -148,7 +148,7 @@ class FakeMachine:
                 return {attempt: self._script(attempt).memory_mb for attempt in self.running}
             case act.MeasureUsage(attempt):
                 return Usage(wall=self.now - self.running[attempt]) if attempt in self.running else None
-            case act.Run(attempt):
+            case act.RunJob(attempt):
                 script = self._script(attempt)
                 count = self._runs[attempt] = self._runs.get(attempt, -1) + 1
                 code = script.codes[min(count, len(script.codes) - 1)]
@@ -158,7 +158,7 @@ class FakeMachine:
                 dies = number == SIGKILL or script.on_signal is None
                 if number == SIGKILL or not script.ignores_signal:
                     value = number if dies else script.on_signal
-                    self._hasten(act.Run, attempt, lambda: self._exit(attempt, dies, value))
+                    self._hasten(act.RunJob, attempt, lambda: self._exit(attempt, dies, value))
             case act.Interrupt(attempt):
                 self._hasten((act.Prepare, act.UploadResult), attempt, lambda: None)
             case act.Clean(attempt):
@@ -169,10 +169,10 @@ class FakeMachine:
 
     def _call_aws(self, action):
         match action:
-            case act.Receive() if self.has_inbox:
+            case act.ReadInbox() if self.has_inbox:
                 batch, self._inbox = self._inbox[:10], self._inbox[10:]
                 return batch
-            case act.Send(report):
+            case act.SendReport(report):
                 self._send(encode(report))
             case act.Tail(request):
                 reply = TailReply(

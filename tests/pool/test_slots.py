@@ -14,8 +14,8 @@ import pytest
 
 from ec2e import shipped
 from ec2e.agent.accounts import account
-from ec2e.agent.process import Host, Seat, describe
-from ec2e.agent.slots import Run
+from ec2e.agent.process import InstanceFacts, Seat, describe
+from ec2e.agent.slots import JobStart
 from ec2e.agent.startd import Startd
 from ec2e.condor import config as condor_config
 from ec2e.emulator import installation
@@ -37,9 +37,9 @@ class Worker:
         scratch = Path(tempfile.mkdtemp(dir=self.directory))
         os.chown(scratch, self.user.uid, -1)
         work = Work("1.0", "alice", Resources(2, 10), Files("/"), command, arguments, environment or {})
-        seat = Seat(Host("i-1", "m7i.large", ("OMP_NUM_THREADS",)), 1, str(scratch), ())
+        seat = Seat(InstanceFacts("i-1", "m7i.large", ("OMP_NUM_THREADS",)), 1, str(scratch), ())
         layout = Layout(command, stdin, "out", "out", None)
-        return Run(self.user, lambda starter: describe(work, layout, seat, starter)), scratch
+        return JobStart(self.user, lambda starter: describe(work, layout, seat, starter)), scratch
 
     def run(self, *command, **options):
         run, scratch = self.job(*command, **options)

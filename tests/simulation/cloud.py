@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ec2e.agent.actions import Hardware
+from ec2e.agent.actions import FoundHardware
 from ec2e.protocol import abilities
 from ec2e.protocol.failures import Cause, Failure, Fault, fault
 from ec2e.protocol.fleet import Catalog, CloudInstance, InstanceType, Launched, Market
@@ -30,7 +30,7 @@ class Machine(FakeMachine):
         self._world, route = world, instance.route
         times = (route.idle_timeout, route.max_lifetime, route.max_runtime, route.heartbeat_timeout / 4)
         boot = Boot("sim", "us-east-1", "bucket", *times, route.boot_timeout, VERSION, abilities.OF_BROKER)
-        hardware = Hardware(TYPES[instance.info.pool.type].room(instance.disk_mb))
+        hardware = FoundHardware(TYPES[instance.info.pool.type].room(instance.disk_mb))
         super().__init__(boot, instance.info.id, hardware, self._script_of, world.queues.report, world.now)
 
     def _script_of(self, attempt):

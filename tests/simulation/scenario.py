@@ -3,7 +3,7 @@
 from collections import defaultdict
 from random import Random
 
-from ec2e.agent.actions import Notices, StartdDied, Terminated, Terms
+from ec2e.agent.actions import Notices, StartdDied, Terms, ToldToStop
 from ec2e.broker import actions as act
 from ec2e.broker.records import Life
 from ec2e.protocol.commands import AskDrain, AskStatus, AskWhy
@@ -272,7 +272,7 @@ class Scenario:
 
     def fault_instance_stops(self):
         if instance := self._some_instance():
-            instance.machine.post(self.random.choice([Terminated(), StartdDied("was killed")]))
+            instance.machine.post(self.random.choice([ToldToStop(), StartdDied("was killed")]))
 
     def _settled(self):
         world = self.world

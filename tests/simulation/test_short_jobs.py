@@ -32,10 +32,10 @@ def times(machine, kind):
 def test_a_slot_waits_for_no_transfer_and_no_message_between_short_jobs(world):
     jobs = [submit(world, script=SHORT) for _ in range(200)]
     machine = machine_of(world)
-    world.run_until(lambda: len(times(machine, act.Run)) >= 100)
+    world.run_until(lambda: len(times(machine, act.RunJob)) >= 100)
     assert world.ask(AskStatus()).instances[0].used_cpus == 2
     settle(world)
-    starts = times(machine, act.Run)[50:150]
+    starts = times(machine, act.RunJob)[50:150]
     assert 2 * (starts[-1] - starts[0]) / len(starts) < 1.2 * SHORT.seconds
     assert {tuple(job.events) for job in jobs} == {(1, 5)}
 
@@ -64,7 +64,7 @@ def test_another_owner_waits_for_no_more_than_the_short_jobs_that_are_out(world,
     for _ in range(300):
         submit(world, script=SHORT)
     machine = machine_of(world)
-    world.run_until(lambda: len(times(machine, act.Run)) >= 50)
+    world.run_until(lambda: len(times(machine, act.RunJob)) >= 50)
     newcomer, submitted = submit(world, 10, **details), world.now
     run_to(world, newcomer, Status.RUNNING)
     assert world.now - submitted < 5

@@ -12,7 +12,7 @@ from ec2e.protocol.failures import Cause, fault
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
-class Account(NamedTuple):
+class JobAccount(NamedTuple):
     name: str
     uid: int
     gid: int
@@ -46,7 +46,7 @@ class Account(NamedTuple):
         )
 
 
-def account(name: str) -> Account:
+def account(name: str) -> JobAccount:
     """The named account, or the agent's own when it is not root."""
     try:
         entry = pwd.getpwuid(os.getuid()) if os.getuid() else pwd.getpwnam(name)
@@ -54,4 +54,4 @@ def account(name: str) -> Account:
         raise fault(Cause.BOOT, f"the image has no account {name}") from None
     if entry.pw_uid == 0:
         raise fault(Cause.BOOT, f"the image's account {name} is root")
-    return Account(entry.pw_name, entry.pw_uid, entry.pw_gid)
+    return JobAccount(entry.pw_name, entry.pw_uid, entry.pw_gid)

@@ -1,15 +1,19 @@
 """What the agent's core asks for, and what it is told. Each action ends in a loop.Done."""
 
-from typing import ClassVar
+from typing import ClassVar, TypeVar, cast
 
 from msgspec import Struct
 
-from ec2e.protocol.messages import Exit, Placement, Report, TailRequest
+from ec2e.loop import Done, Gives
+from ec2e.protocol.messages import Exit, Placement, Report, TailRequest, Usage
+from ec2e.protocol.ports import Received
 from ec2e.protocol.work import Resources
 from ec2e.settings.knobs import ACCOUNTS_PER_CPU
 
+R = TypeVar("R")
 
-class Hardware(Struct, frozen=True):
+
+class FoundHardware(Struct, frozen=True):
     capacity: Resources
     gpus: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES names them
 
@@ -31,7 +35,7 @@ class Terms(Struct, frozen=True):
     limit_disk: bool = False
 
 
-class Terminated(Struct, frozen=True):
+class ToldToStop(Struct, frozen=True):
     """An event: the agent got SIGTERM."""
 
 
@@ -51,47 +55,47 @@ class DiskSurvey(Struct, frozen=True):
     problem: str = ""  # why writes are failing
 
 
-class CheckMachine(Struct, frozen=True):
-    """Gives the Hardware, once the startd fetches."""
+class CheckMachine(Gives[FoundHardware], frozen=True):
+    """Gives the FoundHardware, once the startd fetches."""
 
     lane: ClassVar[str] = "inbox"
 
 
-class Receive(Struct, frozen=True):
+class ReadInbox(Gives[list[Received] | None], frozen=True):
     """Gives a list of Received, or None if there is no inbox."""
 
     lane: ClassVar[str] = "inbox"
     wait: int
 
 
-class Acknowledge(Struct, frozen=True):
+class DeleteFromInbox(Gives[None], frozen=True):
     lane: ClassVar[str] = "errands"
     receipts: tuple[str, ...]
 
 
-class Send(Struct, frozen=True):
+class SendReport(Gives[None], frozen=True):
     lane: ClassVar[str] = "reports"
     report: Report
 
 
-class Tail(Struct, frozen=True):
+class Tail(Gives[None], frozen=True):
     """Sends the TailReply."""
 
     lane: ClassVar[str] = "errands"
     request: TailRequest
 
 
-class SendLogs(Struct, frozen=True):
+class SendLogs(Gives[None], frozen=True):
     lane: ClassVar[str] = "errands"
 
 
-class PollNotices(Struct, frozen=True):
+class PollNotices(Gives[Notices], frozen=True):
     """Gives Notices."""
 
     lane: ClassVar[str] = "notices"
 
 
-class MeasureMemory(Struct, frozen=True):
+class MeasureMemory(Gives[dict[str, int]], frozen=True):
     """Gives the megabytes that each running job holds, by attempt."""
 
     lane: ClassVar[str] = "memory"
@@ -101,13 +105,13 @@ class OnAttempt(Struct, frozen=True):
     attempt: str
 
 
-class Step(OnAttempt, frozen=True):
+class AttemptStep(OnAttempt, frozen=True):
     """An attempt takes one step at a time. One that was interrupted gives None."""
 
     lane: ClassVar[str] = "steps"
 
 
-class Prepare(Step, frozen=True):
+class Prepare(AttemptStep, Gives[Terms], frozen=True):
     """Fills the sandbox and gets the container. Gives the Terms."""
 
     placement: Placement
@@ -115,37 +119,37 @@ class Prepare(Step, frozen=True):
     gpus: tuple[str, ...]
 
 
-class Run(Step, frozen=True):
+class RunJob(AttemptStep, Gives[Exit], frozen=True):
     """Has a slot run the job's process. Gives its Exit, once its stray processes are dead too."""
 
 
-class UploadCheckpoint(Step, frozen=True):
+class UploadCheckpoint(AttemptStep, Gives[bool], frozen=True):
     """Gives True."""
 
     evicted: bool
 
 
-class UploadResult(Step, frozen=True):
+class UploadResult(AttemptStep, Gives[Usage], frozen=True):
     """Gives the final Usage."""
 
     exit: Exit
 
 
-class FlushStreams(Step, frozen=True):
+class FlushStreams(AttemptStep, Gives[bool], frozen=True):
     """The last push. Gives whether there was more."""
 
 
-class Clean(Step, frozen=True):
+class Clean(AttemptStep, frozen=True):
     """Leaves nothing of the attempt on the machine."""
 
 
-class PushStreams(OnAttempt, frozen=True):
+class PushStreams(OnAttempt, Gives[bool], frozen=True):
     """Gives whether there was more."""
 
     lane: ClassVar[str] = "streams"
 
 
-class MeasureUsage(OnAttempt, frozen=True):
+class MeasureUsage(OnAttempt, Gives[Usage | None], frozen=True):
     """Gives the Usage so far, or None if the job is not running."""
 
     lane: ClassVar[str] = "usage"
@@ -165,9 +169,14 @@ class Interrupt(OnAttempt, frozen=True):
 
 
 Action = (
-    CheckMachine | Receive | Acknowledge | Send | Tail | SendLogs | PollNotices | MeasureMemory
-    | Step | PushStreams | MeasureUsage | Signal | Interrupt
+    CheckMachine | ReadInbox | DeleteFromInbox | SendReport | Tail | SendLogs | PollNotices | MeasureMemory
+    | AttemptStep | PushStreams | MeasureUsage | Signal | Interrupt
 )  # fmt: skip
+
+
+def result_of(action: Gives[R], done: Done[object]) -> R | None:
+    """`done.result` with the type that its action states. None if the action failed or was interrupted."""
+    return cast("R | None", done.result)
 
 
 def lanes(cpus: int) -> dict[str, int]:

@@ -3,9 +3,6 @@
 import logging
 from collections.abc import Iterator
 from signal import SIGKILL
-from typing import Any
-
-from msgspec.structs import replace
 
 from ec2e.agent import actions as act
 from ec2e.agent import timings
@@ -13,13 +10,14 @@ from ec2e.agent.timings import NEVER, Timer
 from ec2e.loop import Done
 from ec2e.protocol.failures import Cause, Failure, Response
 from ec2e.protocol.messages import AttemptStatus, Boot, Exit, Placement, Stage
+from ec2e.protocol.structs import replace
 
 log = logging.getLogger(__name__)
 
 PATIENCE = {act.Prepare: timings.PREPARE_PATIENCE, act.UploadResult: timings.RESULT_PATIENCE}
 
 
-class Attempt:
+class TakenAttempt:
     def __init__(
         self, boot: Boot, placement: Placement, slot: int, gpus: tuple[str, ...], now: float
     ) -> None:
@@ -30,11 +28,11 @@ class Attempt:
         self.terms = act.Terms()
         self.status = AttemptStatus(self.id, Stage.TAKEN)
         self.stopped = False
-        self.has_disk = self.has_cpus = False  # until room.share_out gives them
+        self.has_disk = self.has_cpus = False  # until allocation.share_out gives them
         self._give_back_at = now + timings.ROOM_WAIT
         self._boot = boot
         # The first is in flight, or waits for its timer.
-        self._steps: list[act.Step] = [act.Prepare(self.id, placement, slot, gpus)]
+        self._steps: list[act.AttemptStep] = [act.Prepare(self.id, placement, slot, gpus)]
         self._step_timer = Timer(now)
         self._failures = 0
         self._failing_since = now
@@ -48,7 +46,7 @@ class Attempt:
 
     @property
     def running(self) -> bool:
-        return self._step_timer.busy and isinstance(self._steps[0], act.Run)
+        return self._step_timer.busy and isinstance(self._steps[0], act.RunJob)
 
     @property
     def waiting(self) -> bool:
@@ -56,7 +54,7 @@ class Attempt:
 
     @property
     def uses_cpus(self) -> bool:
-        return self.has_cpus and any(isinstance(step, act.Prepare | act.Run) for step in self._steps)
+        return self.has_cpus and any(isinstance(step, act.Prepare | act.RunJob) for step in self._steps)
 
     @property
     def ended(self) -> bool:
@@ -139,19 +137,19 @@ class Attempt:
             log.info("%s: given back", self.id)
             self.stop(None, (0, 0), now)
 
-    def on_done(self, done: Done[Any], now: float) -> None:
+    def on_done(self, done: Done[object], now: float) -> None:
         match done.action:
-            case act.PushStreams():
+            case act.PushStreams() as push:
                 self._streams.done(now + timings.STREAM_INTERVAL)
-                self._count_stream(done.result)
-            case act.MeasureUsage():
+                self._count_stream(act.result_of(push, done))
+            case act.MeasureUsage() as measure:
                 pause = min(max(now - self._started, timings.FIRST_USAGE), self._boot.heartbeat_interval)
                 self._usage.done(now + pause)
-                if done.result and self.running:
-                    self.status = replace(self.status, usage=done.result)
-            case act.Step() if done.failure and self._worth_retrying(done.failure, now):
+                if (usage := act.result_of(measure, done)) and self.running:
+                    self.status = replace(self.status, usage=usage)
+            case act.AttemptStep() if done.failure and self._worth_retrying(done.failure, now):
                 self._step_timer.done(now + timings.backoff(self._failures))
-            case act.Step():
+            case act.AttemptStep():
                 self._failures = 0
                 self._steps.pop(0)
                 self._advance(done)
@@ -160,7 +158,7 @@ class Attempt:
     @property
     def _lacks_room(self) -> bool:
         step = self._steps[0]
-        return (isinstance(step, act.Run) and not self.has_cpus) or (
+        return (isinstance(step, act.RunJob) and not self.has_cpus) or (
             isinstance(step, act.Prepare) and not self.has_disk
         )
 
@@ -185,12 +183,12 @@ class Attempt:
         patient = now - self._failing_since < PATIENCE.get(type(step), timings.BRIEF_PATIENCE)
         return failure.response is Response.WAIT and patient and not unwanted
 
-    def _advance(self, done: Done[Any]) -> None:
+    def _advance(self, done: Done[object]) -> None:
         match done.action:
             case act.Clean():
                 self.end()
-            case act.FlushStreams():
-                self._count_stream(done.result)
+            case act.FlushStreams() as flush:
+                self._count_stream(act.result_of(flush, done))
             case act.UploadCheckpoint() if done.failure and done.failure.response is Response.WAIT:
                 pass  # the job goes on, and its last checkpoint stands
             case act.Prepare() if done.failure and done.failure.cause is Cause.DISK and self.status.failure:
@@ -200,17 +198,17 @@ class Attempt:
                 outage = done.failure.response is Response.WAIT
                 self._fail(Failure(Cause.LOST, done.failure.reason) if outage else done.failure)
                 self._steps = self._wind_up()
-            case act.Prepare() if not self.stopped:
-                self.terms = done.value
-                self._steps = [act.Run(self.id)]
-            case act.Run():
-                self._steps = self._after(done.result)
+            case act.Prepare() as prepare if not self.stopped:
+                self.terms = act.result_of(prepare, done) or self.terms
+                self._steps = [act.RunJob(self.id)]
+            case act.RunJob() as run:
+                self._steps = self._after(act.result_of(run, done))
             case act.UploadCheckpoint() if done.result:
                 self.status = replace(self.status, checkpoints=self.status.checkpoints + 1)
-            case act.UploadResult() if done.result:
-                self.status = replace(self.status, usage=done.result, has_result=True)
+            case act.UploadResult() as upload if usage := act.result_of(upload, done):
+                self.status = replace(self.status, usage=usage, has_result=True)
 
-    def _after(self, exit: Exit | None) -> list[act.Step]:
+    def _after(self, exit: Exit | None) -> list[act.AttemptStep]:
         if exit is None:
             return self._wind_up()
         self.status = replace(self.status, usage=exit.usage)
@@ -228,7 +226,7 @@ class Attempt:
             return self._wind_up()
         checkpointed = not exit.by_signal and exit.value == self.terms.checkpoint_exit_code
         if checkpointed:
-            rest = self._wind_up() if self.stopped else [act.Run(self.id)]
+            rest = self._wind_up() if self.stopped else [act.RunJob(self.id)]
             return [act.UploadCheckpoint(self.id, evicted=False), *rest]
         if not self.stopped:
             return [act.UploadResult(self.id, exit), act.Clean(self.id)]
@@ -237,8 +235,8 @@ class Attempt:
             return [act.UploadCheckpoint(self.id, evicted=True), *self._wind_up()]
         return self._wind_up()
 
-    def _wind_up(self) -> list[act.Step]:
-        flush: list[act.Step] = [act.FlushStreams(self.id)] if self.terms.streams else []
+    def _wind_up(self) -> list[act.AttemptStep]:
+        flush: list[act.AttemptStep] = [act.FlushStreams(self.id)] if self.terms.streams else []
         return [*flush, act.Clean(self.id)]
 
     def _fail(self, failure: Failure | None) -> None:

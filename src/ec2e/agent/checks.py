@@ -8,8 +8,8 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from urllib.parse import urlsplit
 
-from ec2e.agent.accounts import Account, account
-from ec2e.agent.actions import Hardware
+from ec2e.agent.accounts import JobAccount, account
+from ec2e.agent.actions import FoundHardware
 from ec2e.protocol.failures import Cause, fault
 from ec2e.protocol.work import Resources
 from ec2e.settings import AgentSettings
@@ -19,7 +19,7 @@ from ec2e.settings.syntax import words
 TIMEOUT = 120.0  # the first call to a GPU's driver can be slow
 
 
-def check_machine(settings: AgentSettings, config: Mapping[str, str]) -> Hardware:
+def check_machine(settings: AgentSettings, config: Mapping[str, str]) -> FoundHardware:
     if settings.problems:
         raise fault(Cause.BOOT, "; ".join(problem.message for problem in settings.problems))
     cpus = int(config["NUM_CPUS"])
@@ -32,10 +32,10 @@ def check_machine(settings: AgentSettings, config: Mapping[str, str]) -> Hardwar
     disk_mb = settings.scratch_mb or max(
         0, shutil.disk_usage(settings.agent_dir).free // 2**20 - settings.cache_mb
     )
-    return Hardware(Resources(cpus, int(config["MEMORY"]), disk_mb, len(gpus)), gpus)
+    return FoundHardware(Resources(cpus, int(config["MEMORY"]), disk_mb, len(gpus)), gpus)
 
 
-def _probe(user: Account, settings: AgentSettings, hooks: str) -> None:
+def _probe(user: JobAccount, settings: AgentSettings, hooks: str) -> None:
     url = urlsplit(settings.metadata_url)
     target = [str(url.hostname), str(url.port or 80)] if settings.check_metadata_firewall else []
     try:

@@ -8,14 +8,13 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from msgspec.structs import replace
-
-from ec2e.agent.accounts import SYSTEM_PATH, Account, account
+from ec2e.agent.accounts import SYSTEM_PATH, JobAccount, account
 from ec2e.agent.image_cache import ImageCache
 from ec2e.agent.process import Process, Seat
 from ec2e.protocol.failures import Cause, fault
 from ec2e.protocol.manifest import MB
 from ec2e.protocol.ports import Progress
+from ec2e.protocol.structs import replace
 from ec2e.protocol.work import Container
 
 log = logging.getLogger(__name__)
@@ -33,7 +32,7 @@ class Containers:
         self._apptainer = apptainer
         self._pulled_for: dict[Seat, str] = {}
 
-    def prepare(self, container: Container, seat: Seat, user: Account, progress: Progress) -> list[str]:
+    def prepare(self, container: Container, seat: Seat, user: JobAccount, progress: Progress) -> list[str]:
         """Gives the options and the image, once a container has been seen to start with them."""
         if _REMOTE.match(container.image):
             self._pulled_for[seat] = container.image
@@ -85,7 +84,7 @@ class Containers:
         return (program, *self._apptainer[1:])
 
     def _call(
-        self, user: Account, image: str, arguments: list[str], environment: dict[str, str], timeout: float
+        self, user: JobAccount, image: str, arguments: list[str], environment: dict[str, str], timeout: float
     ) -> None:
         try:
             done = user.run([*self._runtime(image), *arguments], environment, timeout)

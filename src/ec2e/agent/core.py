@@ -2,12 +2,11 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from ec2e import __version__
 from ec2e.agent import actions as act
-from ec2e.agent import disk, first_release, memory, room, timings
-from ec2e.agent.attempt import Attempt
+from ec2e.agent import allocation, disk, first_release, memory, timings
+from ec2e.agent.attempt import TakenAttempt
 from ec2e.agent.inbox import Inbox
 from ec2e.agent.reporter import Reporter, fit
 from ec2e.agent.timings import NEVER, Timer
@@ -15,11 +14,12 @@ from ec2e.loop import ClockStepped, Done
 from ec2e.protocol import abilities
 from ec2e.protocol.failures import Cause, Failure, Response
 from ec2e.protocol.messages import VERSION, AttemptStatus, Boot, Orders, Placement, Report, Stage
+from ec2e.protocol.ports import Received
 from ec2e.protocol.work import Resources
 
 log = logging.getLogger(__name__)
 
-Event = Done[Any] | ClockStepped | act.Terminated | act.StartdDied | act.DiskSurvey
+Event = Done[object] | ClockStepped | act.ToldToStop | act.StartdDied | act.DiskSurvey
 
 
 class Agent:
@@ -31,10 +31,10 @@ class Agent:
         self._boot = boot
         self._instance = instance
         self._born = now
-        self._hardware = act.Hardware(Resources())
+        self._hardware = act.FoundHardware(Resources())
         self._inbox = Inbox()
         self._reporter = Reporter(boot.heartbeat_interval)
-        self._attempts: dict[str, Attempt] = {}
+        self._attempts: dict[str, TakenAttempt] = {}
         self._statuses: dict[str, AttemptStatus] = {}  # until the broker says to forget them
         self._seen: set[str] = set()
         self._errands: list[act.Action] = [act.CheckMachine()]
@@ -65,7 +65,7 @@ class Agent:
             self._memory_asked = now
             actions.append(act.MeasureMemory())
         if self._reporter.fires(now):
-            actions.append(act.Send(self._report(now)))
+            actions.append(act.SendReport(self._report(now)))
         return actions
 
     def next_wake(self, now: float) -> float:
@@ -90,7 +90,7 @@ class Agent:
         match event:
             case ClockStepped(skew):
                 self._clock_skew = skew
-            case act.Terminated():
+            case act.ToldToStop():
                 self._evict(Failure(Cause.SHUT_DOWN, f"the agent on {self._instance} was told to stop"), now)
             case act.StartdDied(how):
                 cause = Cause.LOST if self._inbox.found else Cause.BOOT
@@ -103,34 +103,35 @@ class Agent:
             case Done():
                 self._on_done(event, now)
 
-    def _on_done(self, done: Done[Any], now: float) -> None:
+    def _on_done(self, done: Done[object], now: float) -> None:
         match done.action:
             case act.CheckMachine() if done.failure:
                 self._close("it failed its checks", now, Failure(Cause.BOOT, done.failure.detail))
-            case act.CheckMachine():
-                self._hardware = done.value
+            case act.CheckMachine() as check:
+                self._hardware = act.result_of(check, done) or self._hardware
                 self._inbox.open(now)
-            case act.Receive():
-                self._on_received(done, now)
-            case act.Send(report):
+            case act.ReadInbox() as read:
+                self._on_received(Done(read, act.result_of(read, done), done.failure), now)
+            case act.SendReport(report):
                 self._reporter.on_sent(done, now)
                 self.finished |= report.leaving and not done.failure
             case act.SendLogs():
                 self._logs_pending -= 1
                 self._logs_sent += not done.failure
                 self._reporter.by(now)
-            case act.PollNotices():
+            case act.PollNotices() as poll:
                 self._notices.done(now + timings.NOTICE_INTERVAL)
-                notices = done.result or act.Notices()
+                notices = act.result_of(poll, done) or act.Notices()
                 if notices.reclaim:
                     self._evict(Failure(Cause.RECLAIMED, f"{self._instance}: {notices.reclaim}"), now)
                 elif notices.rebalance:
                     self._close("EC2 advises a rebalance", now)
-            case act.MeasureMemory():
+            case act.MeasureMemory() as measure:
                 rest = timings.MEMORY_REST * (now - self._memory_asked)
                 self._memory.done(now + max(timings.MEMORY_INTERVAL, rest))
                 capacity = self._hardware.capacity.memory_mb
-                for attempt, failure in memory.offenders(self._attempts, done.result or {}, capacity):
+                held_mb = act.result_of(measure, done) or {}
+                for attempt, failure in memory.offenders(self._attempts, held_mb, capacity):
                     attempt.stop(failure, (0, 0), now)
 
     def _on_survey(self, survey: act.DiskSurvey, now: float) -> None:
@@ -143,7 +144,7 @@ class Agent:
             for attempt in self._attempts.values():
                 attempt.discard(self._disk_failure, now)
 
-    def _on_received(self, done: Done[Any], now: float) -> None:
+    def _on_received(self, done: Done[list[Received]], now: float) -> None:
         greeted = self._inbox.found
         batch = self._inbox.on_received(done, now)
         if self._inbox.found and not greeted:
@@ -175,11 +176,11 @@ class Agent:
 
     def _take(self, placement: Placement, now: float) -> None:
         id = placement.attempt
-        seat = room.seat(placement.need, self._attempts.values(), self._hardware)
+        seat = allocation.seat(placement.need, self._attempts.values(), self._hardware)
         if id in self._seen or self._closed or not seat:
             self._report_again(id, now)
             return
-        attempt = Attempt(self._boot, placement, *seat, now)
+        attempt = TakenAttempt(self._boot, placement, *seat, now)
         log.info("%s: taken, for slot %d", id, attempt.slot)
         self._seen.add(id)
         self._attempts[id], self._statuses[id] = attempt, attempt.status
@@ -191,15 +192,15 @@ class Agent:
         self._statuses.setdefault(id, AttemptStatus(id, Stage.ENDED))
         self._reporter.by(now)
 
-    def _on_attempt(self, attempt: Attempt, done: Done[Any], now: float) -> None:
+    def _on_attempt(self, attempt: TakenAttempt, done: Done[object], now: float) -> None:
         if self._disk_failure and done.failure and _may_come_of_a_failed_disk(done.failure):
             done = done._replace(failure=self._disk_failure)
         attempt.on_done(done, now)
         if done.failure and done.failure.cause is Cause.SICK:
             self._close("it cannot run jobs", now, done.failure)
-        if isinstance(done.action, act.Run) and done.result:
+        if isinstance(done.action, act.RunJob) and done.result:
             self._a_job_ran = True
-        if isinstance(done.action, act.Run | act.Clean) and done.failure:
+        if isinstance(done.action, act.RunJob | act.Clean) and done.failure:
             if done.failure.cause is Cause.CANNOT_START:
                 self._a_job_could_not_start = True
             elif done.failure.cause in (Cause.LOST, Cause.SHUT_DOWN, Cause.INTERNAL):
@@ -214,14 +215,16 @@ class Agent:
     def _attempt_actions(self, now: float) -> Iterator[act.Action]:
         for attempt in self._attempts.values():
             attempt.give_back(now, self._closed)
-        room.share_out(self._attempts.values(), self._hardware.capacity)
+        allocation.share_out(self._attempts.values(), self._hardware.capacity)
         for attempt in self._attempts.values():
             yield from attempt.actions(now)
-            if attempt.cleaning and room.may_end_early(self._attempts.values(), self._hardware.capacity):
+            if attempt.cleaning and allocation.may_end_early(
+                self._attempts.values(), self._hardware.capacity
+            ):
                 attempt.end()  # the broker need not wait for files to be deleted
             self._publish(attempt, now)
 
-    def _publish(self, attempt: Attempt, now: float) -> None:
+    def _publish(self, attempt: TakenAttempt, now: float) -> None:
         if attempt.status is not self._statuses.get(attempt.id, attempt.status):
             self._reporter.note(self._statuses[attempt.id], attempt.status, now)
             self._statuses[attempt.id] = attempt.status

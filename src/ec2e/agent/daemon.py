@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from ec2e.agent import actions as act
 from ec2e.agent.confinement import Facilities
 from ec2e.agent.core import Agent
-from ec2e.agent.performer import Performer
+from ec2e.agent.performer import AgentPerformer
 from ec2e.agent.startd import Startd
 from ec2e.aws.metadata import MetadataClient
 from ec2e.aws.s3 import Bucket
@@ -31,12 +31,12 @@ def serve(
         aws = AwsAccount(boot.region, settings.metadata_url)
         names = Names(boot.broker)
         queues, store = SqsQueues(aws), Bucket(aws, boot.bucket)
-        performer = Performer(
+        performer = AgentPerformer(
             settings, config, names, metadata, queues, store, helper, startd.slots, facilities
         )
         agent = Agent(boot, performer.host.instance, steady_time())
         loop = Loop(agent, performer.perform, act.lanes(int(config["NUM_CPUS"])))
-        signal.signal(signal.SIGTERM, lambda *_: loop.post(act.Terminated()))
+        signal.signal(signal.SIGTERM, lambda *_: loop.post(act.ToldToStop()))
 
         def on_startd_death(how: str) -> None:
             performer.disk.check()  # a startd exits when it cannot write its log

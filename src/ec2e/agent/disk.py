@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Mapping
 
 from ec2e.agent.actions import DiskSurvey
-from ec2e.agent.attempt import Attempt
+from ec2e.agent.attempt import TakenAttempt
 from ec2e.protocol.failures import Cause, Failure
 
 
 def offenders(
-    attempts: Mapping[str, Attempt], survey: DiskSurvey, capacity_mb: int
-) -> Iterator[tuple[Attempt, Failure]]:
+    attempts: Mapping[str, TakenAttempt], survey: DiskSurvey, capacity_mb: int
+) -> Iterator[tuple[TakenAttempt, Failure]]:
     """A job that stated no request may pass its share until the room runs out. The greediest goes first."""
     room_mb = min(capacity_mb, survey.size_mb)
     used_mb = {id: used for id, used in survey.used_mb.items() if id in attempts}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ec2e.agent import processes, timings
 from ec2e.agent.actions import DiskSurvey
-from ec2e.agent.job import Job
+from ec2e.agent.job import JobRunner
 from ec2e.protocol.manifest import MB
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class DiskWatch:
         self,
         directories: Sequence[str],
         cache_mb: int,
-        jobs: Mapping[str, Job],
+        jobs: Mapping[str, JobRunner],
         empty_caches: Callable[[], None],
     ) -> None:
         self._directories = directories

@@ -3,10 +3,9 @@
 A result in S3 needs no rewording: an attempt that ends with one of these causes has no result.
 """
 
-from msgspec.structs import replace
-
 from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.messages import Report
+from ec2e.protocol.structs import replace
 
 # Each stand-in gets the same response from the broker. MEMORY shares DISK's hold code, but its sentence
 # would tell the owner to raise the wrong request.

@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Iterator
-from typing import Any
 
 from ec2e.agent import actions as act
 from ec2e.agent import timings
 from ec2e.agent.timings import NEVER, Timer
 from ec2e.loop import Done
 from ec2e.protocol.messages import BadMessage, Orders, decode_orders
+from ec2e.protocol.ports import Received
 
 log = logging.getLogger(__name__)
 
@@ -34,13 +34,13 @@ class Inbox:
     def actions(self, now: float) -> Iterator[act.Action]:
         if self._poll.fires(now):
             # The hello waits for the first answer.
-            yield act.Receive(timings.LONG_POLL if self.found else 0)
+            yield act.ReadInbox(timings.LONG_POLL if self.found else 0)
         if now >= self._acknowledge_at or len(self._receipts) >= BATCH:
             # If this fails the messages come again, which is harmless.
-            yield act.Acknowledge(tuple(self._receipts))
+            yield act.DeleteFromInbox(tuple(self._receipts))
             self._receipts, self._acknowledge_at = [], NEVER
 
-    def on_received(self, done: Done[Any], now: float) -> list[Orders]:
+    def on_received(self, done: Done[list[Received]], now: float) -> list[Orders]:
         if done.result is None:
             self._failures += 1
             if done.failure:

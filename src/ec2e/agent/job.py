@@ -6,35 +6,32 @@ import time
 from collections.abc import Mapping
 
 import psutil
-from msgspec.structs import replace
 
 from ec2e import shipped
 from ec2e.agent import disk_usage, leftovers, process, processes
-from ec2e.agent.accounts import Account
+from ec2e.agent.accounts import JobAccount
 from ec2e.agent.actions import Terms
 from ec2e.agent.confinement import Confinement, Facilities
 from ec2e.agent.containers import Containers
-from ec2e.agent.leftovers import SHARED_DIRECTORIES
 from ec2e.agent.process import Process, Seat
-from ec2e.agent.slots import Run, Slots
+from ec2e.agent.slots import JobStart, Slots
 from ec2e.condor import releases
 from ec2e.protocol.failures import Cause, Fault, fault
 from ec2e.protocol.manifest import MB
 from ec2e.protocol.messages import Exit, Stream, Usage
 from ec2e.protocol.ports import Progress
+from ec2e.protocol.structs import replace
 from ec2e.sandbox.instance_side.instance import Sandbox
-
-__all__ = ["SHARED_DIRECTORIES", "Job"]
 
 Census = Mapping[int, list[int]]
 
 
-class Job:
+class JobRunner:
     def __init__(
         self,
         sandbox: Sandbox,
         seat: Seat,
-        account: Account,
+        account: JobAccount,
         containers: Containers,
         facilities: Facilities | None = None,
         hooks: str = str(shipped.HOOKS),
@@ -47,7 +44,7 @@ class Job:
         self._facilities = facilities or Facilities()
         self._hooks = hooks
         self._container_options: list[str] = []
-        self._run: Run | None = None
+        self._run: JobStart | None = None
         self._confinement = Confinement(self._facilities, self._work, seat)
         self._run_began = 0.0
         self._signalled = False
@@ -81,7 +78,7 @@ class Job:
         self._run_began = time.monotonic()
         confinement = self._confinement = Confinement(self._facilities, self._work, self._seat)
         contained = self._work.container is not None
-        run = self._run = Run(self._account, self._describe, contained, confinement.enter)
+        run = self._run = JobStart(self._account, self._describe, contained, confinement.enter)
         try:
             exit = None if self._signalled else slots.run(run)
             killed_for_memory = confinement.killed_for_memory()

@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from ec2e.agent.accounts import Account
+from ec2e.agent.accounts import JobAccount
 from ec2e.agent.namespaces import SYSTEM_CALLS
 from ec2e.protocol.failures import Cause, fault
 
@@ -16,7 +16,7 @@ SHARED_DIRECTORIES = ("/tmp", "/var/tmp", "/dev/shm", "/run/lock", "/dev/mqueue"
 _TIMEOUT = 60.0
 
 
-def remove_files(account: Account, directories: Sequence[str]) -> None:
+def remove_files(account: JobAccount, directories: Sequence[str]) -> None:
     """The job's own directories, and whatever the account has in the shared ones."""
     paths = [*directories, *(_litter(account.uid) if account.dedicated else [])]
     # Unlike shutil, rm copes with any depth. Without root, it stops at what the job has locked.
@@ -26,13 +26,13 @@ def remove_files(account: Account, directories: Sequence[str]) -> None:
         _require(subprocess.run(remove, capture_output=True, errors="replace"), "a job's files")
 
 
-def remove_ipc_objects(account: Account) -> None:
+def remove_ipc_objects(account: JobAccount) -> None:
     """Of System V, in the machine's own namespace. The account can remove only those that it made."""
     if account.dedicated:
         account.run(["ipcrm", "--all"], timeout=_TIMEOUT)
 
 
-def remove_keys(account: Account, hooks: str) -> None:
+def remove_keys(account: JobAccount, hooks: str) -> None:
     calls = SYSTEM_CALLS.get(os.uname().machine)
     if account.dedicated and calls and _has_keys(account.uid):
         command = [os.path.join(hooks, "keyrings.pl"), str(calls[1])]

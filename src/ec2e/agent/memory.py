@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 
-from ec2e.agent.attempt import Attempt
+from ec2e.agent.attempt import TakenAttempt
 from ec2e.protocol.failures import Cause, Failure
 
 
 def offenders(
-    attempts: Mapping[str, Attempt], held_mb: Mapping[str, int], capacity_mb: int
-) -> Iterator[tuple[Attempt, Failure]]:
+    attempts: Mapping[str, TakenAttempt], held_mb: Mapping[str, int], capacity_mb: int
+) -> Iterator[tuple[TakenAttempt, Failure]]:
     """A job that stated no request may pass its share, until the machine runs out."""
     running = [attempts[id] for id in held_mb if id in attempts and attempts[id].running]
     total = sum(held_mb[attempt.id] for attempt in running)

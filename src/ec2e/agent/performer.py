@@ -11,8 +11,8 @@ from ec2e.agent.accounts import account
 from ec2e.agent.confinement import Facilities
 from ec2e.agent.containers import Containers
 from ec2e.agent.disk_watch import DiskWatch
-from ec2e.agent.job import Job
-from ec2e.agent.process import Host, Seat
+from ec2e.agent.job import JobRunner
+from ec2e.agent.process import InstanceFacts, Seat
 from ec2e.agent.slots import Slots
 from ec2e.aws.metadata import MetadataClient
 from ec2e.protocol.failures import Cause, Fault, fault
@@ -27,7 +27,7 @@ from ec2e.settings.syntax import words
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
 
 
-class Performer:
+class AgentPerformer:
     def __init__(
         self,
         settings: AgentSettings,
@@ -49,7 +49,7 @@ class Performer:
         self._slots = slots
         self._facilities = facilities
         threads = words(config.get("STARTER_NUM_THREADS_ENV_VARS", ""))
-        self.host = Host(metadata.instance_id(), metadata.instance_type(), threads)
+        self.host = InstanceFacts(metadata.instance_id(), metadata.instance_type(), threads)
         self._inbox = names.inbox(self.host.instance)
         home = Path(settings.agent_dir)
         self._scratch, images = home / "scratch", home / "images"
@@ -58,14 +58,14 @@ class Performer:
         plugins = words(config.get("FILETRANSFER_PLUGINS", ""))
         self._sandboxes = InstanceSide(helper, store, names, home / "cache", settings.cache_mb, plugins)
         self._containers = Containers(settings.apptainer, images, settings.cache_mb)
-        self._jobs: dict[str, Job] = {}
+        self._jobs: dict[str, JobRunner] = {}
         self._progress: dict[str, Progress] = {}
         written = [str(self._scratch), config["EXECUTE"], config["LOG"]]
         self.disk = DiskWatch(written, settings.cache_mb, self._jobs, self._empty_caches)
 
     def perform(self, action: act.Action) -> object:
         try:
-            if isinstance(action, act.Step):
+            if isinstance(action, act.AttemptStep):
                 return self._take_step(action)
             return (
                 self._on_attempt(action) if isinstance(action, act.OnAttempt) else self._on_instance(action)
@@ -75,7 +75,7 @@ class Performer:
         except NoSuchQueue as error:
             raise fault(Cause.OUTAGE, f"there is no queue {error}") from error
 
-    def _take_step(self, step: act.Step) -> object:
+    def _take_step(self, step: act.AttemptStep) -> object:
         """Tells the instance's faults from the job's."""
         try:
             result = self._on_attempt(step)
@@ -89,7 +89,7 @@ class Performer:
             if failure.errno in _DISK_ERRORS and failure.cause is not Cause.DISK:
                 raise fault(Cause.SICK, f"{self.host.instance}: {failure.detail}") from error
             raise
-        if isinstance(step, act.Run):
+        if isinstance(step, act.RunJob):
             self.disk.check()
         return result
 
@@ -103,11 +103,11 @@ class Performer:
                 hardware = checks.check_machine(self._settings, self._config)
                 self._slots.fetching.wait()
                 return hardware
-            case act.Receive(wait):
+            case act.ReadInbox(wait):
                 return self._receive(wait)
-            case act.Acknowledge(receipts):
+            case act.DeleteFromInbox(receipts):
                 self._queues.acknowledge(self._inbox, receipts)
-            case act.Send(report):
+            case act.SendReport(report):
                 self._send(report)
             case act.Tail(request):
                 self._send(self._tail(request))
@@ -131,18 +131,18 @@ class Performer:
             case act.Clean(), _:
                 self._progress.pop(id, None)
                 self._clean(id)
-            case act.Run(), Job() as job:
+            case act.RunJob(), JobRunner() as job:
                 return job.run(self._slots)
-            case act.Signal(number=number), Job() as job:
+            case act.Signal(number=number), JobRunner() as job:
                 job.signal(number)
-            case act.UploadCheckpoint(evicted=evicted), Job() as job:
+            case act.UploadCheckpoint(evicted=evicted), JobRunner() as job:
                 job.upload_checkpoint(evicted)
                 return True
-            case act.UploadResult(exit=exit), Job() as job:
+            case act.UploadResult(exit=exit), JobRunner() as job:
                 return job.upload_result(exit, self._progress_of(id))
-            case act.PushStreams() | act.FlushStreams(), Job() as job:
+            case act.PushStreams() | act.FlushStreams(), JobRunner() as job:
                 return job.push_streams()
-            case act.MeasureUsage(), Job() as job:
+            case act.MeasureUsage(), JobRunner() as job:
                 return job.measure_usage()
         return None
 
@@ -153,7 +153,7 @@ class Performer:
         seat = Seat(self.host, action.slot, str(self._scratch / f"dir_{id}"), action.gpus)
         progress = self._progress_of(id)
         sandbox, hooks = self._sandboxes.open(action.placement, progress), self._config["EC2E_HOOKS"]
-        job = self._jobs[id] = Job(sandbox, seat, user, self._containers, self._facilities, hooks)
+        job = self._jobs[id] = JobRunner(sandbox, seat, user, self._containers, self._facilities, hooks)
         return job.prepare(progress)
 
     def _progress_of(self, id: str) -> Progress:

@@ -25,7 +25,7 @@ _SCRATCH_MARK = "#CoNdOrScRaTcHdIr#"
 _TEMPORARY = ("/tmp", "/var/tmp", "/run/lock")
 
 
-class Host(Struct, frozen=True):
+class InstanceFacts(Struct, frozen=True):
     instance: str
     instance_type: str
     thread_variables: tuple[str, ...]  # STARTER_NUM_THREADS_ENV_VARS
@@ -34,7 +34,7 @@ class Host(Struct, frozen=True):
 class Seat(Struct, frozen=True):
     """Where an attempt runs."""
 
-    host: Host
+    host: InstanceFacts
     slot: int  # as the job and its log know it; also the number of its account
     scratch: str
     gpus: tuple[str, ...]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from ec2e.agent.accounts import Account
+from ec2e.agent.accounts import JobAccount
 from ec2e.protocol.failures import Cause, fault
 
 _KILL_TRIES = 3
@@ -26,7 +26,7 @@ def census() -> dict[int, list[int]]:
     return found
 
 
-def family(main: psutil.Process, account: Account, pids: Mapping[int, list[int]]) -> list[psutil.Process]:
+def family(main: psutil.Process, account: JobAccount, pids: Mapping[int, list[int]]) -> list[psutil.Process]:
     """Going by the account also finds the processes that left their parents."""
     members = []
     if not account.dedicated:
@@ -108,7 +108,7 @@ def kill_tree(root: psutil.Process) -> None:
                 process.kill()
 
 
-def kill_account(account: Account) -> None:
+def kill_account(account: JobAccount) -> None:
     """One kill(-1) reaches them all at once, so no process escapes by forking."""
     if not account.dedicated:
         return

@@ -2,14 +2,12 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
-
-from msgspec.structs import replace
 
 from ec2e.agent import timings
 from ec2e.agent.timings import Timer
 from ec2e.loop import Done
 from ec2e.protocol.messages import AttemptStatus, Stage
+from ec2e.protocol.structs import replace
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +43,7 @@ class Reporter:
         self.sequence += 1
         return True
 
-    def on_sent(self, done: Done[Any], now: float) -> None:
+    def on_sent(self, done: Done[object], now: float) -> None:
         if done.failure:
             log.warning("cannot report: %s", done.failure.reason)
             self._failures += 1

@@ -13,9 +13,9 @@ from signal import SIGKILL
 
 import psutil
 
-from ec2e.agent.accounts import Account
+from ec2e.agent.accounts import JobAccount
+from ec2e.agent.hook_socket import HookCall
 from ec2e.agent.process import Process
-from ec2e.agent.switchboard import Call
 from ec2e.protocol.failures import Cause, Fault, fault
 from ec2e.protocol.messages import Exit, Usage
 
@@ -24,7 +24,7 @@ START_TIMEOUT = 120.0
 LEASE = 365 * 86400
 
 
-class Run:
+class JobStart:
     """One start of a job's process.
 
     `describe` is given the environment that the starter made, and `confine` the launch hook's pid.
@@ -32,7 +32,7 @@ class Run:
 
     def __init__(
         self,
-        account: Account,
+        account: JobAccount,
         describe: Callable[[dict[str, str]], Process],
         contained: bool = False,
         confine: Callable[[int], None] = lambda pid: None,
@@ -91,11 +91,11 @@ class Slots:
         self.address = ""
         self._launcher = launcher
         self._slots = range(1, count + 1)
-        self._waiting: SimpleQueue[Run] = SimpleQueue()
-        self._given: dict[int, Run] = {}
-        self._runs: dict[str, Run] = {}
+        self._waiting: SimpleQueue[JobStart] = SimpleQueue()
+        self._given: dict[int, JobStart] = {}
+        self._runs: dict[str, JobStart] = {}
 
-    def run(self, run: Run) -> Exit | None:
+    def run(self, run: JobStart) -> Exit | None:
         """None if it was signalled before it started."""
         self._runs[run.ticket] = run
         self._waiting.put(run)
@@ -112,7 +112,7 @@ class Slots:
         for run in list(self._runs.values()):
             run.end(fault(Cause.LOST, why))
 
-    def answer(self, call: Call) -> bytes:
+    def answer(self, call: HookCall) -> bytes:
         """Raises ValueError for a call that is malformed, or not the caller's to make."""
         if call.verb == "fetch":
             return self._fetch(call)
@@ -134,14 +134,14 @@ class Slots:
         run.launch_failed(step, int(errno) % 256, interpreter)
         return b""
 
-    def _run_of(self, call: Call, ticket: str) -> Run:
+    def _run_of(self, call: HookCall, ticket: str) -> JobStart:
         """The ticket ties a call to one run, and the uid keeps out a neighbour that has seen it."""
         run = self._runs.get(ticket)
         if run is None or run.account.uid != call.uid:
             raise ValueError("it has no such job")
         return run
 
-    def _fetch(self, call: Call) -> bytes:
+    def _fetch(self, call: HookCall) -> bytes:
         ad = _attributes(call.body)
         slot = int(ad.get("slotid", ""))
         if _parent(call.pid) != self.startd_pid or slot not in self._slots or ad.get("activity") != "Idle":
@@ -176,7 +176,7 @@ def _attributes(ad: bytes) -> dict[str, str]:
     return {name.lower(): value for name, value in pairs}
 
 
-def _outcome(verb: str, ad: dict[str, str], run: Run) -> Exit | Fault:
+def _outcome(verb: str, ad: dict[str, str], run: JobStart) -> Exit | Fault:
     if run.main is None:
         return fault(Cause.LOST, "the launch hook failed before it reached the job")
     if verb == "evict":

@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 
 from ec2e.agent import namespaces, processes
+from ec2e.agent.hook_socket import HookSocket
 from ec2e.agent.slots import Slots
-from ec2e.agent.switchboard import Switchboard
 
 
 class Startd:
@@ -21,7 +21,7 @@ class Startd:
         launcher = Path(shutil.copy(Path(config["EC2E_HOOKS"], "launch.py"), directory))
         self.slots = Slots(count, launcher)
         # Without root, every slot's hooks call as one user.
-        self.slots.address = Switchboard(self.slots.answer, calls_per_user=2 * count + 8).address
+        self.slots.address = HookSocket(self.slots.answer, calls_per_user=2 * count + 8).address
         # Starters' hooks inherit this environment, and they run as the job's account.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
         if with_namespaces:

@@ -6,7 +6,7 @@ import pytest
 
 from ec2e.agent import cgroups
 from ec2e.agent.confinement import Confinement, Facilities
-from ec2e.agent.process import Host, Seat
+from ec2e.agent.process import InstanceFacts, Seat
 from ec2e.protocol.work import Files, Resources, Work
 
 
@@ -26,7 +26,9 @@ def files(directory):
 
 def confined(parent, **fields):
     work = Work("1.0", "alice", Resources(2, 256), Files("/"), "job", **fields)
-    confinement = Confinement(Facilities(cgroup=parent), work, Seat(Host("i-1", "", ()), 1, "/a", ()))
+    confinement = Confinement(
+        Facilities(cgroup=parent), work, Seat(InstanceFacts("i-1", "", ()), 1, "/a", ())
+    )
     confinement.enter(4321)
     (cgroup,) = parent.iterdir()
     return confinement, cgroup

@@ -4,7 +4,7 @@ import pytest
 
 from ec2e import shipped
 from ec2e.agent import checks
-from ec2e.agent.accounts import Account, account
+from ec2e.agent.accounts import JobAccount, account
 from ec2e.protocol.failures import Cause, Fault
 from ec2e.protocol.work import Resources
 from ec2e.settings import load_agent
@@ -49,7 +49,7 @@ def test_a_job_account_that_reaches_the_metadata_service_fails_the_boot(check, m
 
 
 def test_job_accounts_that_share_a_uid_fail_the_boot(check, monkeypatch):
-    monkeypatch.setattr(checks, "account", lambda name: Account(name, 5001, 5001))
+    monkeypatch.setattr(checks, "account", lambda name: JobAccount(name, 5001, 5001))
     with pytest.raises(Fault, match="share a uid"):
         check(NUM_CPUS="2")
 

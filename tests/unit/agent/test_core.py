@@ -29,7 +29,7 @@ from ec2e.protocol.work import Resources
 from tests.fakes.machine import FakeMachine, Script
 
 BOOT = Boot("b", "us-east-1", "bucket", 120, 86400, 7200, 60, 900, abilities=abilities.OF_BROKER)
-HARDWARE = act.Hardware(Resources(4, 4000, 10_000, 2), ("GPU-a", "GPU-b"))
+HARDWARE = act.FoundHardware(Resources(4, 4000, 10_000, 2), ("GPU-a", "GPU-b"))
 SMALL = Resources(1, 100, 10)
 OUTAGE = Failure(Cause.OUTAGE, "no answer")
 NO_PROGRAM = Failure(Cause.CANNOT_START, "/no/such", 2)
@@ -112,7 +112,7 @@ def test_an_ended_attempt_is_reported_until_forgotten_and_never_runs_again():
     assert instance.place("a", Script()).wait(61).status("a").has_result
     assert instance.order(forget=("a",)).wait(61).status("a") is None
     assert instance.place("a").status("a").stage is Stage.ENDED
-    assert len(instance.did(act.Run)) == 1
+    assert len(instance.did(act.RunJob)) == 1
 
 
 def test_a_repeated_placement_is_answered_at_once_and_runs_once(instance):
@@ -151,13 +151,13 @@ def test_a_job_sent_behind_long_ones_is_given_back_as_if_refused(instance):
 
 def test_a_small_job_does_not_pass_a_large_one_that_waits(instance):
     instance.place("a", Script(seconds=2)).place("b", Script(seconds=1), Resources(4)).place("c").wait(3)
-    assert [run.attempt for run in instance.did(act.Run)] == ["a", "b", "c"]
+    assert [run.attempt for run in instance.did(act.RunJob)] == ["a", "b", "c"]
 
 
 def test_a_checkpoint_does_not_hand_the_jobs_cpus_to_another(instance):
     script = Script(seconds=0.5, codes=(85,), terms=act.Terms(checkpoint_exit_code=85))
     instance.place("a", script).place("b", need=Resources(4)).wait(5)
-    assert {run.attempt for run in instance.did(act.Run)} == {"a"}
+    assert {run.attempt for run in instance.did(act.RunJob)} == {"a"}
 
 
 @pytest.mark.parametrize("why", ["drain", "spot notice"])
@@ -199,7 +199,7 @@ def test_messages_are_deleted_in_batches_and_bad_ones_too(instance):
     for body in ("not json", '{"version": 999}', encode(Orders(version=VERSION))):
         instance.deliver(body)
         instance.wait(1)
-    assert [len(ack.receipts) for ack in instance.wait(5).did(act.Acknowledge)] == [3]
+    assert [len(ack.receipts) for ack in instance.wait(5).did(act.DeleteFromInbox)] == [3]
 
 
 @pytest.mark.parametrize(("vacate", "grace"), [(None, 3), (20, 20), (10**6, 600)])
@@ -252,7 +252,7 @@ def test_a_spot_notice_evicts_with_a_checkpoint_and_never_finishes_a_job(instanc
 
 
 @pytest.mark.parametrize(
-    ("event", "cause"), [(act.Terminated(), Cause.SHUT_DOWN), (act.StartdDied("died"), Cause.LOST)]
+    ("event", "cause"), [(act.ToldToStop(), Cause.SHUT_DOWN), (act.StartdDied("died"), Cause.LOST)]
 )
 def test_a_shutdown_stops_jobs_but_lets_a_finished_one_upload(instance, event, cause):
     instance.place("a").place("b", Script(upload_seconds=10)).post(event)
@@ -378,7 +378,7 @@ def test_a_job_over_its_memory_is_killed_within_a_second(instance):
 
 @pytest.mark.parametrize(("peak_mb", "code"), [(101, 34), (100, None)])
 def test_a_job_that_the_kernel_killed_past_its_memory_is_held_too(instance, peak_mb, code):
-    instance.place("a").post(Done(act.Run("a"), Exit(True, SIGKILL, Usage(rss_kb=peak_mb * 1024))))
+    instance.place("a").post(Done(act.RunJob("a"), Exit(True, SIGKILL, Usage(rss_kb=peak_mb * 1024))))
     status = instance.wait(1).status("a")
     assert (status.failure and status.failure.code, status.has_result) == (code, code is None)
 
@@ -404,7 +404,7 @@ def test_it_answers_for_a_tail_and_for_its_logs(instance):
 
 
 def test_a_report_of_many_failures_fits_in_a_message():
-    instance = Instance(act.Hardware(Resources(192, 10**6, 10**6))).wait(1)
+    instance = Instance(act.FoundHardware(Resources(192, 10**6, 10**6))).wait(1)
     for number in range(192):
         instance.scripts[f"a{number}"] = Script(prepare_failure=Failure(Cause.INPUT, "😀" * 2000))
         instance.deliver(encode(Orders(version=VERSION, place=Placement(f"a{number}", SMALL))))
@@ -423,7 +423,7 @@ def test_whatever_happens_each_attempt_is_cleaned_and_the_instance_goes(seed):
         )
         instance.outage = OUTAGE if chance.random() < 0.2 else None
         if chance.random() < 0.01:
-            instance.post(act.Terminated())
+            instance.post(act.ToldToStop())
         if chance.random() < 0.3:
             instance.order(cancel=(name,))
         else:

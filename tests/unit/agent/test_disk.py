@@ -64,8 +64,8 @@ def test_a_full_disk_is_charged_to_the_job_that_filled_it_alone_and_the_instance
 def test_nothing_is_kept_of_a_job_that_exits_on_a_failed_disk(code):
     terms = act.Terms(checkpoint_exit_code=85, checkpoint_on_evict=True)
     instance = Instance().wait(1).place("a", Script(1000, terms=terms))
-    events = [act.DiskSurvey(problem="read-only"), Done(act.Run("a"), Exit(False, code, Usage()))]
-    assert [a for a in instance.agent.step(events, instance.now) if isinstance(a, act.Step)] == [
+    events = [act.DiskSurvey(problem="read-only"), Done(act.RunJob("a"), Exit(False, code, Usage()))]
+    assert [a for a in instance.agent.step(events, instance.now) if isinstance(a, act.AttemptStep)] == [
         act.Clean("a")
     ]
 

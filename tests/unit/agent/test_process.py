@@ -1,11 +1,11 @@
 import marshal
 
 from ec2e.agent import process
-from ec2e.agent.process import Host, Seat
+from ec2e.agent.process import InstanceFacts, Seat
 from ec2e.protocol.work import Files, Resources, Work
 from ec2e.sandbox.instance_side.instance import Layout
 
-HOST = Host("i-1", "g5.12xlarge", ("OMP_NUM_THREADS", "GOMAXPROCS"))
+HOST = InstanceFacts("i-1", "g5.12xlarge", ("OMP_NUM_THREADS", "GOMAXPROCS"))
 SEAT = Seat(HOST, 3, "/scratch/a", ("GPU-a", "GPU-b"))
 NO_GPU = Seat(HOST, 1, "/scratch/b", ())
 LAYOUT = Layout("job.sh", "/dev/null", "out", "err", "x509up")

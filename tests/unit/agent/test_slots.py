@@ -6,17 +6,19 @@ from pathlib import Path
 
 import pytest
 
-from ec2e.agent.accounts import Account
-from ec2e.agent.process import Host, Process, Seat
-from ec2e.agent.slots import Run, Slots
-from ec2e.agent.switchboard import Call
+from ec2e.agent.accounts import JobAccount
+from ec2e.agent.hook_socket import HookCall
+from ec2e.agent.process import InstanceFacts, Process, Seat
+from ec2e.agent.slots import JobStart, Slots
 from ec2e.protocol.failures import Cause
 from ec2e.protocol.messages import Exit, Usage
 from ec2e.sandbox.instance_side.instance import Layout
 
 JOB, NEIGHBOUR = 5001, 5002
-PROCESS = Process(Seat(Host("i-1", "", ()), 1, "/", ()), Layout("a", "in", "out", "err", None), ("a",), {})
-FETCH = Call(os.getpid(), 0, "fetch", b'SlotID = 1\nActivity = "Idle"\n')
+PROCESS = Process(
+    Seat(InstanceFacts("i-1", "", ()), 1, "/", ()), Layout("a", "in", "out", "err", None), ("a",), {}
+)
+FETCH = HookCall(os.getpid(), 0, "fetch", b'SlotID = 1\nActivity = "Idle"\n')
 
 
 @pytest.fixture
@@ -24,22 +26,24 @@ def given():
     """Slots whose first has fetched a run, the run, and its outcome."""
     slots = Slots(2, Path("/launch.py"))
     slots.startd_pid = os.getppid()
-    run = Run(Account("job1", JOB, JOB), lambda starter: PROCESS)
+    run = JobStart(JobAccount("job1", JOB, JOB), lambda starter: PROCESS)
     with ThreadPoolExecutor(1) as executor:
         outcome = executor.submit(slots.run, run)
         assert b'Owner = "job1"\nOsUser = "job1"\nUser = "job1@localhost"' in slots.answer(FETCH)
-        slots.answer(Call(os.getpid(), JOB, "launch", f"{run.ticket}\n".encode()))
+        slots.answer(HookCall(os.getpid(), JOB, "launch", f"{run.ticket}\n".encode()))
         yield slots, run, outcome
         run.end(None)
 
 
 def exit_call(uid, ticket, figures="ExitCode = 3"):
-    return Call(1, uid, "exit", f'EC2ETicket = "{ticket}"\n{figures}\n'.encode())
+    return HookCall(1, uid, "exit", f'EC2ETicket = "{ticket}"\n{figures}\n'.encode())
 
 
 def test_a_neighbour_that_has_seen_the_ticket_can_do_nothing_with_it(given):
     slots, run, outcome = given
-    forged = [Call(1, NEIGHBOUR, verb, f"{run.ticket}\nexec 2 ".encode()) for verb in ("launch", "failed")]
+    forged = [
+        HookCall(1, NEIGHBOUR, verb, f"{run.ticket}\nexec 2 ".encode()) for verb in ("launch", "failed")
+    ]
     for call in (*forged, exit_call(NEIGHBOUR, run.ticket)):
         with pytest.raises(ValueError, match="no such job"):
             slots.answer(call)

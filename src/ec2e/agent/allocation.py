@@ -6,14 +6,14 @@ when a job's process ends, and that job's result goes up while the next one runs
 
 from collections.abc import Collection
 
-from ec2e.agent.actions import Hardware
-from ec2e.agent.attempt import Attempt
+from ec2e.agent.actions import FoundHardware
+from ec2e.agent.attempt import TakenAttempt
 from ec2e.protocol.work import Resources
 from ec2e.settings.knobs import ACCOUNTS_PER_CPU
 
 
 def seat(
-    need: Resources, others: Collection[Attempt], hardware: Hardware
+    need: Resources, others: Collection[TakenAttempt], hardware: FoundHardware
 ) -> tuple[int, tuple[str, ...]] | None:
     """A number that no other attempt has, and GPUs. None if even a short wait would not give it room."""
     capacity, live = hardware.capacity, [attempt for attempt in others if not attempt.ended]
@@ -25,12 +25,12 @@ def seat(
     return None
 
 
-def may_end_early(attempts: Collection[Attempt], capacity: Resources) -> bool:
+def may_end_early(attempts: Collection[TakenAttempt], capacity: Resources) -> bool:
     """The broker fills the room of what has ended, and that must not use up the accounts."""
     return sum(attempt.ended for attempt in attempts) < capacity.cpus
 
 
-def share_out(attempts: Collection[Attempt], capacity: Resources) -> None:
+def share_out(attempts: Collection[TakenAttempt], capacity: Resources) -> None:
     """In the order of their coming, so that small jobs do not pass a large one."""
     disk_mb = capacity.disk_mb - sum(attempt.need.disk_mb for attempt in attempts if attempt.has_disk)
     busy = sum((attempt.need for attempt in attempts if attempt.uses_cpus), Resources())

@@ -18,17 +18,17 @@ MAX_CALL_BYTES = 1024 * 1024
 CALL_TIMEOUT = 30.0
 
 
-class Call(NamedTuple):
+class HookCall(NamedTuple):
     pid: int
     uid: int
     verb: str
     body: bytes
 
 
-class Switchboard:
+class HookSocket:
     """The name is abstract, so a job's private /tmp cannot hide it. Anyone can call: `answer` checks who."""
 
-    def __init__(self, answer: Callable[[Call], bytes], calls_per_user: int) -> None:
+    def __init__(self, answer: Callable[[HookCall], bytes], calls_per_user: int) -> None:
         self.address = f"ec2e-agent-{secrets.token_hex(8)}"
         self._answer = answer
         # A job that floods the socket takes only its own account's lines.
@@ -36,7 +36,7 @@ class Switchboard:
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(f"\0{self.address}")
         self._listener.listen(socket.SOMAXCONN)
-        threading.Thread(target=self._accept, name="switchboard", daemon=True).start()
+        threading.Thread(target=self._accept, name="hooks", daemon=True).start()
 
     def _accept(self) -> None:
         while True:
@@ -52,7 +52,7 @@ class Switchboard:
             with connection, connection.makefile("rb") as reader, contextlib.suppress(OSError):
                 connection.settimeout(CALL_TIMEOUT)
                 verb, _, body = reader.read(MAX_CALL_BYTES).partition(b"\n")
-                connection.sendall(self._answer(Call(pid, uid, os.fsdecode(verb), body)))
+                connection.sendall(self._answer(HookCall(pid, uid, os.fsdecode(verb), body)))
         except ValueError as error:
             log.debug("refused a call from uid %d: %s", uid, error)
         finally:
