@@ -1,6 +1,7 @@
 """EC2, SQS and S3 in virtual time, each with the bad habits of the real one."""
 
 import itertools
+import json
 import math
 from dataclasses import dataclass
 
@@ -28,10 +29,17 @@ LISTED_AFTER_END = 3600.0
 class Machine(FakeMachine):
     def __init__(self, world, instance):
         self._world, route = world, instance.route
+        self.is_old = instance.info.image in world.ec2.old_images
         times = (route.idle_timeout, route.max_lifetime, route.max_runtime, route.heartbeat_timeout / 4)
         boot = Boot("sim", "us-east-1", "bucket", *times, route.boot_timeout, VERSION, abilities.OF_BROKER)
         hardware = FoundHardware(TYPES[instance.info.pool.type].room(instance.disk_mb))
-        super().__init__(boot, instance.info.id, hardware, self._script_of, world.queues.report, world.now)
+        super().__init__(boot, instance.info.id, hardware, self._script_of, self._report, world.now)
+
+    def _report(self, body):
+        if self.is_old:
+            fields = json.loads(body)
+            body = json.dumps({name: fields[name] for name in fields if name not in ("release", "abilities")})
+        self._world.queues.report(body)
 
     def _script_of(self, attempt):
         return self._world.files.job_of[attempt].script
@@ -69,6 +77,7 @@ class FakeEc2:
         self.describe_lag = 0.0
         self.describe_seconds = {}  # by region
         self.image = "ami-1"
+        self.old_images = set()  # their agents say hello as the first release did
         self.quota_cpus = math.inf  # for one launch
         self.asked = []
         self._answers = {}

@@ -1,11 +1,13 @@
 """One seeded run: random jobs, faults and users, with the promises checked after every step."""
 
+import errno
 from collections import defaultdict
 from random import Random
 
 from ec2e.agent.actions import Notices, StartdDied, Terms, ToldToStop
 from ec2e.broker import actions as act
 from ec2e.broker.records import Life
+from ec2e.protocol.abilities import MOUNT_UNDER_SCRATCH
 from ec2e.protocol.commands import AskDrain, AskStatus, AskWhy
 from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.fleet import Market
@@ -35,6 +37,8 @@ def check_promises(world):
             for id in instance.machine.running:
                 attempt = records.attempts.get(id)
                 assert attempt, f"attempt {id} runs with no record"
+                needs_more = world.files.job_of[id].abilities and instance.machine.is_old
+                assert not needs_more, f"attempt {id} runs on an agent that cannot honour it"
                 if not attempt.cancelled:
                     wanted[world.files.job_of[id].id].append(id)
     assert all(len(ids) == 1 for ids in wanted.values()), f"a job runs twice: {wanted}"
@@ -55,6 +59,7 @@ class Scenario:
             "MAX_HOURLY_COST": random.choice([0.25, 0.5, 5]),
             "MARKET": random.choice(["spot", "on-demand", "spot-first"]),
             "MAX_LIFETIME": random.choice([40, 86400]),
+            "LOCAL_WAIT": random.choice([0, 10]),
             "MAX_WAIT": random.choice([20, 21600]),
             "ROUTE_FAR_REGION": random.choice(["us-east-1", "eu-west-1"]),
             "ROUTE_FAR_OVERFLOW": random.choice([False, True]),
@@ -65,6 +70,7 @@ class Scenario:
         world.queues.duplicates, world.queues.delays = random.choice([0, 0.3]), random.choice([0, 0.3])
         world.lost_replies, world.crashes = random.choice([0, 0.05, 0.25]), random.choice([0, 0.02, 0.1])
         world.ec2.describe_lag, world.ec2.dead_boots = random.choice([0, 15]), random.choice([0, 0, 0, 1, 3])
+        world.ec2.old_images = random.choice([set(), set(), {"ami-1"}])
         self.last_word = {}  # what its owner last did to each job
         self.by_policy = set()  # jobs that their policy may have removed
         self.lost_database = False
@@ -94,7 +100,10 @@ class Scenario:
         need = Resources(choice([1, 1, 2, 4]), choice([500, 3000]), 100)
         missing = choice([None] * 15 + [Failure(Cause.INPUT, "gone.dat", 2)])
         owner, route = choice(["alice", "bob"]), choice(["ec2", "ec2", "far"])
-        return Job(f"{number + 1}.0", owner, need, script, route, choice([0, 2]), missing)
+        abilities = frozenset(choice([()] * 7 + [(MOUNT_UNDER_SCRATCH,)]))
+        return Job(
+            f"{number + 1}.0", owner, need, script, route, choice([0, 2]), missing, abilities=abilities
+        )
 
     def _short_job(self, number):
         choice = self.random.choice
@@ -231,6 +240,21 @@ class Scenario:
 
     def fault_disk_full(self):
         self._for_a_while(self.world.files, "disk_full", True)
+
+    def fault_logs_disk_full(self):
+        self._for_a_while(self.world.files, "log_errno", errno.ENOSPC)
+
+    def fault_mount_hangs(self):
+        owner, hung = self.random.choice(["alice", "bob"]), self.world.files.hung
+        hung.add(owner)
+        self.world.later(self.random.choice([2, 10, 60]), hung.discard, owner)
+
+    def fault_clock_is_set(self):
+        self.world.step_clock(self.random.choice([-3600, -5, 5, 3600]))
+
+    def fault_collector_shows_free_slots(self):
+        self.world.schedd.free_slots = self.random.choice([None, 1, 100])
+        self.world.later(10, setattr, self.world.schedd, "free_slots", 0)
 
     def fault_no_spot(self):
         self._for_a_while(self.world.ec2, "no_spot", True)

@@ -1,5 +1,6 @@
 """What most tests of the simulation do."""
 
+from ec2e.protocol import messages
 from ec2e.protocol.commands import AskCost
 from tests.fakes.machine import Script
 from tests.simulation.schedd import Job
@@ -21,6 +22,11 @@ def run_to(world, job, status):
 def settle(world):
     world.run_until(lambda: not world.schedd.queue and not world.leftovers and not world.records.instances)
     world.run_for(5)
+
+
+def alter_reports(world, alter):
+    report = world.queues.report
+    world.queues.report = lambda body: report(messages.encode(alter(messages.decode_status(body))))
 
 
 def billed(world):

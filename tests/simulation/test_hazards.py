@@ -13,7 +13,7 @@ from ec2e.protocol.source import Act, Status, Verdict
 from ec2e.protocol.work import Resources
 from tests.fakes.machine import Script
 from tests.simulation.scenario import check_promises
-from tests.simulation.steps import EVER, billed, run_to, settle, submit
+from tests.simulation.steps import EVER, alter_reports, billed, run_to, settle, submit
 from tests.simulation.world import OUTAGE, World, configured
 
 DENIED = Failure(Cause.SETTING, "the AWS credentials lack a permission")
@@ -22,11 +22,6 @@ NO_CAPACITY = Failure(Cause.CAPACITY, "none")
 
 def booked(world):
     return sum(row.dollars for row in world.ask(EVER).rows)
-
-
-def alter_reports(world, alter):
-    report = world.queues.report
-    world.queues.report = lambda body: report(messages.encode(alter(messages.decode_status(body))))
 
 
 def test_attempts_that_end_in_a_passing_fault_are_not_bought_for_ever():

@@ -54,9 +54,18 @@ def rewrite_events(monkeypatch):
     )
 
 
+def place_unclaimed(monkeypatch):
+    """Sends a job to an instance while the schedd still has it."""
+    monkeypatch.setattr("ec2e.broker.jobs.dispatch.PROVISIONAL", ())
+
+
 @pytest.mark.parametrize(
     ("plant", "complaint"),
-    [(forget_doubt, "too many instances|too dear"), (rewrite_events, "completed twice")],
+    [
+        (forget_doubt, "too many instances|too dear"),
+        (rewrite_events, "completed twice"),
+        (place_unclaimed, "may not go from prepared to placed"),
+    ],
 )
 def test_the_simulation_catches_a_planted_bug(monkeypatch, plant, complaint):
     plant(monkeypatch)

@@ -7,10 +7,11 @@ import random
 
 from ec2e import settings
 from ec2e.broker import actions as act
+from ec2e.broker.clock import LEAD
 from ec2e.broker.core import Broker
 from ec2e.broker.perform import Performer
 from ec2e.broker.records import Records
-from ec2e.loop import Done
+from ec2e.loop import ClockStepped, Done
 from ec2e.protocol.failures import Cause, Failure, Fault
 from ec2e.protocol.names import Names
 from tests.fakes.store import MemoryStore
@@ -44,6 +45,8 @@ class World:
     def __init__(self, seed=0, **knobs):
         self.random = random.Random(seed)
         self.now = START
+        self.skew = 0.0  # how far the submit host's clock has been set, since START
+        self._skew_at_start = 0.0  # of this broker, whose loop counts on from the date at that time
         self.settings = configured(**knobs)
         self.names = Names("sim")
         self.schedd, self.store = FakeSchedd(), MemoryStore()
@@ -80,7 +83,25 @@ class World:
             for (table, key), stored in self.disk.items():
                 self.records.tables[table].load(key, stored)
             self.schedd.restart_session()
-            self.broker = Broker(self.settings, self.records, lambda: f"id{next(self._ids)}", self.now)
+            self._skew_at_start = self.skew
+            self.broker = Broker(self.settings, self.records, lambda: f"id{next(self._ids)}", self._loop_time)
+
+    @property
+    def _loop_time(self):
+        return self.now + self._skew_at_start
+
+    def _broker_wake(self):
+        if not self.broker:
+            return math.inf
+        # Rounded up, or the sums of large floats could wake it a hair too early, for ever.
+        late = 1e-5 * bool(self.skew or self._skew_at_start or self.records.flags.get(LEAD))
+        return (
+            self.now if self._events else self.broker.next_wake(self._loop_time) - self._skew_at_start + late
+        )
+
+    def step_clock(self, seconds):
+        self.skew += seconds
+        self.post(ClockStepped(self.skew - self._skew_at_start))
 
     def kill_broker(self, down_for=None):
         self.broker = self._receiving = None
@@ -115,17 +136,14 @@ class World:
     def _advance(self):
         booted = [instance for instance in self.ec2.alive.values() if instance.machine]
         wakes = [instance.machine.next_wake() for instance in booted]
-        broker_wake = (
-            math.inf if not self.broker else self.now if self._events else self.broker.next_wake(self.now)
-        )
-        self.now = max(self.now, min(self._agenda[0][0], broker_wake, *wakes))
+        self.now = max(self.now, min(self._agenda[0][0], self._broker_wake(), *wakes))
         for instance, wake in zip(booted, wakes, strict=True):
             if wake <= self.now:
                 self._advance_machine(instance)
         while self._agenda[0][0] <= self.now:
             _, _, call, arguments = heapq.heappop(self._agenda)
             call(*arguments)
-        if self.broker and (self._events or self.broker.next_wake(self.now) <= self.now):
+        if self._broker_wake() <= self.now:
             self._step_broker()
         for check in self.checks:
             check(self)
@@ -144,7 +162,7 @@ class World:
 
     def _step_broker(self):
         events, self._events = self._events, []
-        actions = self.broker.step(events, self.now)
+        actions = self.broker.step(events, self._loop_time)
         eventful = any(not isinstance(action, act.Sync) or action.requests for action in actions)
         eventful |= any(
             isinstance(event, Done) and isinstance(event.action, act.WriteEvents) for event in events

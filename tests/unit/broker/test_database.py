@@ -45,9 +45,41 @@ def test_a_second_broker_is_refused(tmp_path):
         Database(tmp_path / "db")
 
 
-def test_a_damaged_file_is_set_aside(tmp_path):
+def test_a_file_that_is_no_database_at_all_is_set_aside(tmp_path):
     (tmp_path / "db").write_bytes(b"not a database" * 100)
     with closing(Database(tmp_path / "db")) as database:
         assert not database.records.claims
     (aside,) = tmp_path.glob("db.damaged-*")
     assert aside.read_bytes() == b"not a database" * 100
+
+
+def write_format_1(path, change):
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript((Path(__file__).parent / "format-1.sql").read_text())
+        db.executescript(change)
+
+
+@pytest.mark.parametrize("body", ["'{'", "'{}'", "'[1]'", "NULL", "7", "x'22ff22'"])
+def test_a_row_that_does_not_decode_is_named_and_nothing_is_touched(tmp_path, body):
+    write_format_1(tmp_path / "db", f"INSERT INTO records VALUES ('claims', '99.0', {body})")
+    before = (tmp_path / "db").read_bytes()
+    with pytest.raises(CannotOpen, match=r"kind = 'claims' and key = '99\.0'"):
+        Database(tmp_path / "db")
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"db": before}
+
+
+def test_a_row_of_an_unknown_kind_is_named(tmp_path):
+    write_format_1(tmp_path / "db", "INSERT INTO records VALUES ('clams', '1.0', '{}')")
+    with pytest.raises(CannotOpen, match=r"'clams'.*no such kind"):
+        Database(tmp_path / "db")
+
+
+def test_a_damaged_page_is_refused_and_left_for_recovery(tmp_path):
+    write_format_1(tmp_path / "db", "")
+    with (tmp_path / "db").open("r+b") as file:
+        file.seek(4096)
+        file.write(b"\xff" * 100)
+    before = (tmp_path / "db").read_bytes()
+    with pytest.raises(CannotOpen, match="is damaged"):
+        Database(tmp_path / "db")
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"db": before}

@@ -1,0 +1,35 @@
+"""The submit host's clock is set while jobs are out."""
+
+import pytest
+
+from ec2e.protocol.source import Status
+from tests.simulation.steps import EVER, billed, run_to, settle, submit
+from tests.simulation.world import World
+
+
+@pytest.mark.parametrize("seconds", [-3600, 3600])
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_clock_step_changes_the_dates_and_nothing_else(seconds, restarts):
+    world = World()
+    job = submit(world, 100)
+    run_to(world, job, Status.RUNNING)
+    world.step_clock(seconds)
+    world.run_for(5)
+    if restarts:
+        world.kill_broker(down_for=1)
+    later = submit(world, 5)
+    world.run_until(lambda: job.completions and later.completions, limit=110)
+    assert job.ad["CompletionDate"] == pytest.approx(world.now + seconds, abs=5)
+    assert job.ad["RemoteWallClockTime"] == pytest.approx(100, abs=2)
+    settle(world)
+    assert sum(row.dollars for row in world.ask(EVER).rows) == pytest.approx(billed(world), rel=0.05)
+
+
+def test_a_clock_that_was_set_back_while_the_broker_was_down_delays_no_timeout():
+    world = World()
+    world.ec2.dead_boots = 1
+    job = submit(world)
+    world.run_until(lambda: world.records.instances)
+    world.kill_broker(down_for=1)
+    world.step_clock(-3600)
+    world.run_until(lambda: job.completions, limit=120)
