@@ -1,28 +1,26 @@
 """A FUSE mount whose server never answers, as a stand-in for a file server that has gone away."""
 
 import contextlib
-import ctypes
 import os
 import select
 import struct
+import subprocess
 import threading
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_DETACH = 2
 _INIT = 26
 
 
 @contextlib.contextmanager
-def hung_mount(path, killable=True):
+def hung_mount(path, killable=True, enter=()):
     """Makes the directory. Leaving the block fails the calls that hang there, and unmounts it. It needs root.
 
     A process can be killed while its request is unread. After the server has read it, it cannot.
+    `enter` is the command that enters the mount namespace in which it is wanted.
     """
     path.mkdir(exist_ok=True)
     fd = os.open("/dev/fuse", os.O_RDWR | os.O_NONBLOCK)
-    options = f"fd={fd},rootmode=40000,user_id=0,group_id=0,allow_other".encode()
-    if _libc.mount(b"hung", bytes(path), b"fuse", 0, options):
-        raise OSError(ctypes.get_errno(), f"cannot mount {path}")
+    options = "fd=0,rootmode=40000,user_id=0,group_id=0,allow_other"
+    subprocess.run([*enter, "mount", "-cit", "fuse", "-o", options, "hung", path], stdin=fd, check=True)
     over = threading.Event()
     server = threading.Thread(target=over.wait if killable else lambda: _swallow_requests(fd, over))
     server.start()
@@ -32,7 +30,7 @@ def hung_mount(path, killable=True):
         over.set()
         server.join()
         os.close(fd)
-        _libc.umount2(bytes(path), _DETACH)
+        subprocess.run([*enter, "umount", "-cil", path], check=True)
 
 
 def _swallow_requests(fd, over):

@@ -99,3 +99,13 @@ def test_an_instance_whose_disk_fails_goes_and_no_job_pays(rig, small, harm):
         assert_ran_elsewhere_uncharged(job, small)
     wait_until_off(rig, small)
     assert "taken out of service" in running.read("log")
+
+
+def test_an_instance_that_cannot_clear_a_sandbox_delivers_its_result_and_goes(rig, small):
+    job = rig.submit("stream_output = true", script="mkdir stuck; pwd; /bin/sleep 300; echo whole >result")
+    on_instance(rig, small, f"{SMALL} {job.streamed().strip()}/stuck")
+    wait_for(lambda: rig.cloud.pids(small, "sleep"))
+    rig.cloud.kill(small, "sleep")
+    assert (job.finished()["EC2InstanceId"], job.read("result")) == (small, "whole\n")
+    wait_until_off(rig, small)
+    assert "a job's files cannot be removed" in rig.instance_log(small, "EC2EAgentLog")

@@ -4,6 +4,8 @@ import os
 import re
 from pathlib import Path
 
+import pytest
+
 CONFIG = """
 EC2E_INSTANCE_TYPES = m7i.xlarge
 EC2E_MAX_INSTANCES = 1
@@ -90,3 +92,21 @@ def test_nothing_of_a_job_is_left_for_the_next_or_open_to_a_neighbour(rig):
     neighbour.run("condor_rm")
     assert second.read("out") == ""
     assert len(rig.cloud.instances()) == 1
+
+
+def test_a_job_has_a_home_of_its_own_where_a_local_job_has_one(rig):
+    local = rig.submit(LOCAL, script='echo "${HOME+set}"')
+    script = 'echo "${HOME+set}"; test -z "$HOME" || { test ! -e "$HOME/.rc" && echo >"$HOME/.rc"; }'
+    local.finished()
+    for _ in range(2):
+        job = rig.submit(ON_EC2, script=script)
+        assert (job.finished()["ExitCode"], job.read("out")) == (0, local.read("out"))
+        assert not (job.directory / ".rc").exists()
+
+
+@pytest.mark.parametrize(("release", "subcode"), [("23.9.6", 1), ("25.0.1", 256)])
+def test_a_failed_upload_has_the_subcode_of_the_jobs_own_release(rig, release, subcode):
+    description = f"""+CondorVersion = "$CondorVersion: {release} 2025-01-01 $"
+        transfer_output_remaps = "a = file:///no/such/a" """
+    ad = rig.submit(ON_EC2 + description, script="echo >a").held()
+    assert (ad["HoldReasonCode"], ad["HoldReasonSubCode"]) == (12, subcode)

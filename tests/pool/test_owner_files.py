@@ -16,6 +16,27 @@ def why(rig, job):
     return json.loads(rig.run(["ec2e", "why", job.id, "--json"], job.user, check=False).stdout)[0]["text"]
 
 
+def test_jobs_that_append_to_a_file_that_they_were_not_sent_lose_no_line(rig):
+    old = "".join(f"{number}\n" for number in range(1000))
+    jobs = rig.submit_many(script="echo run >> results.csv", files={"results.csv": old}, count=3)
+    backups = sorted(job.finished()["EC2OutputBackups"] for job in jobs)
+    assert backups == [f"results.csv.~{number}~" for number in (1, 2, 3)]
+    assert "".join(map(jobs[0].read, [*backups, "results.csv"])) == old + "run\n" * 3
+    assert NO_SHARE in why(rig, jobs[0]) and "results.csv.~" in why(rig, jobs[0])
+
+
+def test_the_hold_for_a_program_or_an_interpreter_in_a_home_names_the_missing_share(rig):
+    jobs = [
+        rig.submit("executable = job", files={"job": "#!/home/ann/env/bin/python\n"}),
+        rig.submit("executable = /home/ann/env/bin/python\ntransfer_executable = false"),
+    ]
+    for job in jobs:
+        ad = job.held()
+        assert (ad["HoldReasonCode"], ad["HoldReasonSubCode"]) == (6, 2)
+        assert NO_SHARE in ad["HoldReason"] and "/home/ann/env/bin/python is not there" in ad["HoldReason"]
+        job.run("condor_rm")
+
+
 def test_a_job_that_asks_for_transfer_overwrites_as_it_does_locally(rig):
     job = rig.submit("should_transfer_files = YES", script="echo new > r; exit 1", files={"r": "old\n"})
     assert "EC2OutputBackups" not in job.finished()

@@ -4,9 +4,8 @@ import errno
 import os
 import re
 
-from msgspec.structs import replace
-
 from ec2e.protocol.failures import MAX_DETAIL, Cause, Failure, one_line
+from ec2e.protocol.structs import replace
 from ec2e.protocol.work import Work
 
 NO_SHARE = "EC2 instances have no shared file system with the submit host"

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from typing import IO
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from ec2e.protocol import manifest
 from ec2e.protocol.failures import Cause, fault, one_line
 from ec2e.protocol.manifest import MB, Directory, File, Result
 from ec2e.protocol.messages import Exit
 from ec2e.protocol.ports import Collected
+from ec2e.protocol.structs import replace
 from ec2e.protocol.work import Files
 from ec2e.sandbox.file_helper import activity
 from ec2e.sandbox.file_helper.channel import Channel

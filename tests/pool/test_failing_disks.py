@@ -1,0 +1,62 @@
+"""The file systems that hold users' files hang, or fill up."""
+
+import contextlib
+from pathlib import Path
+
+from tests.hung_mount import hung_mount
+
+CONFIG = "EC2E_STALL_TIMEOUT = 3\n"
+RIG = {"users": 4}
+
+
+def hung(rig, path):
+    return hung_mount(path, enter=["nsenter", f"--target={rig.broker_pid()}", "--mount"])
+
+
+def test_three_users_on_a_hung_mount_are_told_why_they_wait_and_a_fourth_runs(rig):
+    *unlucky, fourth = rig.users
+    share = rig.directory({"data": "data\n"})
+    share.chmod(0o755)
+    # Two clusters of six fill a user's share of the transfer workers, and three such users fill them all.
+    lines = f"transfer_input_files = {share}/data\nhold = true"
+    clusters = [rig.submit_many(lines, script="cat data", user=user, count=6) for user in unlucky * 2]
+    with hung(rig, share):
+        rig.run(["condor_release", "-all"])
+        for first, *_ in clusters[:3]:
+            first.wait(lambda ad: f"{share}/data" in ad.get("EC2WaitReason", ""))
+        assert rig.submit(script="true", user=fourth).finished()["ExitCode"] == 0
+        survivor = clusters[0][0]
+        rig.run(["condor_rm", "-constraint", f"ClusterId != {survivor.cluster} || ProcId != 0"])
+    assert survivor.finished(timeout=120)["NumJobStarts"] == 1
+    assert survivor.read("out.0") == "data\n"
+
+
+def test_a_delivery_to_a_hung_mount_waits_and_arrives_without_a_second_run(rig):
+    share = rig.directory()
+    lines = f'transfer_output_remaps = "z = {share}/z"\nhold = true'
+    job = rig.submit(lines, script="echo a > a; echo z > z")
+    with hung(rig, share):
+        job.run("condor_release")
+        job.wait(lambda ad: str(share) in ad.get("EC2WaitReason", ""))
+    ad = job.finished()
+    assert (ad["EC2RunAttempts"], job.read("a"), (share / "z").read_text()) == (1, "a\n", "z\n")
+    assert not list(job.directory.glob(".ec2e-*"))
+
+
+@contextlib.contextmanager
+def small_disk(rig, path):
+    """Gives its path as this process sees it, since the pool has a mount namespace of its own."""
+    rig.run(["mount", "-t", "tmpfs", "-o", "size=64k,mode=777", "small", str(path)])
+    try:
+        yield Path(f"/proc/{rig.broker_pid()}/root{path}")
+    finally:
+        rig.run(["umount", "--lazy", str(path)])
+
+
+def test_a_job_outlasts_a_full_disk_under_its_log_which_stays_readable(rig):
+    logs = rig.directory()
+    with small_disk(rig, logs) as disk:
+        job = rig.submit(f"log = {logs}/log\nhold = true", script="echo done")
+        job.run("condor_release")  # the job takes seconds to start, since no instance is up
+        (job.directory / "log").symlink_to(disk / "log")
+        job.finished()
