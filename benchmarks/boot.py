@@ -7,7 +7,7 @@ from benchmarks.figure import Figure
 from benchmarks.jobs import Batch, fleet_of, wait_for
 from ec2e.emulator import installation
 from ec2e.emulator.emulator import Emulator
-from ec2e.emulator.host import Host
+from ec2e.emulator.host import EmulatorHost
 
 KIND, CORES = "m6a.8xlarge", 32
 BARE_JOBS = 5  # it starts them at a steady pace, so a few give its rate
@@ -30,7 +30,7 @@ printf '%s\\n' 'Cmd = "{directory}/job"' 'Owner = "{user}"' 'OsUser = "{user}"' 
 
 def _bare_startd() -> list[float]:
     """When each job starts on a lone startd with a partitionable slot, fed by a shell script."""
-    with Host() as host:
+    with EmulatorHost() as host:
         directory, starts = host.make_directory("bare"), host.make_directory("jobs", host.users[0]) / "starts"
         config = installation.locate() + installation.lay_out(directory) + installation.CONFINED
         for name, text in (

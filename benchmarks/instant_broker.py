@@ -16,7 +16,7 @@ from ec2e.broker.core import Broker
 from ec2e.broker.database import Database
 from ec2e.broker.perform import Performer
 from ec2e.condor import config
-from ec2e.condor.schedd import Schedd
+from ec2e.condor.schedd.client import Schedd
 from ec2e.loop import Loop, log_to
 from ec2e.protocol.fleet import Catalog, CloudInstance, InstanceType, Launched
 from ec2e.protocol.messages import VERSION, AttemptStatus, Exit, Report, Stage, Usage, encode

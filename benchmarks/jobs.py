@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from ec2e.emulator.emulator import Emulator
-from ec2e.emulator.host import Host
+from ec2e.emulator.host import EmulatorHost
 from ec2e.emulator.pool import Pool
 
 SLOTS = 4
@@ -74,7 +74,7 @@ class Batch:
 @contextlib.contextmanager
 def local_pool() -> Iterator[Pool]:
     """With HTCondor's own defaults, once its startd is known to the collector."""
-    with Host() as host:
+    with EmulatorHost() as host:
         pool = Pool(host, slots=SLOTS)
         pool.start()
         wait_for(lambda: pool.run(["condor_status", "-af", "Name"], check=False).stdout, "the startd", 0.5)

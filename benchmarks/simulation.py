@@ -105,7 +105,7 @@ class Simulation:
         return Outcome(self.dollars, self.finished)
 
     def step(self) -> None:
-        while self._ends and self._ends[0] <= self.now - timings.TURNOVER:
+        while self._ends and self._ends[0] <= self.now - timings.SHORT_JOB:
             self._ends.popleft()
         hosts = list(self.hosts.values())
         cpus = None if self.vcpu_limit is None else self.vcpu_limit - sum(host.room.cpus for host in hosts)

@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks import usage
 from benchmarks.figure import Figure
 from benchmarks.jobs import SLOTS, Batch, local_pool, warm_instance
-from ec2e.emulator.host import Host
+from ec2e.emulator.host import EmulatorHost
 from ec2e.emulator.pool import Pool
 
 JOBS, INSTANT_JOBS = 500, 2000
@@ -60,7 +60,7 @@ def warm_slots(scale: float) -> Iterator[Figure]:
 def instant_workers(scale: float) -> Iterator[Figure]:
     jobs, local = round(INSTANT_JOBS * scale), _local_rate(scale)
     yield Figure(f"local pool, {round(JOBS * scale)} jobs on {SLOTS} slots", local, "jobs/s")
-    with Host() as host:
+    with EmulatorHost() as host:
         pool = Pool(host, ec2e=True, config=_INSTANT)
         pool.start()
         Batch(pool).run()

@@ -15,7 +15,7 @@ from ec2e.emulator.pool import Pool
 MB = 2**20
 # By a word of the command line. A process that has none is counted with its parent.
 _PARTS = {
-    "ec2e.condor.child": "broker's schedd calls",
+    "ec2e.condor.schedd.child": "broker's schedd calls",
     "ec2e.sandbox.file_helper.zygote": "file helpers",
     "ec2e.broker": "broker",
     "instant_broker": "broker",

@@ -15,7 +15,7 @@ from ec2e.protocol.source import (
 )
 from ec2e.protocol.work import Work
 from tests.pool.test_schedd import driver  # noqa: F401 (a fixture)
-from tests.unit.condor import bad_values
+from tests.unit.condor.job_ad import bad_values
 from tests.waiting import wait_for
 
 # The schedd refuses an edit of the first few, and the others would make the job no concern of EC2E's.

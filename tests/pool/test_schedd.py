@@ -10,10 +10,12 @@ import psutil
 import pytest
 
 from ec2e import settings, shipped
-from ec2e.condor import config, eventlog, queue
-from ec2e.condor.mirror import REVIEW_JOBS
-from ec2e.condor.schedd import Rules, Schedd
-from ec2e.emulator.host import Host
+from ec2e.condor import config, eventlog
+from ec2e.condor.job_ad.rules import Rules
+from ec2e.condor.schedd import queue
+from ec2e.condor.schedd.client import Schedd
+from ec2e.condor.schedd.mirror import REVIEW_JOBS
+from ec2e.emulator.host import EmulatorHost
 from ec2e.emulator.pool import Pool
 from ec2e.protocol.events import Held
 from ec2e.protocol.failures import Cause, Fault
@@ -80,7 +82,7 @@ class Driver:
 
 @pytest.fixture(scope="module")
 def driver():
-    with Host() as host, pytest.MonkeyPatch.context() as patch:
+    with EmulatorHost() as host, pytest.MonkeyPatch.context() as patch:
         pool = Pool(host, ec2e=True, config=CONFIG)
         pool.start()
         patch.setenv("CONDOR_CONFIG", str(pool.config_file))

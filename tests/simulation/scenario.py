@@ -275,7 +275,7 @@ class Scenario:
         if listed and len(world.settings.routes) == len(ROUTES) and act.ListInstances not in world.refused:
             self.lost_database = True
             self.lost_events.update(
-                world.records.claims, (entry.job for entry in world.records.journal.values())
+                world.records.claims, (entry.job for entry in world.records.owed_events.values())
             )
             world.kill_broker(down_for=1)
             world.disk.clear()
@@ -300,13 +300,15 @@ class Scenario:
 
     def _settled(self):
         world = self.world
-        if not world.broker or world.records.claims or world.records.journal or world.records.instances:
+        if not world.broker or world.records.claims or world.records.owed_events or world.records.instances:
             return False
         held = all(job.status is Status.HELD and not job.claimed for job in world.schedd.queue.values())
-        pasts = world.records.pasts.values()
-        kept = {world.names.result(past.kept) for past in pasts}
-        kept |= {world.names.checkpoint(attempt) for past in pasts for attempt in past.checkpoints}
-        return held and set(world.records.pasts) <= set(world.schedd.queue) and set(world.leftovers) <= kept
+        histories = world.records.histories.values()
+        kept = {world.names.result(history.kept) for history in histories}
+        kept |= {world.names.checkpoint(attempt) for history in histories for attempt in history.checkpoints}
+        return (
+            held and set(world.records.histories) <= set(world.schedd.queue) and set(world.leftovers) <= kept
+        )
 
     def run(self):
         world = self.world

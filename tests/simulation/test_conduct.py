@@ -4,7 +4,7 @@ import pytest
 
 from ec2e.agent.actions import Notices, Terms
 from ec2e.broker.actions import LANES, DeleteObjects, ListObjects, Reconfigured, SaveLedger, StageInput
-from ec2e.protocol.commands import AskDrain, AskLogs, AskStatus, AskTail, AskWhy, Chunk, Refused
+from ec2e.protocol.commands import AskDrain, AskLogs, AskStatus, AskTail, AskWhy, Refused, TailChunk
 from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.fleet import Market
 from ec2e.protocol.source import Status
@@ -219,7 +219,7 @@ def test_only_its_owner_may_tail_a_job_and_only_admins_read_logs():
     world = World()
     job = submit(world, 100)
     instance = run_to(world, job, Status.RUNNING)
-    assert isinstance(world.ask(AskTail(job.id, "stdout", 0), "alice", admin=False), Chunk)
+    assert isinstance(world.ask(AskTail(job.id, "stdout", 0), "alice", admin=False), TailChunk)
     assert "only its owner" in world.ask(AskTail(job.id, "stdout", 0), "root").message
     assert "EC2E_ADMINS" in world.ask(AskLogs(instance.info.id), "alice", admin=False).message
 

@@ -14,7 +14,7 @@ from ec2e.aws.prices import OnDemandPrices
 from ec2e.aws.s3 import Bucket
 from ec2e.aws.session import AwsAccount, Reply, Service
 from ec2e.protocol.failures import Cause, Failure
-from ec2e.protocol.fleet import Catalog, CloudInstance, Launch, Launched, Market, Pool
+from ec2e.protocol.fleet import CapacityPool, Catalog, CloudInstance, Launch, Launched, Market
 from ec2e.protocol.names import BROKER_TAG, LAUNCH_TAG, ROUTE_TAG, Names
 from ec2e.settings import Route, Settings
 
@@ -149,7 +149,7 @@ def _instance(entry: Reply, region: str) -> CloudInstance:
     return CloudInstance(
         id=entry["InstanceId"],
         region=region,
-        pool=Pool(entry["InstanceType"], entry["Placement"].get("AvailabilityZone", ""), market),
+        pool=CapacityPool(entry["InstanceType"], entry["Placement"].get("AvailabilityZone", ""), market),
         route=tags.get(ROUTE_TAG, ""),
         token=tags.get(LAUNCH_TAG, ""),
         image=entry["ImageId"],

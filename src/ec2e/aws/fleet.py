@@ -6,7 +6,7 @@ from ec2e.aws.errors import NOT_IN_ZONE, AwsRefusal
 from ec2e.aws.session import Reply, Service
 from ec2e.aws.template import tag_specification
 from ec2e.protocol.failures import Cause, Failure
-from ec2e.protocol.fleet import Catalog, CloudInstance, Launch, Launched, Market, Pool
+from ec2e.protocol.fleet import CapacityPool, Catalog, CloudInstance, Launch, Launched, Market
 from ec2e.protocol.names import BROKER_TAG, LAUNCH_TAG, ROUTE_TAG
 
 # When pools fail in different ways, the first of these is the one to tell.
@@ -56,7 +56,7 @@ def outcome(ec2: Service, reply: Reply, catalog: Catalog, launch: Launch, token:
         for instance in group["InstanceIds"]
     )
     failures: list[Failure] = []
-    exhausted: list[Pool] = []
+    exhausted: list[CapacityPool] = []
     # That some zone lacks the type is seldom why nothing was launched, so it is told last.
     for error in sorted(reply.get("Errors", ()), key=lambda error: error["ErrorCode"] in NOT_IN_ZONE):
         failure = ec2.fault(
@@ -72,7 +72,7 @@ def outcome(ec2: Service, reply: Reply, catalog: Catalog, launch: Launch, token:
     )
 
 
-def _pools_of(entry: Reply, catalog: Catalog, launch: Launch) -> tuple[Pool, ...]:
+def _pools_of(entry: Reply, catalog: Catalog, launch: Launch) -> tuple[CapacityPool, ...]:
     """The offered pools that an entry of the reply is about. It may leave out the type or the place."""
     named = entry.get("LaunchTemplateAndOverrides", {}).get("Overrides", {})
     kind = entry.get("InstanceType") or named.get("InstanceType")

@@ -11,7 +11,7 @@ from ec2e.aws.ec2 import Ec2Fleets
 from ec2e.aws.errors import AwsFault, ignoring, stated_by
 from ec2e.aws.session import AwsAccount, Reply
 from ec2e.protocol.failures import Fault
-from ec2e.protocol.fleet import Catalog, Launch, Pool
+from ec2e.protocol.fleet import CapacityPool, Catalog, Launch
 from ec2e.protocol.names import Names
 from ec2e.protocol.work import Resources
 from ec2e.settings import Route, Settings
@@ -87,7 +87,7 @@ class RouteSurvey:
         token = f"check-{secrets.token_hex(8)}"
         name = Names(broker).prefix + token
         zone, subnet = next(iter(catalog.subnets.items()))
-        pool = Pool(catalog.types[0].name, zone, self._route.market[0])
+        pool = CapacityPool(catalog.types[0].name, zone, self._route.market[0])
         launch = Launch(self._route.name, (pool,), 1, Resources(), None)
         contents = template.contents(self._settings, self._route, catalog, 0, agent_bundle().sha256)
         template.create(ec2, broker, name, contents)

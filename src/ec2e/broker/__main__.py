@@ -21,7 +21,7 @@ from ec2e.broker.core import Broker
 from ec2e.broker.database import CannotOpen, Database
 from ec2e.broker.perform import Performer
 from ec2e.condor import config
-from ec2e.condor.schedd import Schedd
+from ec2e.condor.schedd.client import Schedd
 from ec2e.loop import Loop, log_to, steady_time
 from ec2e.protocol.failures import Fault
 from ec2e.protocol.names import Names

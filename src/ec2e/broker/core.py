@@ -104,8 +104,8 @@ class Broker:
             self._shadow.advance(claim)
         elif job and job.claimed:
             self._claims.adopt(job)
-        elif job_id in c.records.pasts and (not job or job.status is Status.COMPLETED):
-            c.records.pasts.drop(job_id)
+        elif job_id in c.records.histories and (not job or job.status is Status.COMPLETED):
+            c.records.histories.drop(job_id)
         if attempt := self._fleet.attempts.of_job.get(job_id):
             self._transfers.tend(c.records.attempts[attempt])
         self._dispatcher.consider(job_id)
@@ -129,7 +129,7 @@ class Broker:
                 self._sweeper.tick()
         if self._link.synced:
             self._wait_publisher.tick()
-        out = records.claims or records.journal or records.instances or records.launches
+        out = records.claims or records.owed_events or records.instances or records.launches
         if self._restart_due and not out:
             self.finished = True  # condor_master starts the next broker
 

@@ -11,8 +11,10 @@ import msgspec
 from ec2e.aws.ec2 import Ec2Fleets
 from ec2e.broker import actions as act
 from ec2e.broker.records import Entry, Spend
-from ec2e.condor import eventlog, local_slots, mail
-from ec2e.condor.schedd import Rules, Schedd
+from ec2e.condor import eventlog, mail
+from ec2e.condor.job_ad.rules import Rules
+from ec2e.condor.schedd import local_slots
+from ec2e.condor.schedd.client import Schedd
 from ec2e.protocol.events import Executed, Held, Terminated
 from ec2e.protocol.failures import Cause, Failure, Fault, fault
 from ec2e.protocol.messages import encode

@@ -30,7 +30,7 @@ BOOT_REST = 3600.0  # after three failed boots; condor_reconfig ends it
 CATALOG_AGE = 3600.0  # spot prices and image aliases move slowly
 
 RELEASE_GRACE = 5.0  # a claimed job with no room in sight waits this long, since room comes and goes
-TURNOVER = 2.0  # as many jobs are staged ahead as ended in this time, and a job that ran for less is short
+SHORT_JOB = 2.0  # as many jobs are staged ahead as ended in this time, and a job that ran for less is short
 QUICK_START = 2.0  # most placed jobs have started by then, so their ads are not first told to expect it
 LATE_START = 1.0  # a job that ends before it is seen running goes straight to its end, if that is quick
 MAX_STALL_REST = 600.0  # the longest pause before an input that stalled is tried again

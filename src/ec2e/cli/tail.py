@@ -7,7 +7,7 @@ import click
 
 from ec2e.cli.client import BrokerRefused, Client
 from ec2e.cli.display import JobArgument
-from ec2e.protocol.commands import AskTail, Chunk
+from ec2e.protocol.commands import AskTail, TailChunk
 from ec2e.protocol.messages import MAX_TAIL_BYTES, Stream
 
 FOLLOW_INTERVAL = 1.0
@@ -27,7 +27,7 @@ def tail_command(job: str, follow: bool, stderr: bool, lines: int) -> None:
     """
     client, job = Client(), job if "." in job else f"{job}.0"
     stream: Stream = "stderr" if stderr else "stdout"
-    chunk = client.ask(AskTail(job, stream, -MAX_TAIL_BYTES), Chunk)
+    chunk = client.ask(AskTail(job, stream, -MAX_TAIL_BYTES), TailChunk)
     click.echo(b"".join(chunk.data.splitlines(keepends=True)[-lines:] if lines else ()), nl=False)
     attempt = chunk.attempt
     with suppress(KeyboardInterrupt):
@@ -35,7 +35,7 @@ def tail_command(job: str, follow: bool, stderr: bool, lines: int) -> None:
             if len(chunk.data) < MAX_TAIL_BYTES:
                 time.sleep(FOLLOW_INTERVAL)
             try:
-                chunk = client.ask(AskTail(job, stream, chunk.offset + len(chunk.data)), Chunk)
+                chunk = client.ask(AskTail(job, stream, chunk.offset + len(chunk.data)), TailChunk)
             except BrokerRefused as refusal:
                 if refusal.not_running:
                     return

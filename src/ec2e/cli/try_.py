@@ -9,7 +9,7 @@ import click
 
 from ec2e.emulator import EmulatorError, accounts, faults
 from ec2e.emulator.emulator import Emulator
-from ec2e.emulator.keeper import shell_status
+from ec2e.emulator.process_tree import shell_status
 from ec2e.emulator.trial import Trial
 
 _NOT_ISOLATED = (

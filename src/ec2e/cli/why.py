@@ -7,8 +7,8 @@ import msgspec
 
 from ec2e.cli.client import BrokerDown, Client
 from ec2e.cli.display import JobArgument, dollars, echo_json, json_option, wrapped
-from ec2e.condor import queue
-from ec2e.condor.queue import Job
+from ec2e.condor.schedd import queue
+from ec2e.condor.schedd.queue import QueuedJob
 from ec2e.protocol.commands import AskWhy, Why, Whys
 from ec2e.protocol.missing_share import NO_SHARE
 from ec2e.protocol.source import Status
@@ -36,7 +36,7 @@ AFTER_HOLD: dict[int | tuple[int, int], str] = {
 }
 
 
-def _about_share(job: Job) -> str:
+def _about_share(job: QueuedJob) -> str:
     """What to add about a job that has ended on EC2, if it seems to have counted on a shared file system."""
     if not job.instance or job.host != job.instance:
         return ""
@@ -54,7 +54,7 @@ def _about_share(job: Job) -> str:
     return ""
 
 
-def _from_ad(job: Job) -> Why | None:
+def _from_ad(job: QueuedJob) -> Why | None:
     """None for an idle job: its ad may be a second behind the broker, or the broker may be down."""
     where = f"{job.instance} ({job.instance_type})" if job.instance and job.host == job.instance else job.host
     if job.hold:
@@ -76,7 +76,7 @@ def _from_ad(job: Job) -> Why | None:
     return None
 
 
-def _unrouted(job: Job, client: Client) -> Why:
+def _unrouted(job: QueuedJob, client: Client) -> Why:
     clauses = queue.failing_clauses(job.id, client.config)
     if not clauses:
         return Why("no route", "No EC2 route is configured", "Ask the admin to run ec2e check.")
@@ -91,7 +91,7 @@ def _unrouted(job: Job, client: Client) -> Why:
     return Why("no route", f"No route matches: {failures}", step)
 
 
-def explain(jobs: list[Job], client: Client) -> dict[str, Why]:
+def explain(jobs: list[QueuedJob], client: Client) -> dict[str, Why]:
     """A next step has {} for the job."""
     ours = tuple(job.id for job in jobs if job.in_queue and (job.claimed or (job.route and not job.hold)))
     try:
@@ -114,7 +114,7 @@ def explain(jobs: list[Job], client: Client) -> dict[str, Why]:
     return whys
 
 
-def _print(jobs: list[Job], whys: dict[str, Why]) -> None:
+def _print(jobs: list[QueuedJob], whys: dict[str, Why]) -> None:
     alike = defaultdict(list)
     for job in jobs:
         alike[whys[job.id]].append(job)

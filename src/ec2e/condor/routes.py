@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Mapping
 
 from ec2e import settings
-from ec2e.condor import slot
 from ec2e.condor.config import run_tool
 from ec2e.condor.expressions import clauses, parse
+from ec2e.condor.job_ad import slot
 from ec2e.protocol.failures import Fault
 from ec2e.settings import Problem
 from ec2e.settings.syntax import MISPLACED_COMMENT, without_comments

@@ -14,7 +14,7 @@ import psutil
 
 from ec2e.emulator import EmulatorError, accounts, faults, installation, records
 from ec2e.emulator.guest.image import Image
-from ec2e.emulator.host import Host
+from ec2e.emulator.host import EmulatorHost
 from ec2e.emulator.pool import Pool, log_tails
 from ec2e.settings.knobs import AGENT_KNOBS
 
@@ -32,7 +32,7 @@ EC2E_SECURITY_GROUPS = {records.SECURITY_GROUP}
 class _CloudProcess:
     """Stands in for the `Controls` in the cloud's process."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: EmulatorHost) -> None:
         self._directory = host.make_directory("cloud")
         self._lock = threading.Lock()
         self._connection, theirs = multiprocessing.Pipe()
@@ -48,7 +48,7 @@ class _CloudProcess:
             )
         self.endpoint: str = self._receive()
 
-    def set_up(self, image: Image, initial: list[faults.Fault]) -> None:
+    def set_up(self, image: Image, initial: list[faults.InjectedFault]) -> None:
         self._connection.send((self._directory, image, initial))
 
     def close(self) -> None:
@@ -76,7 +76,7 @@ class _CloudProcess:
 class Emulator:
     """A context manager. Nothing that it starts or makes outlives it."""
 
-    host: Host
+    host: EmulatorHost
     pool: Pool
     cloud: "Controls"
     endpoint: str
@@ -85,7 +85,7 @@ class Emulator:
         self,
         config: str = "",
         *,
-        faults: Sequence[faults.Fault] = (),
+        faults: Sequence[faults.InjectedFault] = (),
         slots: int = 0,
         users: int = 1,
         shared: Sequence[Path] = (),
@@ -97,7 +97,7 @@ class Emulator:
         """
         self._config, self._faults, self._slots = config, list(faults), slots
         self._image_files = dict(image_files or {})
-        self.host = Host(users, shared)
+        self.host = EmulatorHost(users, shared)
 
     def __enter__(self) -> Self:
         programs = installation.locate()

@@ -42,7 +42,7 @@ KINDS = {
 
 
 @dataclass(frozen=True)
-class Fault:
+class InjectedFault:
     name: str
     number: float
     patterns: tuple[str, ...]
@@ -59,7 +59,7 @@ def _number(text: str) -> float | None:
         return None
 
 
-def parse(text: str) -> Fault:
+def parse(text: str) -> InjectedFault:
     """NAME[=VALUE][@SECONDS]. VALUE is a number, patterns, or both, with commas between."""
     rest, timed, seconds = text.partition("@")
     name, _, value = rest.partition("=")
@@ -84,25 +84,25 @@ def parse(text: str) -> Fault:
     duration = _number(seconds) if timed else math.inf
     if duration is None or not duration > 0:
         raise EmulatorError(f"{text}: after @ comes how many seconds the fault lasts")
-    return Fault(name, numbers[0] if numbers else kind.number, patterns or kind.patterns, duration)
+    return InjectedFault(name, numbers[0] if numbers else kind.number, patterns or kind.patterns, duration)
 
 
 class Faults:
     """Those that are on now."""
 
     def __init__(self) -> None:
-        self._on: dict[str, tuple[Fault, float]] = {}
+        self._on: dict[str, tuple[InjectedFault, float]] = {}
         self._seen: dict[str, int] = {}
         self._lock = threading.Lock()
 
-    def add(self, fault: Fault) -> None:
+    def add(self, fault: InjectedFault) -> None:
         self._seen[fault.name] = 0
         self._on[fault.name] = fault, time.monotonic() + fault.duration
 
     def remove(self, name: str) -> None:
         self._on.pop(name, None)
 
-    def get(self, name: str) -> Fault | None:
+    def get(self, name: str) -> InjectedFault | None:
         fault, end = self._on.get(name, (None, 0.0))
         return fault if time.monotonic() < end else None
 

@@ -17,7 +17,7 @@ from typing import Any, Self
 import ec2e
 from ec2e.emulator import EmulatorError, accounts
 from ec2e.emulator.accounts import Account
-from ec2e.emulator.keeper import Kept
+from ec2e.emulator.process_tree import ProcessTree
 
 _NO_ID = 2**32 - 1
 _JANITOR = 'read _; chmod -R u+rwX "$0"; rm -rf "$0"'
@@ -48,19 +48,19 @@ def first_closed(directory: Path) -> Path | None:
     return next((path for path, s in above if s.st_uid == 0 and not s.st_mode & stat.S_IXOTH), None)
 
 
-class Host:
+class EmulatorHost:
     def __init__(self, users: int = 1, shared: Sequence[Path] = ()) -> None:
         """The first user may work in the `shared` directories. Without root, the caller is the only user."""
         self._count = users
         self.shared = [path.resolve() for path in shared]
-        self._kept: list[Kept] = []
+        self._kept: list[ProcessTree] = []
         self.users: list[Account] = []
 
     def __enter__(self) -> Self:
         # Not TMPDIR: a unix socket's path has about 100 bytes.
         self.directory = Path(tempfile.mkdtemp(prefix="ec2e-", dir="/tmp")).resolve()
         self.directory.chmod(0o755 if accounts.is_root() else 0o700)
-        # Both helpers wait until we and every keeper have closed this pipe. The janitor stays outside the
+        # Both helpers wait until we and every supervisor have closed this pipe. The janitor stays outside the
         # namespace, where it could otherwise delete through a mount of the user's own files.
         theirs, self._in_use = os.pipe()
         start = functools.partial(subprocess.Popen, stdin=theirs, cwd="/", start_new_session=True, text=True)
@@ -94,9 +94,9 @@ class Host:
             words += ["setpriv", f"--reuid={user.uid}", f"--regid={user.gid}", "--init-groups", "--"]
         return words
 
-    def keep(self, command: Sequence[str], **options: Any) -> Kept:
+    def keep(self, command: Sequence[str], **options: Any) -> ProcessTree:
         """Starts a command that ends, with all that it started, when this host does."""
-        self._kept.append(Kept(command, holding=[self._in_use], **options))
+        self._kept.append(ProcessTree(command, holding=[self._in_use], **options))
         return self._kept[-1]
 
     def make_directory(self, name: str, owner: Account | None = None) -> Path:

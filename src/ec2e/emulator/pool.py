@@ -17,7 +17,7 @@ from typing import Any
 from ec2e import shipped
 from ec2e.emulator import EmulatorError, accounts, installation
 from ec2e.emulator.accounts import Account
-from ec2e.emulator.host import Host
+from ec2e.emulator.host import EmulatorHost
 
 START_TIMEOUT = 60
 
@@ -62,7 +62,7 @@ def _ec2e_config() -> str:
 class Pool:
     def __init__(
         self,
-        host: Host,
+        host: EmulatorHost,
         *,
         ec2e: bool = False,
         slots: int = 0,

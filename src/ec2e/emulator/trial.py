@@ -10,7 +10,7 @@ from pathlib import Path
 from ec2e.emulator import EmulatorError, jobs
 from ec2e.emulator.emulator import Emulator
 from ec2e.emulator.jobs import Job
-from ec2e.emulator.keeper import shell_status
+from ec2e.emulator.process_tree import shell_status
 from ec2e.protocol.source import Status
 
 POLL = 0.25

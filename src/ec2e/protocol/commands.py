@@ -126,7 +126,7 @@ class Text(_Tagged, frozen=True):
     text: str
 
 
-class Chunk(_Tagged, frozen=True):
+class TailChunk(_Tagged, frozen=True, tag="Chunk"):
     attempt: str
     offset: int
     data: bytes
@@ -138,7 +138,7 @@ class Refused(_Tagged, frozen=True):
 
 
 Question = AskStatus | AskWhy | AskCost | AskLogs | AskTail | AskDrain
-Answer = Overview | Whys | Costs | Text | Chunk | Refused
+Answer = Overview | Whys | Costs | Text | TailChunk | Refused
 B = TypeVar("B")
 
 

@@ -67,7 +67,7 @@ class Catalog(Struct, frozen=True):
     price_problem: str = ""  # why prices are missing, if they are
 
 
-class Pool(Struct, frozen=True):
+class CapacityPool(Struct, frozen=True):
     """What EC2 runs out of."""
 
     type: str
@@ -79,7 +79,7 @@ class Launch(Struct, frozen=True):
     """One CreateFleet call. Any of the pools will do; they share a market, and the best come first."""
 
     route: str
-    pools: tuple[Pool, ...]
+    pools: tuple[CapacityPool, ...]
     count: int
     room: Resources  # the least that any of the types gives; disk_mb is the scratch space to attach
     price: float | None  # of one instance in the dearest pool
@@ -88,7 +88,7 @@ class Launch(Struct, frozen=True):
 class CloudInstance(Struct, frozen=True):
     id: str
     region: str
-    pool: Pool
+    pool: CapacityPool
     route: str
     token: str  # of its launch
     image: str
@@ -104,4 +104,4 @@ class Launched(Struct, frozen=True):
 
     instances: tuple[CloudInstance, ...]
     failure: Failure | None = None
-    exhausted: tuple[Pool, ...] = ()  # had no capacity, or are not offered
+    exhausted: tuple[CapacityPool, ...] = ()  # had no capacity, or are not offered

@@ -6,12 +6,12 @@ from botocore.exceptions import EndpointConnectionError, ReadTimeoutError
 
 from ec2e.aws.ec2 import Ec2Fleets
 from ec2e.protocol.failures import Cause, Fault
-from ec2e.protocol.fleet import Launch, Market, Pool
+from ec2e.protocol.fleet import CapacityPool, Launch, Market
 from ec2e.protocol.messages import decode_boot
 from ec2e.protocol.work import Resources
 from tests.cloud.aws.cloud import REGION, configured, refusal
 
-A, B = (Pool("m7i.large", f"{REGION}{zone}", Market.SPOT) for zone in "ab")
+A, B = (CapacityPool("m7i.large", f"{REGION}{zone}", Market.SPOT) for zone in "ab")
 
 
 class Broker:
@@ -40,7 +40,7 @@ def broker(account, image):
 
 @pytest.mark.parametrize("market", Market)
 def test_launched_instances_are_found_again_by_their_tags(broker, market):
-    pool = Pool(A.type, A.zone, market)
+    pool = CapacityPool(A.type, A.zone, market)
     launched = broker.launch(count=2, pools=(pool,))
     found = broker.ec2.instances(REGION)
     assert launched.failure is None

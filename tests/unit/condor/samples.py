@@ -2,8 +2,8 @@
 
 from ec2e import settings
 from ec2e.condor.expressions import Ad
-from ec2e.condor.reader import Reader
-from ec2e.condor.schedd import Rules
+from ec2e.condor.job_ad.reader import Reader
+from ec2e.condor.job_ad.rules import Rules
 from ec2e.protocol.fleet import Catalog, InstanceType
 
 TYPES = (

@@ -4,7 +4,7 @@ import pytest
 
 from ec2e.condor import releases
 from ec2e.condor.ads import quote
-from ec2e.condor.reader import Reader
+from ec2e.condor.job_ad.reader import Reader
 from ec2e.protocol import abilities
 from ec2e.protocol.failures import Cause
 from ec2e.protocol.source import Status

@@ -4,15 +4,15 @@ from pathlib import Path
 import pytest
 
 from ec2e.emulator import EmulatorError
-from ec2e.emulator.faults import KINDS, Fault, Faults, parse
+from ec2e.emulator.faults import KINDS, Faults, InjectedFault, parse
 
 
 def test_a_value_may_hold_a_number_and_patterns_and_a_duration():
-    assert parse("throttle=ec2:*, 0.5,s3:Put*@20") == Fault("throttle", 0.5, ("ec2:*", "s3:Put*"), 20)
+    assert parse("throttle=ec2:*, 0.5,s3:Put*@20") == InjectedFault("throttle", 0.5, ("ec2:*", "s3:Put*"), 20)
 
 
 def test_what_is_left_out_has_the_default():
-    assert parse("deny") == Fault("deny", 1, ("ec2:CreateFleet",))
+    assert parse("deny") == InjectedFault("deny", 1, ("ec2:CreateFleet",))
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,12 @@
 import os
 import subprocess
 
-from ec2e.emulator.host import Host
+from ec2e.emulator.host import EmulatorHost
 
 
 def test_cleaning_up_spares_files_that_are_linked_or_mounted_in_the_hosts_directory(tmp_path):
     (tmp_path / "precious").touch(0o400)
-    with Host() as host:
+    with EmulatorHost() as host:
         (host.directory / "link").symlink_to(tmp_path)
         if os.geteuid() == 0:
             subprocess.run(
@@ -17,7 +17,7 @@ def test_cleaning_up_spares_files_that_are_linked_or_mounted_in_the_hosts_direct
 
 
 def test_the_user_can_write_in_the_callers_closed_directory_and_no_ownership_changes(tmp_path):
-    with Host(shared=[tmp_path]) as host:
+    with EmulatorHost(shared=[tmp_path]) as host:
         subprocess.run([*host.enter(host.users[0], tmp_path), "touch", "made"], check=True)
         assert host.users[0].uid != 0
     assert {path.stat().st_uid for path in (tmp_path, tmp_path / "made")} == {os.geteuid()}

@@ -125,7 +125,7 @@ class Answers:
         yield from (wire.Unfinished(i.route, "instances") for i in records.instances.values())
         yield from (wire.Unfinished(call.launch.route, "launches") for call in records.launches.values())
         yield from (wire.Unfinished(claim.route, "jobs") for claim in records.claims.values())
-        if records.journal:
+        if records.owed_events:
             yield wire.Unfinished("", "job logs")
         if settings.region and settings.bucket:
             sweeping = self._link.synced and (records.attempts or self._sweeper.behind)
@@ -190,7 +190,7 @@ class Answers:
     def tailed(self, reply: TailReply) -> None:
         if reply.request in self._tails and self._tails[reply.request][2] == reply.instance:
             command, attempt, _ = self._tails.pop(reply.request)
-            command.reply(wire.Chunk(attempt, reply.offset, reply.data))
+            command.reply(wire.TailChunk(attempt, reply.offset, reply.data))
 
     def _tail_timed_out(self, request: str) -> None:
         if request in self._tails:

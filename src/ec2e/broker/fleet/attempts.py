@@ -151,9 +151,9 @@ class Attempts:
         if not attempt.cancelled:
             self._unanswered.pop(attempt.id, None)
         if attempt.taken and not old.taken:
-            records.update_past(attempt.job, untaken=0)
-        if attempt.checkpoints and attempt.job in records.pasts and not old.checkpoints:
-            records.update_past(attempt.job, checkpoints=(attempt.id,), reclaims=0)
+            records.update_history(attempt.job, untaken=0)
+        if attempt.checkpoints and attempt.job in records.histories and not old.checkpoints:
+            records.update_history(attempt.job, checkpoints=(attempt.id,), reclaims=0)
         if attempt.streams:
             self.streamed[attempt.id] = status.streamed
         if attempt.ended:

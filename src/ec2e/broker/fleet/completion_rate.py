@@ -22,7 +22,7 @@ class CompletionRate:
         self._endings: deque[_Ending] = deque()
 
     def note(self, attempt: Attempt, has_result: bool, now: float) -> None:
-        self._recent(now).append(_Ending(now, attempt, has_result and attempt.usage.wall < timings.TURNOVER))
+        self._recent(now).append(_Ending(now, attempt, has_result and attempt.usage.wall < timings.SHORT_JOB))
 
     def by_route(self, now: float) -> Counter[str]:
         return Counter(ending.attempt.route for ending in self._recent(now))
@@ -36,6 +36,6 @@ class CompletionRate:
         return {instance: sum(short[_BY_CHANCE::2], Resources()) for instance, short in needs.items()}
 
     def _recent(self, now: float) -> deque[_Ending]:
-        while self._endings and self._endings[0].time < now - timings.TURNOVER:
+        while self._endings and self._endings[0].time < now - timings.SHORT_JOB:
             self._endings.popleft()
         return self._endings

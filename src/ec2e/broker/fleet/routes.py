@@ -16,7 +16,7 @@ from ec2e.broker.records import AgentRelease, Boots, Instance, Life
 from ec2e.broker.schedd.link import ScheddLink
 from ec2e.loop import Done
 from ec2e.protocol.failures import Cause, Failure, Response
-from ec2e.protocol.fleet import Catalog, Launch, Launched, Market, Pool
+from ec2e.protocol.fleet import CapacityPool, Catalog, Launch, Launched, Market
 from ec2e.protocol.source import Shape
 from ec2e.protocol.structs import replace
 from ec2e.protocol.work import Resources
@@ -58,7 +58,7 @@ class _State:
     troubles: dict[AwsCall, Trouble] = field(default_factory=dict)
     inspecting: bool = False
     inspected: float | None = None
-    avoid: dict[Pool, float] = field(default_factory=dict)  # until when
+    avoid: dict[CapacityPool, float] = field(default_factory=dict)  # until when
     resting: dict[Market, float] = field(default_factory=dict)
     refused_cpus: int = 0  # the size of instance that a quota last had no room for
 

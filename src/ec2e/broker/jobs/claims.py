@@ -53,7 +53,7 @@ class Claims:
 
     def take(self, job: SourceJob, failure: Failure | None = None) -> None:
         """With a failure, the job is claimed only so that it can be held."""
-        kept = "" if failure else self._c.records.past(job.id).kept
+        kept = "" if failure else self._c.records.history(job.id).kept
         self._table.open(job, Phase.CLAIMING, kept or self._c.new_id())
         self._table.update(job.id, failure=failure)
         then = Phase.REDELIVERING if kept else Phase.STAGING
@@ -103,19 +103,19 @@ class Claims:
     def publish_backups(self, claim: Claim, backups: tuple[str, ...]) -> None:
         self._link.ask(Annotate(claim.job, {"EC2OutputBackups": ", ".join(backups)}))
 
-    def fail(self, claim: Claim, failure: Failure, past: JobHistory | None = None) -> None:
+    def fail(self, claim: Claim, failure: Failure, history: JobHistory | None = None) -> None:
         c = self._c
         route, attempt = c.settings.routes.get(claim.route), c.records.attempts.get(claim.attempt)
-        past = past or c.records.past(claim.job)
+        history = history or c.records.history(claim.job)
         if attempt and claim.files:
             work = Work(
                 claim.job, claim.owner, attempt.need, claim.files, claim.command, container=claim.container
             )
             failure = missing_share.explain(failure, work)
         if larger := retries.with_larger_request(failure, c.jobs[claim.job]):
-            self.close(claim, larger, past)
+            self.close(claim, larger, history)
         else:
-            self.close(claim, *retries.after_failure(failure, past, attempt, claim.digest, route, c.now))
+            self.close(claim, *retries.after_failure(failure, history, attempt, claim.digest, route, c.now))
 
     def release(self, claim: Claim) -> None:
         """Gives up a job that no instance has been sent."""
@@ -123,7 +123,7 @@ class Claims:
         self._transfers.cancel(claim)
         self._c.touch(claim.job)
 
-    def close(self, claim: Claim, ending: Ending, past: JobHistory | None = None) -> None:
+    def close(self, claim: Claim, ending: Ending, history: JobHistory | None = None) -> None:
         c = self._c
         log.info("job %s: %s %s", claim.job, ending.verdict.act.value, ending.verdict.reason)
         attempt = c.records.attempts.get(claim.attempt) if claim.phase is Phase.PLACED else None
@@ -135,7 +135,7 @@ class Claims:
             self._transfers.cancel(claim)
         dated = replace(claim, started=c.clock.date_of(claim.started)) if claim.started else claim
         change = endings.closing(dated, c.jobs[claim.job], attempt, ending, c.stamp, c.date)
-        self.intend(claim.job, replace(change, past=past))
+        self.intend(claim.job, replace(change, history=history))
 
     def give_back(self, claim: Claim, job: SourceJob) -> None:
         c = self._c
@@ -199,8 +199,8 @@ class Claims:
             self._table.edit_lost(job_id)
             return
         self._event_writer.add(job_id, claim, endings.still_true(change.events, job))
-        if change.past:
-            c.records.set_past(job_id, change.past)
+        if change.history:
+            c.records.set_history(job_id, change.history)
         if change.then is not Phase.PREPARED:  # a hold that came meanwhile must still end a provisional claim
             self._table.update(job_id, holds=_holds_told(claim, change, job))
         self._table.edit_won(job_id, change)

@@ -85,11 +85,11 @@ class Dispatcher:
 
     def _enqueue(self, job: SourceJob, shape: Shape, readiness: Readiness) -> None:
         c = self._c
-        often_reclaimed = c.records.past(job.id).reclaims >= retries.RECLAIMS_BEFORE_ON_DEMAND
+        often_reclaimed = c.records.history(job.id).reclaims >= retries.RECLAIMS_BEFORE_ON_DEMAND
         if often_reclaimed and Market.ON_DEMAND in c.settings.routes[job.route].market:
             shape = replace(shape, on_demand=True)
         # A wide job could otherwise go from one line to the next for ever, and never get an instance.
-        if c.records.past(job.id).untaken:
+        if c.records.history(job.id).untaken:
             shape = replace(shape, free_room_only=True)
         if self._local_pool.is_expected(job.id):
             shape = replace(shape, warm_only=True)
@@ -99,18 +99,18 @@ class Dispatcher:
 
     def _admit(self, job: SourceJob) -> Readiness | None:
         c = self._c
-        past = c.records.past(job.id)
+        history = c.records.history(job.id)
         if not job.claimable or job.id in self._fleet.attempts.of_job:
-            if past.stall and not job.claimable:  # it has been held, or runs locally: its next wait is new
-                c.records.update_past(job.id, stall=None)
+            if history.stall and not job.claimable:  # it has been held, or runs locally: its next wait is new
+                c.records.update_history(job.id, stall=None)
             return None
         failure = job.refusal or self._fleet.routes.refusal(job.route, job.shape)
-        if c.now < past.barred_until:
-            c.touch_at(past.barred_until, job.id)
-        elif past.kept and job.shape:
+        if c.now < history.barred_until:
+            c.touch_at(history.barred_until, job.id)
+        elif history.kept and job.shape:
             self._claims.take(job)
         elif not failure:
-            return self._admit_stalled(job, past.stall) if past.stall else Readiness.UNCLAIMED
+            return self._admit_stalled(job, history.stall) if history.stall else Readiness.UNCLAIMED
         elif not c.settings.routes[job.route].overflow:
             self._claims.take(job, failure)
         return None
@@ -197,11 +197,11 @@ class Dispatcher:
         if self._claims.is_busy(job.id) or c.records.claims[job.id].phase in PROVISIONAL:
             return
         claim = c.records.claims.place(job.id)
-        resume = c.records.past(job.id).checkpoints if claim.checkpoints else ()
+        resume = c.records.history(job.id).checkpoints if claim.checkpoints else ()
         if claim.checkpoints:
             # The oldest is the last that is known to be complete.
             unsure = resume[:-1][: MAX_RESUME - 2]
-            c.records.update_past(job.id, checkpoints=(claim.attempt, *unsure, *resume[-1:]))
+            c.records.update_history(job.id, checkpoints=(claim.attempt, *unsure, *resume[-1:]))
         files, need = claim.files, self.groups[job.id].shape.need
         self._last_served[job.owner] = c.now
         self._fleet.attempts.place(

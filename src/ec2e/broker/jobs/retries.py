@@ -17,37 +17,42 @@ CANNOT_START = (Cause.CANNOT_START, Cause.CANNOT_OPEN_INPUT, Cause.CANNOT_OPEN_O
 
 
 def after_failure(
-    failure: Failure, past: JobHistory, attempt: Attempt | None, digest: str, route: Route | None, now: float
+    failure: Failure,
+    history: JobHistory,
+    attempt: Attempt | None,
+    digest: str,
+    route: Route | None,
+    now: float,
 ) -> tuple[Ending, JobHistory]:
     """`route` is None once it has been deleted; the job is then routed afresh, with no limit to pass."""
     ending = requeued(failure.reason, failure)
     if failure.cause in CANNOT_START and attempt:
-        count = past.failed_starts + 1 if past.digest == digest else 1
-        past = replace(past, failed_starts=count, digest=digest, start_failure=failure)
+        count = history.failed_starts + 1 if history.digest == digest else 1
+        history = replace(history, failed_starts=count, digest=digest, start_failure=failure)
     if failure.response is Response.HOLD:
         ending = held_for(failure)
     elif failure.cause is Cause.SICK:
-        past = replace(past, sick_instances=past.sick_instances + 1)
-        if past.sick_instances >= MAX_SICK_INSTANCES:
+        history = replace(history, sick_instances=history.sick_instances + 1)
+        if history.sick_instances >= MAX_SICK_INSTANCES:
             ending = held_for(
                 failure, f"{MAX_SICK_INSTANCES} instances in a row failed. The last: {failure.reason}"
             )
     elif failure.response is Response.RERUN:
-        past = replace(past, reclaims=0 if attempt and attempt.checkpoints else past.reclaims + 1)
+        history = replace(history, reclaims=0 if attempt and attempt.checkpoints else history.reclaims + 1)
     elif failure.response is Response.RETRY or attempt:  # no other cause may buy instances without end
-        past = replace(past, faults=past.faults + 1)
-        if route and past.faults >= route.max_attempts:
+        history = replace(history, faults=history.faults + 1)
+        if route and history.faults >= route.max_attempts:
             limit = f"{route.knob('MAX_ATTEMPTS')} = {route.max_attempts}"
             ending = held_for(failure, f"Every try was lost ({limit}). The last: {failure.reason}")
-    return _spare_overflow(ending, past, route, now)
+    return _spare_overflow(ending, history, route, now)
 
 
 def without_a_try(
-    failure: Failure, past: JobHistory, route: Route | None, now: float
+    failure: Failure, history: JobHistory, route: Route | None, now: float
 ) -> tuple[Ending, JobHistory]:
     """For a job that was claimed only to be held."""
     ending = waited_too_long(failure, route) if failure.response is Response.WAIT else held_for(failure)
-    return _spare_overflow(ending, past, route, now)
+    return _spare_overflow(ending, history, route, now)
 
 
 def waited_too_long(failure: Failure, route: Route | None) -> Ending:
@@ -55,9 +60,9 @@ def waited_too_long(failure: Failure, route: Route | None) -> Ending:
     return held_for(failure, waited + failure.reason)
 
 
-def stalled(failure: Failure, past: JobHistory, now: float) -> Stall:
+def stalled(failure: Failure, history: JobHistory, now: float) -> Stall:
     """Each try ties up a worker until it stalls again, so the pauses grow."""
-    since = past.stall.since if past.stall else now
+    since = history.stall.since if history.stall else now
     return Stall(failure, since, now + min(max(now - since, timings.MIN_BACK_OFF), timings.MAX_STALL_REST))
 
 
@@ -70,28 +75,28 @@ def with_larger_request(failure: Failure, job: SourceJob) -> Ending | None:
     return Ending(verdict, failure, requests=larger)
 
 
-def hopeless(past: JobHistory, digest: str, route: Route) -> Failure | None:
+def hopeless(history: JobHistory, digest: str, route: Route) -> Failure | None:
     """A release loop must not buy an instance for each turn."""
-    failure = past.start_failure
-    if not failure or past.digest != digest or past.failed_starts < route.max_attempts:
+    failure = history.start_failure
+    if not failure or history.digest != digest or history.failed_starts < route.max_attempts:
         return None
     note = (
-        f"Not tried again after {past.failed_starts} failures to start ({route.knob('MAX_ATTEMPTS')}), "
+        f"Not tried again after {history.failed_starts} failures to start ({route.knob('MAX_ATTEMPTS')}), "
         "until the job or the image changes."
     )
     return replace(failure, detail=f"{note} {failure.detail}")
 
 
 def _spare_overflow(
-    ending: Ending, past: JobHistory, route: Route | None, now: float
+    ending: Ending, history: JobHistory, route: Route | None, now: float
 ) -> tuple[Ending, JobHistory]:
     """A job that never asked for EC2 is not held for what happened there: the local pool may do better."""
     if not ending.verdict.code:
-        return ending, past
-    past = replace(past, faults=0, sick_instances=0, stall=None)
+        return ending, history
+    history = replace(history, faults=0, sick_instances=0, stall=None)
     if route and route.overflow:
         reason = ending.verdict.reason
         return requeued(reason, ending.failure), replace(
-            past, barred=reason, barred_until=now + timings.OVERFLOW_REST
+            history, barred=reason, barred_until=now + timings.OVERFLOW_REST
         )
-    return ending, past
+    return ending, history

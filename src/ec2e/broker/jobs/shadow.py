@@ -90,8 +90,8 @@ class Shadow:
     def _stage(self, claim: Claim, job: SourceJob) -> None:
         c, claims = self._c, self._claims
         if claim.failure:
-            route, past = c.settings.routes.get(claim.route), c.records.past(job.id)
-            claims.close(claim, *retries.without_a_try(claim.failure, past, route, c.now))
+            route, history = c.settings.routes.get(claim.route), c.records.history(job.id)
+            claims.close(claim, *retries.without_a_try(claim.failure, history, route, c.now))
         elif self._is_outdated(claim, job):
             claims.release(claim)
         elif failure := self._routes.refusal(claim.route, claim.shape) or (
@@ -110,13 +110,15 @@ class Shadow:
             return failure
         if failure.cause is Cause.STALLED:
             log.warning("job %s: %s", claim.job, failure.reason)
-            c.records.update_past(claim.job, stall=retries.stalled(failure, c.records.past(claim.job), c.now))
+            c.records.update_history(
+                claim.job, stall=retries.stalled(failure, c.records.history(claim.job), c.now)
+            )
         self._claims.release(claim)
         return None
 
     def _hopeless(self, claim: Claim) -> Failure | None:
         c = self._c
-        return retries.hopeless(c.records.past(claim.job), claim.digest, c.settings.routes[claim.route])
+        return retries.hopeless(c.records.history(claim.job), claim.digest, c.settings.routes[claim.route])
 
     def _follow(self, claim: Claim, attempt: Attempt) -> None:
         c = self._c
@@ -154,20 +156,20 @@ class Shadow:
 
     def _not_collected(self, claim: Claim, failure: Failure) -> None:
         """A result that was kept stays, unless it is itself at fault."""
-        past = self._c.records.past(claim.job)
+        history = self._c.records.history(claim.job)
         if failure.cause is Cause.STALLED:
             ending = retries.waited_too_long(failure, self._c.settings.routes.get(claim.route))
-            self._claims.close(claim, ending, replace(past, kept=claim.attempt))
+            self._claims.close(claim, ending, replace(history, kept=claim.attempt))
             return
         if failure.response is Response.RETRY:
-            past = replace(past, kept="")
+            history = replace(history, kept="")
         elif failure.cause is Cause.SETTING:
-            past = replace(past, kept=claim.attempt)
-        self._claims.fail(claim, failure, past)
+            history = replace(history, kept=claim.attempt)
+        self._claims.fail(claim, failure, history)
 
     def _collected(self, claim: Claim, attempt: Attempt | None, collected: Collected) -> None:
         c = self._c
-        past = c.records.past(claim.job)
+        history = c.records.history(claim.job)
         if attempt:  # it may have run and ended with no report getting through
             attempt = c.records.attempts.found_result(attempt.id, collected.exit.usage)
         if collected.backups:
@@ -175,9 +177,11 @@ class Shadow:
         if collected.failure:
             self._claims.publish_outcome(claim, collected.exit)
         if collected.failure and collected.retry_delivery:
-            self._claims.close(claim, endings.held_for(collected.failure), replace(past, kept=claim.attempt))
+            self._claims.close(
+                claim, endings.held_for(collected.failure), replace(history, kept=claim.attempt)
+            )
         elif collected.failure:
-            self._claims.fail(claim, collected.failure, replace(past, kept=""))
+            self._claims.fail(claim, collected.failure, replace(history, kept=""))
         else:
             overlay = endings.attempt_figures(claim, attempt, collected.exit, c.date)
             # Periodic policy must not take the last try away from a job that has just used it well.
@@ -189,24 +193,26 @@ class Shadow:
         c = self._c
         claim, job = c.records.claims[job_id], c.jobs.get(job_id)
         if isinstance(verdict, Verdict) and job and job.claimed and not endings.interference(claim, job):
-            past = replace(c.records.past(job_id), kept="", failed_starts=0, faults=0, sick_instances=0)
-            self._claims.close(claim, Ending(verdict, exit=collected.exit, spooled=collected.spooled), past)
+            history = replace(c.records.history(job_id), kept="", failed_starts=0, faults=0, sick_instances=0)
+            self._claims.close(
+                claim, Ending(verdict, exit=collected.exit, spooled=collected.spooled), history
+            )
 
     def _without_result(self, claim: Claim, attempt: Attempt | None) -> None:
-        claims, past = self._claims, self._c.records.past(claim.job)
+        claims, history = self._claims, self._c.records.history(claim.job)
         if not attempt:
-            claims.close(claim, endings.requeued("Its kept result is gone"), replace(past, kept=""))
+            claims.close(claim, endings.requeued("Its kept result is gone"), replace(history, kept=""))
         elif attempt.failure or attempt.taken:
             claims.fail(claim, attempt.failure or Failure(Cause.LOST, f"{attempt.instance} left no result"))
-        elif past.untaken + 1 < retries.MAX_UNTAKEN:
+        elif history.untaken + 1 < retries.MAX_UNTAKEN:
             claims.close(
-                claim, endings.requeued("No instance took it"), replace(past, untaken=past.untaken + 1)
+                claim, endings.requeued("No instance took it"), replace(history, untaken=history.untaken + 1)
             )
         else:
             detail = (
                 f"no instance took it in {retries.MAX_UNTAKEN} placements, the last on {attempt.instance}"
             )
-            claims.fail(claim, Failure(Cause.LOST, detail), replace(past, untaken=0))
+            claims.fail(claim, Failure(Cause.LOST, detail), replace(history, untaken=0))
 
 
 def _was_edited(claim: Claim, job: SourceJob) -> bool:

@@ -70,14 +70,14 @@ class Reasons:
             return Reason(Why("no route", f"EC2E has no route named {job.route}", CHECK))
         if not job.claimable:
             return Reason(UNCLAIMABLE)
-        past = c.records.past(job.id)
+        history = c.records.history(job.id)
         refusal = job.refusal or self._routes.refusal(job.route, job.shape)
-        if refusal or c.now < past.barred_until:
-            text = f"Left to the local pool. {refusal.reason if refusal else past.barred}"
+        if refusal or c.now < history.barred_until:
+            text = f"Left to the local pool. {refusal.reason if refusal else history.barred}"
             return Reason(Why("left local", text, LOCAL))
         if job.id in self._attempts.of_job:
             return Reason(Why("stopping", "Waiting for its last attempt to stop", WAIT))
-        return _of_stalled(past.stall) if past.stall else self._of_queued(job)
+        return _of_stalled(history.stall) if history.stall else self._of_queued(job)
 
     def _of_claimed(self, job: SourceJob, claim: Claim) -> Reason | None:
         transfer = self._transfers.active.get(claim.attempt)
@@ -86,7 +86,7 @@ class Reasons:
             return Reason(Why("delivering", text, "Wait: EC2E keeps trying."))
         if job.status is not Status.IDLE or claim.failure:
             return None
-        if stall := self._c.records.past(job.id).stall:
+        if stall := self._c.records.history(job.id).stall:
             return _of_stalled(stall)
         if claim.change and claim.change.then is Phase.READY:
             return None  # it is about to be placed

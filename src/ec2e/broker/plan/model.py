@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
-from ec2e.protocol.fleet import Catalog, Launch, Market, Pool
+from ec2e.protocol.fleet import CapacityPool, Catalog, Launch, Market
 from ec2e.protocol.source import Shape
 from ec2e.protocol.work import JobId, Resources
 from ec2e.settings import Limits, Route
@@ -54,7 +54,7 @@ class Offer(Struct, frozen=True):
 
     route: Route
     catalog: Catalog
-    avoid: frozenset[Pool]  # lately had no capacity
+    avoid: frozenset[CapacityPool]  # lately had no capacity
     markets: tuple[Market, ...]  # the route's, less those that are resting on a quota
     max_launch: int | None  # new instances now: 0 during a back-off, 1 for a probe
     max_cpus: int | None = None  # new vCPUs now, where a quota is known to be near
@@ -69,7 +69,7 @@ class Situation(Struct, frozen=True):
     limits: Limits  # the site's
     placed: Mapping[tuple[str, str], int]  # jobs on instances, by route and owner
     spent: Mapping[tuple[str, str], float]  # this month's dollars, likewise; owner "" is boot and idle time
-    turnover: Mapping[str, int]  # jobs that ended in the last two seconds, by route
+    completions: Mapping[str, int]  # jobs that ended in the last two seconds, by route
     last_served: Mapping[str, float] = {}  # when each owner last had a job placed; it settles ties
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from ec2e.broker.plan.model import Offer, Wait, WaitKind
 from ec2e.broker.plan.prices import price_of
-from ec2e.protocol.fleet import InstanceType, Market, Pool
+from ec2e.protocol.fleet import CapacityPool, InstanceType, Market
 from ec2e.protocol.source import Shape
 from ec2e.protocol.work import Resources
 
@@ -22,7 +22,7 @@ class Option:
     type: InstanceType
     market: Market
     room: Resources
-    pools: dict[Pool, float | None]  # those that may be used, with their prices
+    pools: dict[CapacityPool, float | None]  # those that may be used, with their prices
     price: float  # of the cheapest; with no money limit it may be a guess
 
     def holds(self, need: Resources) -> int:
@@ -66,7 +66,7 @@ class TypeOptions:
         offer, found = self.offer, []
         for market in offer.markets:
             for kind in offer.catalog.types:
-                pools = (Pool(kind.name, zone, market) for zone in sorted(offer.catalog.subnets))
+                pools = (CapacityPool(kind.name, zone, market) for zone in sorted(offer.catalog.subnets))
                 prices = {pool: price_of(kind, pool) for pool in pools if pool not in offer.avoid}
                 if self._money_limit:
                     prices = {pool: price for pool, price in prices.items() if price is not None}

@@ -100,13 +100,16 @@ def _log_illegal(problem: str) -> None:
     log.error("a fault in EC2E: %s", problem, stack_info=True)
 
 
+# A table is stored under the name of its attribute, but for these, which keep the first release's names.
+_STORED_AS = {"histories": "pasts", "owed_events": "journal"}
+
+
 class Records:
     def __init__(self, on_illegal: Callable[[str], None] = _log_illegal) -> None:
-        """Each attribute's name is that of its table in the database."""
         self.claims = ClaimTable(on_illegal)
         self.attempts = AttemptTable(on_illegal)
-        self.pasts = Table(JobHistory)  # by job
-        self.journal = Table(Entry)
+        self.histories = Table(JobHistory)  # by job
+        self.owed_events = Table(Entry)
         self.instances = InstanceTable(on_illegal)
         self.launches = Table(Launching)
         self.boots = Table(Boots)  # by route
@@ -116,19 +119,20 @@ class Records:
 
     @property
     def tables(self) -> dict[str, Table[Any]]:
-        return vars(self)
+        """Every table, by its name in the database."""
+        return {_STORED_AS.get(name, name): table for name, table in vars(self).items()}
 
-    def past(self, job: JobId) -> JobHistory:
-        return self.pasts.get(job, JobHistory())
+    def history(self, job: JobId) -> JobHistory:
+        return self.histories.get(job, JobHistory())
 
-    def update_past(self, job: JobId, **changes: Unpack[HistoryFields]) -> None:
-        self.set_past(job, replace(self.past(job), **changes))
+    def update_history(self, job: JobId, **changes: Unpack[HistoryFields]) -> None:
+        self.set_history(job, replace(self.history(job), **changes))
 
-    def set_past(self, job: JobId, past: JobHistory) -> None:
-        if past == JobHistory():
-            self.pasts.drop(job)
+    def set_history(self, job: JobId, history: JobHistory) -> None:
+        if history == JobHistory():
+            self.histories.drop(job)
         else:
-            self.pasts.put(job, past)
+            self.histories.put(job, history)
 
     def take_changes(self) -> list[tuple[str, str, bytes | None]]:
         """Table, key and stored form, which is None for a deletion."""

@@ -13,7 +13,7 @@ from msgspec import Struct
 from ec2e.broker.records.table import StateTable, Transitions
 from ec2e.protocol.abilities import FIRST_RELEASE
 from ec2e.protocol.failures import Failure
-from ec2e.protocol.fleet import Pool
+from ec2e.protocol.fleet import CapacityPool
 from ec2e.protocol.messages import OLDEST_VERSION
 from ec2e.protocol.work import Resources
 
@@ -48,7 +48,7 @@ class Instance(Struct, frozen=True, omit_defaults=True):
     id: str
     region: str
     route: str
-    pool: Pool
+    pool: CapacityPool
     image: str
     token: str
     room: Resources

@@ -90,7 +90,7 @@ class ScheddLink:
         c = self._c
         if synced.complete:
             self.synced = True
-            c.touched.update(dict.fromkeys([*c.jobs, *c.records.claims, *c.records.pasts]))
+            c.touched.update(dict.fromkeys([*c.jobs, *c.records.claims, *c.records.histories]))
             c.jobs.clear()
         for job in synced.changed:
             c.jobs[job.id] = job

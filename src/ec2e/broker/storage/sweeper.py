@@ -23,7 +23,7 @@ class Sweeper:
         records = context.records
         for table in (records.claims, records.attempts, records.instances):
             table.watch(self._record_changed)
-        records.pasts.watch(self._history_changed)
+        records.histories.watch(self._history_changed)
 
     def _record_changed(self, old: object, new: object) -> None:
         """An instance counts too, since it may have written objects after its attempts were given up."""
@@ -75,13 +75,13 @@ class Sweeper:
         """Attempts whose objects all stay, and single keys. An id is recorded before it has an object."""
         records = self._c.records
         live = {claim.attempt for claim in records.claims.values()} | set(records.attempts)
-        return live, {key for past in records.pasts.values() for key in self._kept_by(past)}
+        return live, {key for history in records.histories.values() for key in self._kept_by(history)}
 
-    def _kept_by(self, past: JobHistory | None) -> set[str]:
-        if not past:
+    def _kept_by(self, history: JobHistory | None) -> set[str]:
+        if not history:
             return set()
-        checkpoints = set(map(self._c.names.checkpoint, past.checkpoints))
-        return checkpoints | {self._c.names.result(past.kept)} if past.kept else checkpoints
+        checkpoints = set(map(self._c.names.checkpoint, history.checkpoints))
+        return checkpoints | {self._c.names.result(history.kept)} if history.kept else checkpoints
 
     def _unneeded_shared(self, keys: list[str]) -> tuple[str, ...]:
         c = self._c

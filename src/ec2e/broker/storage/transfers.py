@@ -94,7 +94,7 @@ class Transfers:
             return
         catalog = self._routes.catalogs.get(claim.route)
         del self.active[attempt]
-        c.records.update_past(claim.job, stall=None)
+        c.records.update_history(claim.job, stall=None)
         c.records.claims.staged(
             claim.job,
             command=work.command,

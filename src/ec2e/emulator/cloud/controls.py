@@ -12,7 +12,7 @@ from ec2e.emulator.cloud import account, prices
 from ec2e.emulator.cloud.ec2 import Ec2
 from ec2e.emulator.cloud.gateway import Gateway, Service
 from ec2e.emulator.cloud.http import Server
-from ec2e.emulator.cloud.instances import FAILED, SPOT_NOTICE_SECONDS, Instances
+from ec2e.emulator.cloud.instances import FAILED, SPOT_NOTICE_SECONDS, EmulatedInstances
 from ec2e.emulator.cloud.s3 import S3
 from ec2e.emulator.cloud.sqs import Sqs
 from ec2e.emulator.guest.image import Image
@@ -20,10 +20,12 @@ from ec2e.emulator.records import Call, Happening, InstanceRecord
 
 
 class Controls:
-    def __init__(self, server: Server, directory: Path, image: Image, initial: list[faults.Fault]) -> None:
+    def __init__(
+        self, server: Server, directory: Path, image: Image, initial: list[faults.InjectedFault]
+    ) -> None:
         self._faults = faults.Faults()
         self._s3, sqs = S3(), Sqs(self._faults)
-        self._instances = Instances(directory, server.url, image, self._faults, sqs)
+        self._instances = EmulatedInstances(directory, server.url, image, self._faults, sqs)
         ec2 = Ec2(self._faults, self._instances)
         services: dict[str, Service] = {"ec2": ec2, "s3": self._s3, "sqs": sqs, "pricing": prices.pricing_api}
         self._gateway = Gateway(self._faults, services, self._instances.lock)

@@ -12,7 +12,7 @@ from moto.ec2.responses import EC2Response
 from ec2e.emulator.cloud import account, prices, wire
 from ec2e.emulator.cloud.fleet import Document, InstantFleet
 from ec2e.emulator.cloud.http import Reply
-from ec2e.emulator.cloud.instances import Instances
+from ec2e.emulator.cloud.instances import EmulatedInstances
 from ec2e.emulator.cloud.wire import ApiCall, Refusal
 from ec2e.emulator.faults import Faults
 
@@ -21,7 +21,7 @@ MAX_CONSOLE = 64 * 1024
 
 
 class Ec2:
-    def __init__(self, faults: Faults, instances: Instances) -> None:
+    def __init__(self, faults: Faults, instances: EmulatedInstances) -> None:
         self.faults = faults
         self.instances = instances
         self.fleets: dict[tuple[str, str], tuple[Document, Document]] = {}  # request and answer, by token

@@ -44,7 +44,7 @@ def _after(seconds: float, action: Callable[..., object], *arguments: object) ->
     timer.start()
 
 
-class Instances:
+class EmulatedInstances:
     def __init__(self, directory: Path, endpoint: str, image: Image, faults: Faults, sqs: Sqs) -> None:
         self._directory = directory
         self._endpoint = endpoint

@@ -13,7 +13,7 @@ from ec2e import shipped
 from ec2e.emulator import EmulatorError, accounts, installation
 from ec2e.emulator.guest.hardware import Hardware
 from ec2e.emulator.guest.image import OWN_DIRECTORY, Image
-from ec2e.emulator.keeper import Kept
+from ec2e.emulator.process_tree import ProcessTree
 from ec2e.settings.knobs import AGENT_KNOBS, job_accounts
 
 STOP_TIMEOUT = 90  # systemd's default
@@ -46,7 +46,7 @@ EC2E_CHECK_METADATA_FIREWALL = false
 class Machine:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
-        self._kept: Kept | None = None
+        self._kept: ProcessTree | None = None
         directory.mkdir()
         self._layout = installation.lay_out(directory)
 
@@ -99,7 +99,7 @@ class Machine:
             shutil.copytree(image.package, directory / "python" / "ec2e")
             environment["PYTHONPATH"] = str(inside / "python")
         with (directory / "log" / "Console").open("ab") as console:
-            self._kept = Kept(command, env=environment, stdout=console, stderr=console)
+            self._kept = ProcessTree(command, env=environment, stdout=console, stderr=console)
 
     def wait(self) -> int:
         """Until it is off. 0 means that it powered off by itself."""

@@ -3,7 +3,7 @@ import pytest
 from ec2e.broker.plan import launches
 from ec2e.broker.plan.model import HostState, WaitKind
 from ec2e.broker.plan.prices import price_of
-from ec2e.protocol.fleet import MAX_SCRATCH_MB, Pool
+from ec2e.protocol.fleet import MAX_SCRATCH_MB, CapacityPool
 from tests.unit.broker.plan.world import (
     GB,
     ON_DEMAND,
@@ -86,7 +86,7 @@ def test_a_job_that_is_still_staging_holds_up_no_other_launch(jobs, slow, max_la
 def test_spot_is_offered_in_every_zone_and_several_types_and_the_dearest_is_reserved(jobs):
     jobs.add()
     [launch] = jobs.plan().launch
-    assert set(launch.pools) == {Pool(name, zone, SPOT) for name in ("c.2", "m.2") for zone in ZONES}
+    assert set(launch.pools) == {CapacityPool(name, zone, SPOT) for name in ("c.2", "m.2") for zone in ZONES}
     assert launch.price == TYPES["m.2"].spot_prices["b"]
 
 
@@ -98,8 +98,8 @@ def test_one_call_offers_sixty_types_at_most(jobs):
 
 def test_a_pool_that_had_no_capacity_is_left_out(jobs):
     jobs.add()
-    [launch] = jobs.plan(offers=[offer(avoid=[Pool("c.2", "a", SPOT)])]).launch
-    assert launch.pools[0] == Pool("c.2", "b", SPOT)
+    [launch] = jobs.plan(offers=[offer(avoid=[CapacityPool("c.2", "a", SPOT)])]).launch
+    assert launch.pools[0] == CapacityPool("c.2", "b", SPOT)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_a_pool_that_had_no_capacity_is_left_out(jobs):
 def test_on_demand_stands_in_when_no_spot_is_left_that_is_cheaper(jobs, offered):
     jobs.add()
     [launch] = jobs.plan(offers=[offered]).launch
-    assert launch.pools[0] == Pool("c.2", "a", ON_DEMAND)
+    assert launch.pools[0] == CapacityPool("c.2", "a", ON_DEMAND)
 
 
 @pytest.mark.parametrize(
@@ -197,16 +197,18 @@ def test_with_a_money_limit_and_no_price_nothing_launches(jobs, limit):
 def test_with_no_money_limit_no_price_is_needed(jobs):
     jobs.add()
     [launch] = jobs.plan(offers=[offer(types=UNPRICED)]).launch
-    assert (launch.pools[0], launch.price) == (Pool("c.2", "a", SPOT), None)
+    assert (launch.pools[0], launch.price) == (CapacityPool("c.2", "a", SPOT), None)
 
 
 def test_an_unknown_spot_price_is_bounded_by_on_demand():
-    assert price_of(TYPES["c.2"], Pool("c.2", "elsewhere", SPOT)) == TYPES["c.2"].on_demand_price
+    assert price_of(TYPES["c.2"], CapacityPool("c.2", "elsewhere", SPOT)) == TYPES["c.2"].on_demand_price
 
 
 def test_idle_time_counts_towards_the_sites_budget_which_stops_everything(jobs):
     waiting = jobs.add(9)
-    decided = jobs.plan(host("i"), spent={("gone", "bob"): 6, ("ec2", ""): 4}, turnover=5, monthly_budget=10)
+    decided = jobs.plan(
+        host("i"), spent={("gone", "bob"): 6, ("ec2", ""): 4}, completions=5, monthly_budget=10
+    )
     assert (decided.place, decided.launch, decided.release) == ([], [], waiting)
     assert decided.waits[group()].kind is WaitKind.BUDGET
 

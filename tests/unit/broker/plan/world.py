@@ -6,7 +6,7 @@ from ec2e import settings
 from ec2e.broker.plan.model import Group, Host, HostState, Offer, Readiness, Situation
 from ec2e.broker.plan.planner import plan
 from ec2e.broker.plan.queue import Queue
-from ec2e.protocol.fleet import Catalog, InstanceType, Market, Pool, usable_memory_mb
+from ec2e.protocol.fleet import CapacityPool, Catalog, InstanceType, Market, usable_memory_mb
 from ec2e.protocol.source import Shape
 from ec2e.protocol.work import Resources
 from ec2e.settings import Limits
@@ -45,7 +45,7 @@ def offer(name="ec2", types=None, avoid=(), markets=None, max_launch=None, max_c
 
 
 def pools(market):
-    return {Pool(name, zone, market) for name in TYPES for zone in ZONES}
+    return {CapacityPool(name, zone, market) for name in TYPES for zone in ZONES}
 
 
 def host(id, type="m.4", used=0, state=HostState.UP, market=SPOT, route="ec2"):
@@ -67,13 +67,19 @@ class Jobs(Queue):
             self.put(f"{number}.0", group(**group_fields), (-priority, number), readiness)
         return [f"{number}.0" for number in numbers]
 
-    def plan(self, *hosts, offers=(), placed=None, spent=None, turnover=0, last_served=None, **limits):
+    def plan(self, *hosts, offers=(), placed=None, spent=None, completions=0, last_served=None, **limits):
         by_route = {each.route.name: each for each in offers or [offer()]}
         placed = {("ec2", owner): jobs for owner, jobs in (placed or {}).items()}
         return plan(
             self,
             Situation(
-                hosts, by_route, Limits(**limits), placed, spent or {}, {"ec2": turnover}, last_served or {}
+                hosts,
+                by_route,
+                Limits(**limits),
+                placed,
+                spent or {},
+                {"ec2": completions},
+                last_served or {},
             ),
         )
 

@@ -5,10 +5,10 @@ import pytest
 from ec2e.broker.records import Instance, Life, Records
 from ec2e.broker.records.instance import InstanceTable
 from ec2e.protocol.failures import Cause, Failure
-from ec2e.protocol.fleet import Market, Pool
+from ec2e.protocol.fleet import CapacityPool, Market
 from ec2e.protocol.work import Resources
 
-POOL = Pool("m.large", "a", Market.SPOT)
+POOL = CapacityPool("m.large", "a", Market.SPOT)
 BOOTING = Instance("i-1", "us-east-1", "ec2", POOL, "ami-1", "t", Resources(), 0.1, 0, 0, Life.BOOTING, 0)
 
 

@@ -5,12 +5,12 @@ import os
 import re
 from collections.abc import Callable, Mapping
 
-from ec2e.condor import describe, larger_retry, unsupported
-from ec2e.condor.admission import Gate
 from ec2e.condor.expressions import Ad
-from ec2e.condor.policy import Policy
+from ec2e.condor.job_ad import describe, larger_retry, unsupported
+from ec2e.condor.job_ad.admission import Gate
+from ec2e.condor.job_ad.policy import Policy
+from ec2e.condor.job_ad.rules import Rules
 from ec2e.condor.releases import Release
-from ec2e.condor.schedd import Rules
 from ec2e.protocol.failures import Cause, Failure, Fault, one_line
 from ec2e.protocol.source import Act, Log, Notify, Shape, SourceJob, Status, Totals, Verdict
 from ec2e.protocol.structs import replace

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from ec2e.condor import unsupported
+from ec2e.condor.job_ad import unsupported
 from ec2e.protocol.failures import Cause
 from ec2e.protocol.source import Shape, Status
 from ec2e.protocol.work import Resources

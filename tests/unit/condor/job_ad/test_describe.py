@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ec2e.condor import arguments
 from ec2e.condor.ads import quote
+from ec2e.condor.job_ad import arguments
 from ec2e.protocol.work import Container
 from tests.unit.condor.samples import ad, reader
 

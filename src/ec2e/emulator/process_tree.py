@@ -1,7 +1,7 @@
 """Runs a command so that neither it nor anything it starts outlives the process that asked for it.
 
-The keeper adopts orphans, and kills all that descend from it once the command ends or its lifeline, a pipe,
-closes. The kernel closes that pipe even when the asker is killed outright.
+A supervisor adopts orphans, and kills all that descend from it once the command ends or its lifeline, a pipe,
+closes. The kernel closes that pipe even when the process that asked is killed outright.
 """
 
 import contextlib
@@ -19,20 +19,20 @@ import psutil
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-class Kept:
+class ProcessTree:
     def __init__(self, command: Sequence[str], holding: Sequence[int] = (), **options: Any) -> None:
         """The descriptors in `holding` stay open until all has ended. `options` are Popen's."""
         theirs, ours = os.pipe()
         self._lifeline = os.fdopen(ours, "wb")
         options = {"stdin": subprocess.DEVNULL, "start_new_session": True, **options}
-        keeper = [sys.executable, "-P", __file__, str(theirs), *command]
+        supervisor = [sys.executable, "-P", __file__, str(theirs), *command]
         try:
-            self.process = subprocess.Popen(keeper, pass_fds=(theirs, *holding), **options)
+            self.process = subprocess.Popen(supervisor, pass_fds=(theirs, *holding), **options)
         finally:
             os.close(theirs)
 
     def find(self, program: str = "") -> list[psutil.Process]:
-        """The processes that it keeps, outermost first; or those that run `program`, a file or a module."""
+        """Its processes, outermost first; or those that run `program`, a file or a module."""
         found = []
         with contextlib.suppress(psutil.NoSuchProcess):
             for process in psutil.Process(self.process.pid).children(recursive=True):
@@ -61,7 +61,7 @@ def _watch(lifeline: int) -> None:
     _kill_descendants()
 
 
-def _keep(lifeline: int, command: Sequence[str]) -> int:
+def _supervise(lifeline: int, command: Sequence[str]) -> int:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     # Handlers, since the command would inherit SIG_IGN. It gets a terminal's signals by itself.
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM):
@@ -78,4 +78,4 @@ def _keep(lifeline: int, command: Sequence[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(_keep(int(sys.argv[1]), sys.argv[2:]))
+    sys.exit(_supervise(int(sys.argv[1]), sys.argv[2:]))

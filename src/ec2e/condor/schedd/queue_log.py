@@ -13,7 +13,7 @@ _BLOCK = 1 << 20
 _HEAD = 100  # bytes; enough of a line for _RECORD
 
 
-class Journal:
+class QueueLog:
     """Starts at the log's end. Read the whole queue after making one, and nothing is missed."""
 
     def __init__(self, path: str) -> None:

@@ -8,14 +8,15 @@ import classad2
 import msgspec
 import pytest
 
-from ec2e.condor import isolation, policy
 from ec2e.condor.ads import unparse
 from ec2e.condor.expressions import Ad
-from ec2e.condor.isolation import Isolation
+from ec2e.condor.job_ad import policy
+from ec2e.condor.schedd import isolation
+from ec2e.condor.schedd.isolation import Isolation
 from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.source import Act, Judge
 from ec2e.protocol.work import Work
-from tests.unit.condor import bad_values
+from tests.unit.condor.job_ad import bad_values
 from tests.unit.condor.samples import ad, reader
 
 ATTRIBUTES = bad_values.attributes()

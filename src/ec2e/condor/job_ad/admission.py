@@ -2,8 +2,8 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 
-from ec2e.condor import describe, need, slot, unsupported
 from ec2e.condor.expressions import Ad, is_true, parse
+from ec2e.condor.job_ad import describe, need, slot, unsupported
 from ec2e.protocol.failures import Cause, Failure, Fault, fault
 from ec2e.protocol.fleet import MAX_SCRATCH_MB, Catalog, InstanceType, Market
 from ec2e.protocol.source import Shape

@@ -7,11 +7,11 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
-from ec2e.condor import policy
 from ec2e.condor.ads import on_one_line, quote, unparse
-from ec2e.condor.connection import Connection, Refused, among, batches
-from ec2e.condor.mirror import Mirror
-from ec2e.condor.reader import MANAGER, stamp_of
+from ec2e.condor.job_ad import policy
+from ec2e.condor.job_ad.reader import MANAGER, stamp_of
+from ec2e.condor.schedd.connection import Connection, ScheddRefused, among, batches
+from ec2e.condor.schedd.mirror import Mirror
 from ec2e.protocol.failures import Failure, one_line
 from ec2e.protocol.source import (
     Annotate,
@@ -104,7 +104,7 @@ class Requests:
                 answers[indexes[job]] = answer
         # The negotiator passes over an owner whose jobs were all claimed when the schedd last counted them.
         if any(map(_frees, requests)):
-            with contextlib.suppress(Refused):  # the edits stand, and the schedd does count again in time
+            with contextlib.suppress(ScheddRefused):  # The edits stand, and the schedd recounts in time.
                 self._schedd.reschedule()
         return tuple(answers)
 
@@ -167,7 +167,7 @@ class Requests:
             for batch in batches(set(jobs) - gone):
                 try:
                     self._schedd.assign(batch, name, source, durable)
-                except Refused:
+                except ScheddRefused:
                     gone.update(set(batch).difference(self._schedd.ids(among(batch))))
                     self._assign_singly([job for job in batch if job not in gone], name, source)
 
@@ -175,7 +175,7 @@ class Requests:
         for job in jobs:
             try:
                 self._schedd.assign([job], name, source)
-            except Refused as error:
+            except ScheddRefused as error:
                 if self._schedd.ids(among([job])):
                     log.warning("The schedd refused to set %s of job %s: %s", name, job, error)
 
@@ -198,7 +198,7 @@ class Requests:
                         self._schedd.remove(live, reason)
                         # The schedd adds "(by user root)", as though policy had not been the cause.
                         self._assign_singly(doomed, "RemoveReason", quote(reason))
-                except Refused as error:  # As it is when no job matches.
+                except ScheddRefused as error:  # As it is when no job matches.
                     if self._schedd.ids(removed if reason is None else live):
                         log.warning("The schedd refused to remove jobs %s: %s", " ".join(batch), error)
 
@@ -225,7 +225,7 @@ class Requests:
         job = self._mirror.jobs.get(edit.job)
         return bool(job and (job.claimable if edit.claims else job.claimed and job.status in edit.expected))
 
-    def _try(self, edits: Sequence[Edit], with_figures: bool) -> dict[JobId, Refused]:
+    def _try(self, edits: Sequence[Edit], with_figures: bool) -> dict[JobId, ScheddRefused]:
         """Makes one transaction of like edits. Returns the error of each that was in one that failed.
 
         `with_figures`, those that the edits share go in it too, and save a call each.
@@ -236,7 +236,7 @@ class Requests:
             if changes.get("JobStatus") == Status.COMPLETED:
                 changes |= self._disarmed(edit.job, edit.figures | changes)
             like[_condition(edit), _sources(changes)].append(edit)
-        failed: dict[JobId, Refused] = {}
+        failed: dict[JobId, ScheddRefused] = {}
         for (condition, sources), group in like.items():
             shared = _shared_figures(group) if with_figures else {}
             own = [replace(e, figures={k: v for k, v in e.figures.items() if k not in shared}) for e in group]
@@ -246,7 +246,7 @@ class Requests:
                 try:
                     # Figures first: if the schedd refuses one, condor_qedit commits what came before it.
                     self._schedd.assign_where(f"{among(batch)} && {condition}", shared | ordered)
-                except Refused as error:
+                except ScheddRefused as error:
                     failed |= dict.fromkeys(batch, error)
         return failed
 

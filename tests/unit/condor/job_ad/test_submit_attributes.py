@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from ec2e.condor.submit_attributes import TABLE, Treatment
+from ec2e.condor.job_ad.submit_attributes import TABLE, Treatment
 from tests.unit.condor.samples import ad, reader
 
-MANUAL = Path(__file__).parents[3] / "docs/submit-commands.md"
+MANUAL = Path(__file__).parents[4] / "docs/submit-commands.md"
 # The grid universe's own names for aws_*_file, and two mistakes that condor_submit lists only to refuse them.
 NOT_FOR_VANILLA = {"ec2_access_key_id", "ec2_secret_access_key", "request_gpu_memory", "request_gpus_memory"}
 

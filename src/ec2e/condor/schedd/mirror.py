@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from typing import TypeVar
 
-from ec2e.condor.connection import Connection, among, batches, ordered
 from ec2e.condor.expressions import Ad
-from ec2e.condor.isolation import Isolation
-from ec2e.condor.journal import Journal
-from ec2e.condor.reader import MANAGER, Reader, is_claimed, stamp_of, status_of
+from ec2e.condor.job_ad.reader import MANAGER, Reader, is_claimed, stamp_of, status_of
+from ec2e.condor.schedd.connection import Connection, among, batches, ordered
+from ec2e.condor.schedd.isolation import Isolation
+from ec2e.condor.schedd.queue_log import QueueLog
 from ec2e.protocol.failures import Failure
 from ec2e.protocol.source import SourceJob, Status, hold_for
 from ec2e.protocol.structs import replace
@@ -20,9 +20,9 @@ from ec2e.protocol.work import JobId
 T = TypeVar("T")
 
 POLICY_INTERVAL = 1
-# The journal of a dead schedd looks like that of an idle one.
+# The queue log of a dead schedd looks like that of an idle one.
 PROBE_INTERVAL = 5
-# Admission may depend on the time, and a review repairs whatever the journal did not tell.
+# Admission may depend on the time, and a review repairs whatever the queue log did not tell.
 REVIEW_INTERVAL = 900
 REVIEW_JOBS = 100
 # A query's ads are all in memory at once.
@@ -34,11 +34,11 @@ _OURS = f'(EC2Route =!= undefined || EC2Edit =!= undefined || ManagedManager =?=
 
 class Mirror:
     def __init__(
-        self, schedd: Connection, journal: Journal, reader: Reader, isolation: Isolation | None = None
+        self, schedd: Connection, queue_log: QueueLog, reader: Reader, isolation: Isolation | None = None
     ) -> None:
         self._schedd = schedd
         self._isolation = isolation or Isolation()
-        self._journal = journal
+        self._queue_log = queue_log
         self.reader = reader
         self.jobs: dict[JobId, SourceJob] = {}
         self.claimed: dict[JobId, Ad] = {}
@@ -58,8 +58,8 @@ class Mirror:
 
         A job that has not had its turn is still safe to claim, since the claim reads its ad.
         """
-        if self._journal.replaced():
-            self._journal, self._next_review = Journal(self._journal.path), 0.0
+        if self._queue_log.replaced():
+            self._queue_log, self._next_review = QueueLog(self._queue_log.path), 0.0
         if time.monotonic() >= self._next_review:
             self._next_review = time.monotonic() + REVIEW_INTERVAL
             listed = set(self._schedd.ids(_OURS))
@@ -72,7 +72,7 @@ class Mirror:
 
     def update(self, edited: Collection[JobId] = ()) -> dict[JobId, str]:
         """Catches up with the schedd. Returns the EC2Edit of each edited job that is still in the queue."""
-        changed = self._journal.changes(self.jobs)
+        changed = self._queue_log.changes(self.jobs)
         # These are often many, and seldom ours: their ids are cheap to ask for.
         unknown = changed.difference(self.jobs, edited)
         changed -= unknown

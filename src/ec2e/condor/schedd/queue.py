@@ -8,15 +8,15 @@ from msgspec import Struct
 
 from ec2e import settings
 from ec2e.condor import routes
-from ec2e.condor.connection import Refused, among, id_of, local_schedd, ordered, refusals
 from ec2e.condor.expressions import Ad, is_true, parse
-from ec2e.condor.reader import hold_of, is_claimed, status_of
+from ec2e.condor.job_ad.reader import hold_of, is_claimed, status_of
+from ec2e.condor.schedd.connection import ScheddRefused, among, id_of, local_schedd, ordered, refusals
 from ec2e.protocol.failures import Cause, fault, one_line
 from ec2e.protocol.source import Status, Verdict
 from ec2e.protocol.work import JobId
 
 
-class Job(Struct, frozen=True):
+class QueuedJob(Struct, frozen=True):
     """Its text is safe to print."""
 
     id: JobId
@@ -40,7 +40,7 @@ class Job(Struct, frozen=True):
     backups: str = ""  # EC2OutputBackups
 
 
-def jobs(selection: str) -> list[Job]:
+def jobs(selection: str) -> list[QueuedJob]:
     """Job "12.0", or all of cluster "12": from the queue, or else from the history."""
     constraint = _constraint(selection)
     if queued := _ask(lambda schedd: schedd.query(constraint)):
@@ -49,7 +49,7 @@ def jobs(selection: str) -> list[Job]:
     return _jobs(_ask(lambda schedd: schedd.history(constraint, [], match=limit)), in_queue=False)
 
 
-def dag_nodes(dag: JobId) -> list[Job]:
+def dag_nodes(dag: JobId) -> list[QueuedJob]:
     """The jobs of a DAG that are in the queue, and those of the DAGs among them."""
     constraint = f"DAGManJobId == {int(dag.partition('.')[0])}"
     nodes = _jobs(_ask(lambda schedd: schedd.query(constraint)), in_queue=True)
@@ -85,21 +85,21 @@ def _ask(question: Callable[[Any], Any]) -> Any:
     try:
         with refusals():
             return question(local_schedd())
-    except Refused as error:
+    except ScheddRefused as error:
         raise fault(Cause.OUTAGE, f"cannot use the schedd: {error}") from None
 
 
-def _jobs(classads: Any, in_queue: bool) -> list[Job]:
+def _jobs(classads: Any, in_queue: bool) -> list[QueuedJob]:
     ads = {id_of(classad): Ad(classad) for classad in classads}
     return [_job(job, ads[job], in_queue) for job in ordered(ads)]
 
 
-def _job(job: JobId, ad: Ad, in_queue: bool) -> Job:
+def _job(job: JobId, ad: Ad, in_queue: bool) -> QueuedJob:
     def text(attribute: str) -> str:
         return one_line(ad.text(attribute))
 
     by_signal = ad.flag("ExitBySignal")
-    return Job(
+    return QueuedJob(
         id=job,
         status=status_of(ad),
         in_queue=in_queue,

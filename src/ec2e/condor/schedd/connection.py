@@ -17,7 +17,7 @@ _BATCH = 1000
 _REMEMBERED_CLUSTERS = 100_000
 
 
-class Refused(Exception):
+class ScheddRefused(Exception):
     """The call failed. Whether the schedd is there at all, only a query shows."""
 
 
@@ -76,14 +76,14 @@ def refusals() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Each release of the bindings raises classes of its own.
-        raise Refused(" ".join(str(error).split()) or type(error).__name__) from error
+        raise ScheddRefused(" ".join(str(error).split()) or type(error).__name__) from error
 
 
 def local_schedd() -> Any:
     try:
         return htcondor2.Schedd()
     except Exception:
-        raise Refused("it is not running on this host") from None
+        raise ScheddRefused("it is not running on this host") from None
 
 
 class Connection:
@@ -103,10 +103,10 @@ class Connection:
         try:
             with refusals():
                 self._schedd.edit("false", "EC2Edit", "undefined")
-        except Refused as error:  # It also fails because no job matches.
+        except ScheddRefused as error:  # It also fails because no job matches.
             if "connect" in str(error):
                 self.ids("false")
-                raise Refused(
+                raise ScheddRefused(
                     f"it answers queries, but the Python bindings ({htcondor2.version().split()[1]}) cannot "
                     "authenticate to it. Install the bindings of HTCondor's own release, or see HTCondor's "
                     "SEC_FS_ENFORCE_CHANNEL_BINDING"
@@ -160,10 +160,10 @@ class Connection:
             )
         except OSError as error:
             if error.errno == errno.E2BIG:  # It is the fault of these jobs, and no outage.
-                raise Refused("the edit is too long for condor_qedit") from None
+                raise ScheddRefused("the edit is too long for condor_qedit") from None
             raise
         if done.returncode:
-            raise Refused(done.stderr.partition(" by constraint")[0].strip())
+            raise ScheddRefused(done.stderr.partition(" by constraint")[0].strip())
 
     def remove(self, constraint: str, reason: str) -> None:
         self._on_call()

@@ -19,7 +19,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import NoReturn, TypeVar
 
 from ec2e.condor.expressions import Ad
-from ec2e.condor.notepad import Notepad
+from ec2e.condor.schedd.notepad import Notepad
 from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.work import JobId
 

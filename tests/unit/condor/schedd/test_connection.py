@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ec2e.condor import connection
+from ec2e.condor.schedd import connection
 
 
 def failing(message):

@@ -11,7 +11,7 @@ TIMEOUT = 15.0
 
 
 def match(jobs: Sequence[JobId]) -> frozenset[JobId]:
-    command = [sys.executable, "-P", "-m", "ec2e.condor.local_match"]
+    command = [sys.executable, "-P", "-m", "ec2e.condor.schedd.local_match"]
     try:
         done = subprocess.run(
             command, input=" ".join(jobs), capture_output=True, errors="replace", timeout=TIMEOUT

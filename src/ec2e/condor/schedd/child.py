@@ -14,14 +14,15 @@ from multiprocessing.connection import Connection as Channel
 import htcondor2
 
 from ec2e.condor import config
-from ec2e.condor.connection import Connection, Refused
-from ec2e.condor.isolation import Isolation
-from ec2e.condor.journal import Journal
-from ec2e.condor.mirror import Mirror
-from ec2e.condor.notepad import Notepad
-from ec2e.condor.reader import Reader
-from ec2e.condor.requests import Requests
-from ec2e.condor.schedd import LogLine, Rules
+from ec2e.condor.job_ad.reader import Reader
+from ec2e.condor.job_ad.rules import Rules
+from ec2e.condor.schedd.client import LogLine
+from ec2e.condor.schedd.connection import Connection, ScheddRefused
+from ec2e.condor.schedd.isolation import Isolation
+from ec2e.condor.schedd.mirror import Mirror
+from ec2e.condor.schedd.notepad import Notepad
+from ec2e.condor.schedd.queue_log import QueueLog
+from ec2e.condor.schedd.requests import Requests
 from ec2e.protocol.failures import Fault
 from ec2e.protocol.source import Request, Synced
 
@@ -44,7 +45,7 @@ class Session:
             or knobs.get("JOB_QUEUE_LOG")
             or f"{knobs['SPOOL']}/job_queue.log"
         )
-        self.mirror = Mirror(schedd, Journal(path), self.reader(rules, knobs), isolation)
+        self.mirror = Mirror(schedd, QueueLog(path), self.reader(rules, knobs), isolation)
         self._requests = Requests(schedd, self.mirror)
         self._first = True
 
@@ -59,7 +60,7 @@ class Session:
         return Synced(answers, *self.mirror.report(), complete)
 
 
-class Server:
+class RequestServer:
     def __init__(self, on_call: Callable[[], None], isolation: Isolation | None = None) -> None:
         self._isolation = isolation
         self._on_call = on_call
@@ -89,7 +90,7 @@ class Server:
                     self._rules, self._knobs, self._on_call, self._isolation
                 )
                 return self._session.sync(requests)
-            except (Refused, OSError) as error:
+            except (ScheddRefused, OSError) as error:
                 self._session, reason = None, str(error)
         return reason
 
@@ -113,7 +114,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     notepad, *suspects = sys.argv[1:]
     on_progress = partial(channel.send, None)
-    server = Server(on_progress, Isolation(Notepad(int(notepad)), suspects, on_progress))
+    server = RequestServer(on_progress, Isolation(Notepad(int(notepad)), suspects, on_progress))
     try:
         while True:
             requests, rules = channel.recv()

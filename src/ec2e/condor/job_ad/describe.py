@@ -5,9 +5,10 @@ import re
 import signal
 from collections.abc import Mapping
 
-from ec2e.condor import arguments, need, releases, slot, unsupported
+from ec2e.condor import releases
 from ec2e.condor.ads import on_one_line, quote, unparse
 from ec2e.condor.expressions import Ad, is_number, parse, words
+from ec2e.condor.job_ad import arguments, need, slot, unsupported
 from ec2e.protocol import abilities
 from ec2e.protocol.failures import Cause, fault
 from ec2e.protocol.source import Status

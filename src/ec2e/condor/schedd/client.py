@@ -14,24 +14,16 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
-from ec2e.condor.notepad import Notepad
+from ec2e.condor.job_ad.rules import Rules
+from ec2e.condor.schedd.notepad import Notepad
 from ec2e.protocol.failures import Cause, Failure, fault
-from ec2e.protocol.fleet import Catalog
 from ec2e.protocol.source import Annotate, Answer, Describe, Judge, Request, Status, Synced, hold_for
 from ec2e.protocol.structs import replace
 from ec2e.protocol.work import JobId
-from ec2e.settings import Route
 
 log = logging.getLogger(__name__)
 
 CALL_TIMEOUT = 60.0
-
-
-class Rules(Struct, frozen=True):
-    """What jobs are admitted by. A route has no catalog until AWS has answered for it."""
-
-    routes: dict[str, Route]
-    catalogs: dict[str, Catalog]
 
 
 class LogLine(Struct, frozen=True):
@@ -50,7 +42,7 @@ class _Child:
         shared = self.notepad.descriptor
         with theirs:
             # In a group of its own, so that a condor_qedit that it waits for ends with it.
-            command = [sys.executable, "-P", "-m", "ec2e.condor.child", str(shared), *suspects]
+            command = [sys.executable, "-P", "-m", "ec2e.condor.schedd.child", str(shared), *suspects]
             self._process = subprocess.Popen(
                 command, stdin=theirs.fileno(), pass_fds=[shared], process_group=0
             )

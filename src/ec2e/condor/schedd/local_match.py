@@ -6,8 +6,8 @@ from typing import Any
 
 import htcondor2
 
-from ec2e.condor.connection import among, id_of, local_schedd
 from ec2e.condor.expressions import Ad
+from ec2e.condor.schedd.connection import among, id_of, local_schedd
 from ec2e.protocol.work import JobId
 
 _FREE = 'State == "Unclaimed" && Cpus > 0 && Offline =!= true'

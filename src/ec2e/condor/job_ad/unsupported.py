@@ -3,7 +3,7 @@
 import re
 
 from ec2e.condor.expressions import Ad, words
-from ec2e.condor.submit_attributes import TABLE, Treatment
+from ec2e.condor.job_ad.submit_attributes import TABLE, Treatment
 from ec2e.protocol.failures import Cause, fault
 from ec2e.settings import Route
 

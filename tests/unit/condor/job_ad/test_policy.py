@@ -1,6 +1,6 @@
 import pytest
 
-from ec2e.condor.policy import Policy
+from ec2e.condor.job_ad.policy import Policy
 from ec2e.protocol.source import Act, Judge, Verdict
 from tests.unit.condor.samples import ad
 

@@ -1,0 +1,13 @@
+"""The rules by which ads are read. The broker loads this module without the bindings."""
+
+from msgspec import Struct
+
+from ec2e.protocol.fleet import Catalog
+from ec2e.settings import Route
+
+
+class Rules(Struct, frozen=True):
+    """What jobs are admitted by. A route has no catalog until AWS has answered for it."""
+
+    routes: dict[str, Route]
+    catalogs: dict[str, Catalog]
