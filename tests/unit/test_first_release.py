@@ -1,0 +1,108 @@
+"""What the first release stored still opens, and what it named still imports.
+
+It wrote the samples itself, in `stop_with_jobs_in_flight`. The job ids below are those of its jobs.
+"""
+
+import importlib
+import importlib.util
+import json
+import shutil
+import sqlite3
+import zipfile
+from contextlib import closing
+
+import msgspec
+import pytest
+
+from ec2e.broker.actions import LoadLedger
+from ec2e.broker.database import Database
+from ec2e.broker.perform import Performer
+from ec2e.protocol.ports import Progress
+from ec2e.protocol.work import Files
+from ec2e.sandbox.file_helper.helper import Helper
+from tests.first_release.source import SAMPLES
+from tests.unit.sandbox.rig import NAMES, Job, Rig, open_directory, tree
+
+UNDELIVERED, CHECKPOINTED, RUNNING, ENDED_MEANWHILE = "2.0", "3.0", "4.0", "5.0"
+
+
+@pytest.fixture
+def rows(tmp_path):
+    """Each table's rows as plain JSON. The database is left in `tmp_path`."""
+    shutil.copyfile(SAMPLES / "ec2e.db", tmp_path / "db")
+    tables = {}
+    with closing(sqlite3.connect(tmp_path / "db")) as db:
+        for kind, key, body in db.execute("SELECT kind, key, body FROM records"):
+            tables.setdefault(kind, {})[key] = json.loads(body)
+    return tables
+
+
+@pytest.fixture
+def rig():
+    with (
+        open_directory() as top,
+        closing(Helper()) as helper,
+        zipfile.ZipFile(SAMPLES / "bucket.zip") as bucket,
+    ):
+        rig = Rig(helper, top)
+        rig.store.objects.update({key: bucket.read(key) for key in bucket.namelist()})
+        yield rig
+
+
+@pytest.mark.parametrize(
+    "line", (SAMPLES / "names.txt").read_text().splitlines(), ids=lambda line: line.split()[0]
+)
+def test_every_module_class_and_function_imports_by_its_old_name(line):
+    name, *members = line.split()
+    if name in ("ec2e.cli.__main__", "ec2e.emulator.cloud.__main__"):  # Importing these would run them.
+        assert importlib.util.find_spec(name)
+        return
+    module = importlib.import_module(name)
+    assert [member for member in members if not callable(getattr(module, member, None))] == []
+
+
+def test_the_database_opens_with_its_jobs_in_flight(rows, tmp_path):
+    with closing(Database(tmp_path / "db")) as database:
+        records = database.records
+        assert {kind: set(records.tables[kind]) for kind in rows} == {kind: set(rows[kind]) for kind in rows}
+        (instance,) = records.instances
+        for job in (RUNNING, ENDED_MEANWHILE):
+            attempt = records.attempts[records.claims[job].attempt]
+            assert (attempt.job, attempt.instance) == (job, instance)
+        assert msgspec.json.decode(msgspec.json.encode(dict(records.tables["spend"]))) == rows["spend"]
+
+
+def test_a_sandbox_unpacks_with_its_shared_input(rig, rows):
+    job = Job(rig, rows["claims"][RUNNING]["attempt"], Files(str(rig.iwd))).unpack()
+    files = tree(job.scratch)
+    assert (files["data/small"], files["large"]) == ("small\n", "\0" * (5 << 20))
+    assert job.sandbox.work.job == RUNNING
+
+
+def test_a_checkpoint_resumes(rig, rows):
+    job = rig.job().start(tuple(rows["pasts"][CHECKPOINTED]["checkpoints"]))
+    assert tree(job.scratch)["state"] == "whole\n"
+
+
+def test_a_result_is_delivered(rig, rows):
+    job = Job(
+        rig, rows["claims"][ENDED_MEANWHILE]["attempt"], Files(str(rig.iwd), stdout="out", stderr="err")
+    )
+    assert job.collect(Progress()).exit.value == 0
+    assert tree(rig.iwd) == {"out": "done\n", "err": "Killed\n", "result": "made\n"}
+
+
+def test_a_result_that_was_kept_for_a_held_job_is_delivered(rig, rows):
+    files = Files(str(rig.iwd), stdout="out", stderr="err")
+    Job(rig, rows["pasts"][UNDELIVERED]["kept"], files).collect()
+    assert tree(rig.iwd)["a"] == "kept\n"
+
+
+def test_the_ledger_loads(rig):
+    (key,) = rig.store.keys(NAMES.ledger(""))
+    stored = json.loads(rig.store.objects[key])["rows"]
+    loaded = Performer(NAMES, None, None, rig.store, None, None, dict)(LoadLedger())
+    assert stored
+    assert [(row.day, row.group, row.dollars) for row in loaded] == [
+        (row["day"], row["group"], row["dollars"]) for row in stored
+    ]
