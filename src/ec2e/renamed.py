@@ -1,10 +1,13 @@
-"""Released modules, classes and functions that have moved, and the import hook that keeps their old names."""
+"""Released names that have changed, and the import hook that keeps the old ones working."""
 
+import functools
 import importlib
+import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
+from typing import Any
 
 # Each old module's new name. Both are below `ec2e`. An old module may have become the package of its new one.
 MODULES = {
@@ -108,6 +111,7 @@ NAMES: dict[str, dict[str, str]] = {
     "broker.schedd.event_writer": {"Journal": "EventWriter"},
     "broker.storage.transfer_limiter": {"Turnstile": "TransferLimiter"},
     "broker.storage.transfers": {"Transfer": "ActiveTransfer"},
+    "broker.timings": {"TURNOVER": "SHORT_JOB"},
     "condor.schedd.child": {"Server": "RequestServer"},
     "condor.schedd.connection": {"Refused": "ScheddRefused"},
     "condor.schedd.queue": {"Job": "QueuedJob"},
@@ -124,6 +128,35 @@ NAMES: dict[str, dict[str, str]] = {
     "sandbox.instance_side.plugins": {"Transfer": "UrlTransfer"},
     "sandbox.submit_side.owner_tasks": {"Run": "RunProgram", "Survey": "InputSurvey"},
 }
+# By a module's present name, then a class in it: each old name of an attribute, and its new one.
+ATTRIBUTES = {
+    "broker.records": {
+        "Records": {
+            "journal": "owed_events",
+            "past": "history",
+            "pasts": "histories",
+            "set_past": "set_history",
+            "update_past": "update_history",
+        }
+    },
+}
+# By a module's present name, then a function or method in it: the old name of a parameter, and its new one.
+PARAMETERS = {
+    "broker.jobs.claims": {
+        "Claims.__init__": ("journal", "event_writer"),
+        "Claims.close": ("past", "history"),
+        "Claims.fail": ("past", "history"),
+    },
+    "broker.jobs.retries": dict.fromkeys(["after_failure", "hopeless", "without_a_try"], ("past", "history")),
+    "broker.jobs.shadow": {"Shadow.__init__": ("journal", "event_writer")},
+    "broker.jobs.wait_publisher": {"WaitPublisher.__init__": ("journal", "event_writer")},
+    "broker.plan.hosts": {"Hosts.__init__": ("menu", "types")},
+    "broker.plan.launches": {"LaunchPlanner.__init__": ("menus", "types")},
+    "broker.plan.retire": {"outgrown": ("menu", "types")},
+    "broker.records": {"Records.set_history": ("past", "history")},
+    "condor.schedd.mirror": {"Mirror.__init__": ("journal", "queue_log")},
+}
+_AFFECTED = {*MODULES, *NAMES, *ATTRIBUTES, *PARAMETERS}
 
 
 def _became_package(module: str) -> bool:
@@ -143,6 +176,16 @@ def _old_name(module: str, name: str) -> object:
     return getattr(importlib.import_module(f"ec2e.{home or module}"), name)
 
 
+def _accepting(function: Callable[..., Any], old: str, new: str) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        if old in keywords:
+            keywords[new] = keywords.pop(old)
+        return function(*arguments, **keywords)
+
+    return call
+
+
 class _MovedModuleLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         new = MODULES[self.name.removeprefix("ec2e.")]
@@ -151,8 +194,16 @@ class _MovedModuleLoader(SourceFileLoader):
 
 class _OldNamesLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = lambda name: _old_name(self.name.removeprefix("ec2e."), name)
+        key = self.name.removeprefix("ec2e.")
+        vars(module)["__getattr__"] = functools.partial(_old_name, key)
         super().exec_module(module)
+        for kind, attributes in ATTRIBUTES.get(key, {}).items():
+            for old, new in attributes.items():
+                setattr(getattr(module, kind), old, property(operator.attrgetter(new)))
+        for path, (old, new) in PARAMETERS.get(key, {}).items():
+            kind, _, name = path.rpartition(".")
+            owner = getattr(module, kind) if kind else module
+            setattr(owner, name, _accepting(getattr(owner, name), old, new))
 
 
 class OldNameFinder:
@@ -163,7 +214,7 @@ class OldNameFinder:
         name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         package, _, module = name.partition(".")
-        if package != "ec2e" or (module not in MODULES and module not in NAMES):
+        if package != "ec2e" or module not in _AFFECTED:
             return None
         if module in MODULES and not _became_package(module):
             new = importlib.import_module(f"ec2e.{MODULES[module]}")

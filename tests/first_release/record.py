@@ -1,22 +1,11 @@
 """Has the first release write the files in samples/ again: `./dev python -m tests.first_release.record`."""
 
-import ast
 import shutil
 import zipfile
 
 from ec2e.emulator import records
 from tests.first_release.site import Site, stop_with_jobs_in_flight
 from tests.first_release.source import SAMPLES, first_release
-
-
-def public_names(package):
-    """A line for each module: its name, then its public classes and functions."""
-    for file in sorted(package.rglob("*.py")):
-        parts = file.relative_to(package.parent).with_suffix("").parts
-        tree = ast.parse(file.read_text())
-        names = [node.name for node in tree.body if isinstance(node, ast.ClassDef | ast.FunctionDef)]
-        module = ".".join(parts).removesuffix(".__init__")
-        yield " ".join([module, *(name for name in names if not name.startswith("_"))]) + "\n"
 
 
 def record_stored_data(site):
@@ -31,7 +20,6 @@ def main():
     shutil.rmtree(SAMPLES, ignore_errors=True)
     SAMPLES.mkdir()
     with first_release() as old, Site(broker=old, image=old) as site:
-        (SAMPLES / "names.txt").write_text("".join(public_names(old)))
         record_stored_data(site)
 
 

@@ -1,33 +1,29 @@
-"""The first release's own code, from the repository's history."""
+"""The first release's own code. It is kept as an archive, so the tests need no git history:
+
+git archive 2eb5ea8 src hooks ami router_config | xz -9e > tests/first_release/source.tar.xz
+"""
 
 import contextlib
+import lzma
 import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-COMMIT = "2eb5ea8"
-PROJECT = Path(__file__).parents[2]
+ARCHIVE = Path(__file__).parent / "source.tar.xz"
 SAMPLES = Path(__file__).parent / "samples"
 
 
 @contextlib.contextmanager
 def first_release():
     """Yields its `ec2e` directory, which every account can read."""
-    git = ["git", "-c", "safe.directory=*", "-C", PROJECT]
-    archive = subprocess.run(
-        [*git, "archive", COMMIT, "src", "hooks", "ami", "router_config"], capture_output=True
-    )
-    assert archive.returncode == 0, (
-        f"these tests need the first release, commit {COMMIT}, in the history. Use a full clone, "
-        f"or run git fetch --unshallow. git said: {archive.stderr.decode(errors='replace').strip()}"
-    )
+    archive = lzma.decompress(ARCHIVE.read_bytes())
     with tempfile.TemporaryDirectory(prefix="ec2e-release-", dir="/tmp") as name:
         top = Path(name)
         top.chmod(0o755)
         subprocess.run(
-            ["tar", "-x", "--no-same-permissions", "-C", top], input=archive.stdout, umask=0o022, check=True
+            ["tar", "-x", "--no-same-permissions", "-C", top], input=archive, umask=0o022, check=True
         )
         # Without this line, which the manual gives for old images, a 25.x startd idles for 300 s at first.
         with (top / "hooks" / "50-ec2e-worker.conf").open("a") as worker:

@@ -1,10 +1,8 @@
-"""What the first release stored still opens, and what it named still imports.
+"""What the first release stored still opens.
 
 It wrote the samples itself, in `stop_with_jobs_in_flight`. The job ids below are those of its jobs.
 """
 
-import importlib
-import importlib.util
 import json
 import shutil
 import sqlite3
@@ -47,18 +45,6 @@ def rig():
         rig = Rig(helper, top)
         rig.store.objects.update({key: bucket.read(key) for key in bucket.namelist()})
         yield rig
-
-
-@pytest.mark.parametrize(
-    "line", (SAMPLES / "names.txt").read_text().splitlines(), ids=lambda line: line.split()[0]
-)
-def test_every_module_class_and_function_imports_by_its_old_name(line):
-    name, *members = line.split()
-    if name in ("ec2e.cli.__main__", "ec2e.emulator.cloud.__main__"):  # Importing these would run them.
-        assert importlib.util.find_spec(name)
-        return
-    module = importlib.import_module(name)
-    assert [member for member in members if not callable(getattr(module, member, None))] == []
 
 
 def test_the_database_opens_with_its_jobs_in_flight(rows, tmp_path):

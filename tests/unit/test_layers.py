@@ -23,6 +23,40 @@ HOMES = {
     "botocore": {"aws", "emulator"},
     "moto": {"emulator"},
 }
+# The layers inside a package, from the top. A file belongs to the longest name that it starts with.
+INNER_LAYERS = {
+    "broker": [
+        "__main__",
+        "core perform database",
+        "commands",
+        "jobs",
+        "storage",
+        "fleet",
+        "plan schedd",
+        "context actions",
+        "clock timings",
+        "records",
+    ],
+    "condor": [
+        "schedd route_order mail versions",
+        "routes eventlog",
+        "job_ad config",
+        "expressions releases",
+        "ads",
+    ],
+    # Each side has a front, which runs in the daemon, and tasks, which the helper runs as the user.
+    "sandbox": [
+        "submit_side.submit instance_side.instance",
+        "submit_side.shared_inputs",
+        "file_helper.helper",
+        "file_helper.zygote",
+        "submit_side instance_side",
+        "format",
+        "file_helper",
+    ],
+}
+# `config.problems` is a released name for `routes.problems`, and imports it only when it is called.
+UPWARD = {("condor", "config", "routes")}
 ROOT = Path(ec2e.__file__).parent
 
 
@@ -49,3 +83,26 @@ def test_a_part_imports_only_what_is_below_it(part):
 def test_every_part_has_a_layer():
     parts = {path.stem for path in [*ROOT.glob("*.py"), *(p.parent for p in ROOT.glob("*/__init__.py"))]}
     assert parts - {"__init__"} == set(DEPTH)
+
+
+@pytest.mark.parametrize("package", INNER_LAYERS)
+def test_imports_inside_a_package_point_down(package):
+    depth = {name: depth for depth, names in enumerate(INNER_LAYERS[package]) for name in names.split()}
+
+    def unit_of(parts):
+        unit = next((name for name in (".".join(parts[:2]), parts[0]) if name in depth), None)
+        assert unit, f"{package}.{parts[0]} has no layer"
+        return unit
+
+    units, wrong = set(), []
+    for path in sorted(set(ROOT.glob(f"{package}/**/*.py")) - {ROOT / package / "__init__.py"}):
+        units.add(unit := unit_of(path.relative_to(ROOT / package).with_suffix("").parts))
+        for other in {unit_of(name[2:]) for name in imports(path) if name[:2] == ["ec2e", package]}:
+            if other != unit and depth[other] <= depth[unit] and (package, unit, other) not in UPWARD:
+                wrong.append(f"{path.relative_to(ROOT)} imports {other}")
+    assert wrong == []
+    assert units == set(depth)
+
+
+def test_the_broker_has_at_most_a_dozen_files_beside_its_folders():
+    assert len(list(ROOT.glob("broker/*.py"))) <= 12

@@ -80,7 +80,7 @@ class Fleet:
             limits=c.settings.limits,
             placed=+self.attempts.placed,
             spent=self.billing.ledger.this_month(c.date),
-            completions=self.attempts.completion_rate.by_route(c.now),
+            turnover=self.attempts.completion_rate.by_route(c.now),
             last_served=last_served,
         )
 

@@ -135,7 +135,7 @@ class Claims:
             self._transfers.cancel(claim)
         dated = replace(claim, started=c.clock.date_of(claim.started)) if claim.started else claim
         change = endings.closing(dated, c.jobs[claim.job], attempt, ending, c.stamp, c.date)
-        self.intend(claim.job, replace(change, history=history))
+        self.intend(claim.job, replace(change, past=history))
 
     def give_back(self, claim: Claim, job: SourceJob) -> None:
         c = self._c
@@ -199,8 +199,8 @@ class Claims:
             self._table.edit_lost(job_id)
             return
         self._event_writer.add(job_id, claim, endings.still_true(change.events, job))
-        if change.history:
-            c.records.set_history(job_id, change.history)
+        if change.past:
+            c.records.set_history(job_id, change.past)
         if change.then is not Phase.PREPARED:  # a hold that came meanwhile must still end a provisional claim
             self._table.update(job_id, holds=_holds_told(claim, change, job))
         self._table.edit_won(job_id, change)

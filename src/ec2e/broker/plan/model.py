@@ -69,7 +69,7 @@ class Situation(Struct, frozen=True):
     limits: Limits  # the site's
     placed: Mapping[tuple[str, str], int]  # jobs on instances, by route and owner
     spent: Mapping[tuple[str, str], float]  # this month's dollars, likewise; owner "" is boot and idle time
-    completions: Mapping[str, int]  # jobs that ended in the last two seconds, by route
+    turnover: Mapping[str, int]  # jobs that ended in the last two seconds, by route
     last_served: Mapping[str, float] = {}  # when each owner last had a job placed; it settles ties
 
 

@@ -50,7 +50,7 @@ class _Pass:
         self._launches = LaunchPlanner(self._allowance, self._type_options)
         self._place: list[tuple[JobId, str]] = []
         self._warm: set[JobId] = set()
-        self._ahead = dict(situation.completions)  # by route: how many more jobs will find room in a moment
+        self._ahead = dict(situation.turnover)  # by route: how many more jobs will find room in a moment
         self._retire: list[str] = []
         self._waits: dict[Group, Wait] = {}
         self._promised: set[str] = set()  # hosts that have been given a job, or retired

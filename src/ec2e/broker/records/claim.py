@@ -4,7 +4,7 @@ import enum
 from collections.abc import Callable
 from typing import TypedDict, Unpack
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from ec2e.broker.records.history import JobHistory
 from ec2e.broker.records.table import StateTable, Transitions
@@ -49,7 +49,7 @@ class Change(Struct, frozen=True):
     then: Phase | None  # None: the claim is over
     events: tuple[LogEvent, ...] = ()
     starts: float = 0.0  # the time of the start that the edit records
-    history: JobHistory | None = field(default=None, name="past")  # what the job's history becomes
+    past: JobHistory | None = None  # what the job's history becomes
 
 
 class Claim(Struct, frozen=True, omit_defaults=True):

@@ -3,6 +3,8 @@
 import ctypes
 import os
 
+SEARCH_PATH = "/usr/local/bin:/usr/bin:/bin"  # for the programs that a worker starts
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_DUMPABLE = 4
 _SYNC_FILE_RANGE_WRITE = 2

@@ -154,9 +154,8 @@ def _work(channel: Channel) -> None:
     while True:
         task: Task = channel.receive(cast(Any, Task))
         channel.finish(task.run(channel))
-        if isinstance(
-            task, RunProgram
-        ):  # stopping a later task would kill what a mailer leaves to send the mail
+        # A mailer may leave a process behind to send the mail, and stopping a later task would kill it.
+        if isinstance(task, RunProgram):
             return
         activity.enter("/")
 

@@ -16,11 +16,11 @@ from ec2e.protocol.messages import Count
 from ec2e.protocol.work import Files
 from ec2e.sandbox.file_helper import activity
 from ec2e.sandbox.file_helper.channel import Channel
+from ec2e.sandbox.file_helper.linux import SEARCH_PATH
 from ec2e.sandbox.format import archive, rules
 from ec2e.sandbox.format.errors import READING, WRITING, blame
 from ec2e.sandbox.format.listing import Item, Listing
 from ec2e.sandbox.format.parallel import SharedDigest
-from ec2e.sandbox.instance_side.plugins import SEARCH_PATH
 from ec2e.sandbox.submit_side import event_log
 from ec2e.sandbox.submit_side.result_tasks import ClearAway, Deliver
 

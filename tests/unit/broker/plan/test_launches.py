@@ -206,9 +206,7 @@ def test_an_unknown_spot_price_is_bounded_by_on_demand():
 
 def test_idle_time_counts_towards_the_sites_budget_which_stops_everything(jobs):
     waiting = jobs.add(9)
-    decided = jobs.plan(
-        host("i"), spent={("gone", "bob"): 6, ("ec2", ""): 4}, completions=5, monthly_budget=10
-    )
+    decided = jobs.plan(host("i"), spent={("gone", "bob"): 6, ("ec2", ""): 4}, turnover=5, monthly_budget=10)
     assert (decided.place, decided.launch, decided.release) == ([], [], waiting)
     assert decided.waits[group()].kind is WaitKind.BUDGET
 

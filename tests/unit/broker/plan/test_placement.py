@@ -89,7 +89,7 @@ def test_claimed_jobs_with_no_room_are_released(jobs):
 
 def test_jobs_are_staged_ahead_as_fast_as_others_end_and_fairly(jobs):
     anns, bobs = jobs.add(9, UNCLAIMED), jobs.add(9, UNCLAIMED, owner="bob")
-    decided = jobs.plan(host("i", used=4), placed={"ann": 3, "bob": 1}, completions=4, max_instances=1)
+    decided = jobs.plan(host("i", used=4), placed={"ann": 3, "bob": 1}, turnover=4, max_instances=1)
     assert decided.claim == anns[:1] + bobs[:3]
 
 

@@ -1,0 +1,73 @@
+"""Today's broker takes over from the first release's, with its database, its S3 objects and its instance."""
+
+import json
+
+import pytest
+
+from tests.first_release.site import LARGE_INPUT, Site, resume, stop_with_jobs_in_flight
+from tests.first_release.source import first_release
+from tests.pool.rig import COMPLETED
+from tests.waiting import wait_for
+
+
+@pytest.fixture
+def site():
+    with first_release() as old, Site(broker=old, image=old) as site:
+        assert site.broker_is_old()
+        yield site
+
+
+def assert_ran_once(job, instance):
+    ad = job.finished()
+    assert (ad["EC2RunAttempts"], ad["ExitCode"], ad["EC2InstanceId"]) == (1, 0, instance)
+    wait_for(lambda: job.event_names() == ["SUBMIT", "EXECUTE", "JOB_TERMINATED"], job.event_names)
+
+
+def spend(site):
+    return json.loads(site.run(["ec2e", "cost", "--json"]).stdout)
+
+
+def test_jobs_at_every_stage_finish_after_an_upgrade(site):
+    jobs = stop_with_jobs_in_flight(site)
+    (old,) = (instance.id for instance in site.cloud.instances())
+    site.start_todays_broker()
+
+    assert_ran_once(jobs.ended_meanwhile, old)
+    assert (jobs.ended_meanwhile.read("out"), jobs.ended_meanwhile.read("result")) == ("done\n", "made\n")
+
+    site.end_program(jobs.running, "tail")
+    assert_ran_once(jobs.running, old)
+    assert jobs.running.read("out") == f"before\n{len(LARGE_INPUT)}\nsmall\n"
+
+    assert_ran_once(jobs.waiting, old)
+    assert jobs.waiting.read("out") == "at last\n"
+
+    (jobs.undelivered.directory / "locked").chmod(0o755)
+    jobs.undelivered.run("condor_release")
+    assert jobs.undelivered.wait(JobStatus=COMPLETED)["EC2RunAttempts"] == 1
+    assert jobs.undelivered.read("locked/a") == "kept\n"
+
+    # The old agent's checkpoint is resumed by today's.
+    site.cloud.bake_release(None)
+    site.cloud.shut_down(old)
+    wait_for(lambda: not site.live_instances(), "the old instance to go")
+    resume(jobs.checkpointed)
+    new = jobs.checkpointed.finished(120)["EC2InstanceId"]
+    assert (site.agent_is_old(old), site.agent_is_old(new)) == (True, False)
+    assert jobs.checkpointed.read("out") == "whole\n"
+
+    site.cloud.shut_down(new)
+    site.wait_until_clean()
+
+
+def test_the_old_ledger_restores_the_spend_when_the_database_is_lost(site):
+    instance = site.submit(script="sleep 1").finished(120)["EC2InstanceId"]
+    site.cloud.shut_down(instance)
+    site.wait_until_clean()
+    site.run(["ec2e", "drain", "--wait"])
+    before = spend(site)
+    assert site.user.name in json.dumps(before)
+    site.stop_broker()
+    site.delete_database()
+    site.start_todays_broker()
+    wait_for(lambda: spend(site) == before, lambda: f"{spend(site)} to be {before}")
