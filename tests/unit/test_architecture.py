@@ -1,0 +1,57 @@
+"""docs/architecture.md says what the code does."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from ec2e.broker import database, perform
+from ec2e.broker.records.attempt import ATTEMPT_TRANSITIONS
+from ec2e.broker.records.claim import CLAIM_TRANSITIONS
+from ec2e.broker.records.instance import INSTANCE_TRANSITIONS
+from ec2e.protocol import commands, manifest, messages
+
+PROJECT = Path(__file__).parents[2]
+SOURCE = PROJECT / "src" / "ec2e"
+PAGE = (PROJECT / "docs" / "architecture.md").read_text()
+NO_RECORD = "[*]"
+
+
+@pytest.mark.parametrize(
+    ("heading", "transitions"),
+    [("Claim", CLAIM_TRANSITIONS), ("Attempt", ATTEMPT_TRANSITIONS), ("Instance", INSTANCE_TRANSITIONS)],
+)
+def test_a_diagram_shows_exactly_the_legal_transitions(heading, transitions):
+    words, diagram = re.search(rf"### {heading}\n(.*?)```mermaid\n(.*?)```", PAGE, re.S).groups()
+    drawn = set(re.findall(r"(\S+) --> ([^\s:]+)", diagram))
+    if re.search(r"can also (end|go) in any", words):
+        drawn |= {(state.value, NO_RECORD) for state in transitions if state}
+    legal = {
+        tuple(state.value if state else NO_RECORD for state in (before, after))
+        for before in transitions
+        for after in transitions[before]
+    }
+    assert drawn == legal
+
+
+def test_every_path_exists():
+    paths = re.findall(r"`([\w./-]+/[\w.-]*|\w+\.py)`", PAGE)
+    assert len(paths) > 50
+    assert [path for path in paths if not (SOURCE / path).exists() and not (PROJECT / path).exists()] == []
+
+
+def test_every_package_and_every_folder_of_the_broker_is_described():
+    table = re.search(r"## Where things are\n(.*?)\n## ", PAGE, re.S)[1]
+    packages = [*SOURCE.glob("*/__init__.py"), *SOURCE.glob("broker/*/__init__.py")]
+    assert [path for path in packages if f"`{path.parent.relative_to(SOURCE)}/" not in table] == []
+
+
+def test_the_versions_of_stored_formats_are_the_codes():
+    listed = {path: int(version) for version, path in re.findall(r"\| (\d+) \| `([\w/.]+)`", PAGE)}
+    assert listed == {
+        "protocol/messages.py": messages.VERSION,
+        "protocol/manifest.py": manifest.VERSION,
+        "broker/database.py": database.VERSION,
+        "broker/perform.py": perform.LEDGER_VERSION,
+        "protocol/commands.py": commands.VERSION,
+    }
