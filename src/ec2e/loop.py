@@ -94,7 +94,7 @@ class Loop:
 
     def run(self, after_step: Callable[[], None] = lambda: None) -> None:
         """`after_step` runs before the step's actions start: the place to save what they rely on."""
-        # Or each worker would keep, in an arena of its own, the memory of its last large transfer.
+        # With malloc's default of many arenas, each worker would keep the memory of its last large transfer.
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
         # Daemon threads, unlike an executor's, do not hold up exit for a long poll.
         for lane, workers in self._lanes.items():

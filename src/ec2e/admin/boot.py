@@ -22,7 +22,7 @@ def backstop_seconds(boot: Boot) -> int:
 
 
 def commands(user_data: str, account_prefix: str, cpus: int) -> list[list[str]]:
-    """None unless a broker launched the instance, so that an image can be baked or changed in peace."""
+    """Gives no commands unless a broker launched the instance, so that an image can be baked."""
     if BOOT_MARK not in user_data:
         return []
     backstop = backstop_seconds(decode_boot(user_data))

@@ -160,7 +160,7 @@ def _try_bucket(bucket: Bucket, key: str) -> None:
 
 
 def _try_queue(queues: SqsQueues, name: str) -> None:
-    """An inbox of its own: reading the status queue would hide reports from the broker."""
+    """Tests SQS on a new inbox, since reading the status queue would hide reports from the broker."""
     queues.create(name)
     try:
         with contextlib.suppress(NoSuchQueue):  # the broker may sweep it away first

@@ -12,7 +12,7 @@ from ec2e.settings import Settings
 
 
 class Teardown:
-    """Making one only looks. A bucket that the stack did not make is never touched."""
+    """The constructor only looks, and deletes nothing. A bucket that the stack did not make is spared."""
 
     def __init__(self, settings: Settings) -> None:
         self._account = AwsAccount(settings.region)

@@ -15,7 +15,7 @@ from ec2e.settings.knobs import ACCOUNTS_PER_CPU
 def seat(
     need: Resources, others: Collection[TakenAttempt], hardware: FoundHardware
 ) -> tuple[int, tuple[str, ...]] | None:
-    """A number that no other attempt has, and GPUs. None if even a short wait would not give it room."""
+    """Gives the attempt a free slot number and its GPUs, or None if a short wait would not give it room."""
     capacity, live = hardware.capacity, [attempt for attempt in others if not attempt.ended]
     numbers = set(range(1, capacity.cpus * ACCOUNTS_PER_CPU + 1)) - {attempt.slot for attempt in others}
     gpus = [gpu for gpu in hardware.gpus if not any(gpu in attempt.gpus for attempt in live)]
@@ -26,12 +26,15 @@ def seat(
 
 
 def may_end_early(attempts: Collection[TakenAttempt], capacity: Resources) -> bool:
-    """The broker fills the room of what has ended, and that must not use up the accounts."""
+    """Says whether an end may be reported before the sandbox is deleted.
+
+    The broker sends a new job as soon as it hears, and that job needs a free account.
+    """
     return sum(attempt.ended for attempt in attempts) < capacity.cpus
 
 
 def share_out(attempts: Collection[TakenAttempt], capacity: Resources) -> None:
-    """In the order of their coming, so that small jobs do not pass a large one."""
+    """Gives disk and cpus to attempts in order of arrival, so small jobs do not pass a large one."""
     disk_mb = capacity.disk_mb - sum(attempt.need.disk_mb for attempt in attempts if attempt.has_disk)
     busy = sum((attempt.need for attempt in attempts if attempt.uses_cpus), Resources())
     cpus, memory_mb = capacity.cpus - busy.cpus, capacity.memory_mb - busy.memory_mb

@@ -96,7 +96,7 @@ class TakenAttempt:
             yield act.MeasureUsage(self.id)
 
     def stop(self, failure: Failure | None, grace: tuple[float, float], now: float) -> None:
-        """With no failure it is a cancel, which alone abandons a finished job's result."""
+        """Stops the attempt. With no failure this is a cancel, and only a cancel drops a finished result."""
         step = self._steps[0]
         if self.running:
             default, most = grace
@@ -192,7 +192,7 @@ class TakenAttempt:
             case act.UploadCheckpoint() if done.failure and done.failure.response is Response.WAIT:
                 pass  # the job goes on, and its last checkpoint stands
             case act.Prepare() if done.failure and done.failure.cause is Cause.DISK and self.status.failure:
-                # Its input filled the disk, so it is not among those who suffered from that.
+                # Its own input filled the disk, so the fault is the job's and not the instance's.
                 self.status = replace(self.status, failure=done.failure)
             case _ if done.failure:
                 outage = done.failure.response is Response.WAIT
@@ -214,7 +214,7 @@ class TakenAttempt:
         self.status = replace(self.status, usage=exit.usage)
         peak_mb = exit.usage.rss_kb // 1024
         if exit.by_signal and exit.value == SIGKILL and peak_mb > self.need.memory_mb and not self.stopped:
-            # It grew too fast for the agent, and the kernel got there first.
+            # Its memory grew so fast that the kernel killed it before the agent's poll noticed.
             self._killed = True
             self._fail(
                 Failure(Cause.MEMORY, f"it was killed at {peak_mb} MB, and has {self.need.memory_mb} MB")

@@ -60,7 +60,7 @@ class Cgroup:
         self._write("cgroup.procs", pid)
 
     def held_bytes(self) -> int:
-        """Leaves out the page cache, which the kernel can take back."""
+        """Gives the job's memory without the page cache, which the kernel can take back."""
         figures = self._figures("memory.stat")
         return figures.get("anon", 0) + figures.get("shmem", 0)
 
@@ -69,7 +69,10 @@ class Cgroup:
         return figures.get("user_usec", 0) / 1e6, figures.get("system_usec", 0) / 1e6
 
     def killed_at_its_limit(self) -> bool:
-        """A kill with no `oom` beside it was for the whole machine's want of memory."""
+        """Says whether the job passed its own limit.
+
+        A kill with no `oom` event means that the whole machine ran out of memory.
+        """
         events = self._figures("memory.events")
         return bool(events.get("oom") and events.get("oom_kill"))
 

@@ -63,7 +63,10 @@ class Confinement:
                 stack.callback(self._cgroup.remove)
 
     def _own_directories(self) -> Mapping[str, str]:
-        """Apptainer gives a container its own. None is covered that would hide the sandbox."""
+        """Gives the directories, such as /tmp, of which the job gets a private copy.
+
+        Apptainer does this for a container. A directory that contains the sandbox is left as it is.
+        """
         if self._work.container:
             return {}
         sandbox = Path(self._seat.scratch).resolve()

@@ -97,7 +97,10 @@ class Containers:
             raise fault(Cause.CONTAINER, f"{image}: {said}", errno.ENOSPC if full else 0)
 
     def _pull(self, url: str, work: Path) -> Path:
-        """Not as a job, which could poison the image, nor as root, which can reach the instance's role."""
+        """Pulls the image under an account of its own.
+
+        A job's account could tamper with the image, and root could reach the instance's role.
+        """
         log.info("pulling %s", url)
         puller = account("nobody")
         os.chown(work, puller.uid, -1)

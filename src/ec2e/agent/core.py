@@ -187,7 +187,10 @@ class Agent:
         self._reporter.by(now + timings.TAKEN_DELAY)
 
     def _report_again(self, id: str, now: float) -> None:
-        """An attempt that is not here has ended, and now can never start."""
+        """Reports an attempt's state again.
+
+        One that the agent lacks is noted as ended, so it can never start.
+        """
         self._seen.add(id)
         self._statuses.setdefault(id, AttemptStatus(id, Stage.ENDED))
         self._reporter.by(now)
@@ -278,5 +281,8 @@ class Agent:
 
 
 def _may_come_of_a_failed_disk(failure: Failure) -> bool:
-    """If it was the job's own fault after all, the job's next attempt will show that."""
+    """Says whether a failed disk could explain the failure.
+
+    If it was the job's own fault after all, the job's next attempt will show that.
+    """
     return failure.response is not Response.WAIT and failure.cause is not Cause.DISK

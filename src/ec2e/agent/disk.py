@@ -10,7 +10,10 @@ from ec2e.protocol.failures import Cause, Failure
 def offenders(
     attempts: Mapping[str, TakenAttempt], survey: DiskSurvey, capacity_mb: int
 ) -> Iterator[tuple[TakenAttempt, Failure]]:
-    """A job that stated no request may pass its share until the room runs out. The greediest goes first."""
+    """Gives the jobs to stop, the worst first.
+
+    A job with no request_disk may use more than its share until the disk runs short.
+    """
     room_mb = min(capacity_mb, survey.size_mb)
     used_mb = {id: used for id, used in survey.used_mb.items() if id in attempts}
     lacking_mb = sum(used_mb.values()) - capacity_mb

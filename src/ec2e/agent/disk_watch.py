@@ -80,7 +80,7 @@ class DiskWatch:
             self._survey(problem)
 
     def _watch(self) -> None:
-        """Asking for the free space costs nothing, but a survey reads every sandbox, so it needs a reason."""
+        """Polls the free space, which is cheap, and surveys the sandboxes only when there is a reason."""
         free_mb, surveyed, tried, rested = 0, -math.inf, -math.inf, -math.inf
         while not self._condemned:
             time.sleep(timings.DISK_INTERVAL)

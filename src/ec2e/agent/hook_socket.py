@@ -31,7 +31,7 @@ class HookSocket:
     def __init__(self, answer: Callable[[HookCall], bytes], calls_per_user: int) -> None:
         self.address = f"ec2e-agent-{secrets.token_hex(8)}"
         self._answer = answer
-        # A job that floods the socket takes only its own account's lines.
+        # Connections are limited for each account, so a job that floods the socket blocks no other.
         self._lines: dict[int, threading.Semaphore] = defaultdict(lambda: threading.Semaphore(calls_per_user))
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(f"\0{self.address}")

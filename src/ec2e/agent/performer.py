@@ -157,7 +157,7 @@ class AgentPerformer:
         return job.prepare(progress)
 
     def _progress_of(self, id: str) -> Progress:
-        """An Interrupt may overtake its step."""
+        """Gives the attempt's Progress, and makes it if need be: an Interrupt may arrive before its step."""
         return self._progress.setdefault(id, Progress())
 
     def _clean(self, id: str) -> None:

@@ -27,7 +27,7 @@ def census() -> dict[int, list[int]]:
 
 
 def family(main: psutil.Process, account: JobAccount, pids: Mapping[int, list[int]]) -> list[psutil.Process]:
-    """Going by the account also finds the processes that left their parents."""
+    """Gives a job's processes. Searching by account also finds those that have left their parents."""
     members = []
     if not account.dedicated:
         with contextlib.suppress(psutil.Error):

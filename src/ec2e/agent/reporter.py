@@ -1,4 +1,4 @@
-"""When to send a report: one in flight, news coalesced, failures retried. No I/O."""
+"""Decides when to send a report: one at a time, with news batched and failures retried. No I/O."""
 
 import logging
 from collections.abc import Sequence

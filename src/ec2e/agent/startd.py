@@ -45,5 +45,8 @@ class Startd:
         threading.Thread(target=wait, name="startd", daemon=True).start()
 
     def kill(self) -> None:
-        """It has nothing to save, and asked nicely it would abort over its waiting hooks."""
+        """Kills the startd outright.
+
+        It has nothing to save, and a graceful stop aborts on its waiting hooks.
+        """
         processes.kill_tree(self._tree)

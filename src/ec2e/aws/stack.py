@@ -84,9 +84,8 @@ class Stack:
                 Tags=[{"Key": BROKER_TAG, "Value": self._broker}],
             )
         except AwsFault as error:
-            if (
-                deployed and "No updates are to be performed" in error.failure.detail
-            ):  # it has no code of its own
+            # AWS gives this case no error code of its own.
+            if deployed and "No updates are to be performed" in error.failure.detail:
                 return deployed
             raise
         settled = self._settled(reply["StackId"])
@@ -143,9 +142,8 @@ class Stack:
     def _what_failed(self, stack_id: str) -> str:
         """The first failure of the latest change: the later ones only follow from it."""
         cause = "see its events in CloudFormation"
-        for event in self._stacks.all(
-            "describe_stack_events", "StackEvents", StackName=stack_id
-        ):  # newest first
+        # The newest event comes first.
+        for event in self._stacks.all("describe_stack_events", "StackEvents", StackName=stack_id):
             reason = event.get("ResourceStatusReason", "")
             if reason == "User Initiated":
                 break

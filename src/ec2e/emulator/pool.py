@@ -1,6 +1,6 @@
 """A private HTCondor pool, with or without EC2E.
 
-with Host(users=2) as host:
+with EmulatorHost(users=2) as host:
     pool = Pool(host, slots=4)
     pool.start()
     pool.run(["condor_submit", "job.sub"], user=host.users[0], cwd=directory)

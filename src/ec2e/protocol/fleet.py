@@ -68,7 +68,7 @@ class Catalog(Struct, frozen=True):
 
 
 class CapacityPool(Struct, frozen=True):
-    """What EC2 runs out of."""
+    """One instance type in one zone and market. EC2's capacity runs out pool by pool."""
 
     type: str
     zone: str

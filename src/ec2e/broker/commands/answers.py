@@ -22,7 +22,10 @@ from ec2e.protocol.source import Status
 
 
 def _state_of(phase: Phase) -> str:
-    """Programs read these words, and need not know whether the job has been taken from the schedd yet."""
+    """Gives a claim's state in the released words, which scripts read.
+
+    A provisional claim has no word of its own.
+    """
     return {Phase.PREPARING: Phase.STAGING, Phase.PREPARED: Phase.READY}.get(phase, phase).value
 
 

@@ -43,7 +43,7 @@ class Fleet:
         records.flags.watch(self._revise_on(lambda flag: flag))
 
     def _revise_on(self, view: Callable[[R], object]) -> Callable[[R | None, R | None], None]:
-        """A watcher of records, of which only what `view` gives matters to a plan."""
+        """Makes a watcher that raises `revision` when a record changes in the part that `view` gives."""
 
         def changed(old: R | None, new: R | None) -> None:
             self.revision += old is None or new is None or view(old) != view(new)

@@ -94,9 +94,8 @@ class Attempts:
         """A send may fail or be lost: whatever matters is sent again until a report shows it."""
         if forget := self._forget.pop(instance, ()):
             orders = replace(orders, forget=forget)
-        if known := self._c.records.instances.get(
-            instance
-        ):  # its agent drops a version that it does not know
+        # An agent drops orders of a version that it does not know.
+        if known := self._c.records.instances.get(instance):
             orders = replace(orders, version=known.agent.version)
         self._outgoing.setdefault(instance, []).append(orders)
 
@@ -132,7 +131,7 @@ class Attempts:
         return len(self._failed_jobs.get(instance, ())) >= SICK_AFTER
 
     def _judged(self, attempt: Attempt, status: AttemptStatus, report: Report) -> Failure | None:
-        """The attempt's failure, which is laid to the instance if other jobs have failed there too."""
+        """Gives the attempt's failure. It blames the instance if other jobs have failed there too."""
         failure = vetted(status.failure)
         if status.has_result and not self.keeps_failing(attempt.instance):
             self._failed_jobs.pop(attempt.instance, None)
@@ -191,7 +190,7 @@ def _blame(attempt: Attempt, failure: Failure | None) -> Failure | None:
 
 
 def vetted(failure: Failure | None) -> Failure | None:
-    """An instance's failure, fit for the records, the broker's log and a hold's subcode."""
+    """Makes a failure that an instance reported safe for the records, the log and a hold's subcode."""
     if not failure:
         return None
     return Failure(

@@ -30,11 +30,14 @@ class Billing:
 
     @property
     def behind(self) -> bool:
-        """Whether S3's copy is. False while S3 refuses, which may be for good."""
+        """Says whether S3's copy of the ledger is out of date.
+
+        It is False while S3 refuses writes, so that nothing waits for ever on the copy.
+        """
         return self.restored and bool(self._busy or self.ledger.uncopied) and not self._failed
 
     def bill(self, instance_id: str, attempts: Sequence[Attempt], until: float) -> None:
-        """Call it before an instance's attempts change."""
+        """Books an instance's time so far. Call it before the instance's attempts change."""
         records = self._c.records
         instance = records.instances[instance_id]
         if until <= instance.billed_until:

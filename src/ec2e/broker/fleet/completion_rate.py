@@ -1,4 +1,4 @@
-"""How fast attempts are ending, and so how much is worth doing ahead of the room for it."""
+"""Measures how fast attempts end, which decides how many jobs are staged and sent ahead."""
 
 from collections import Counter, defaultdict, deque
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from ec2e.broker import timings
 from ec2e.broker.records import Attempt
 from ec2e.protocol.work import Resources
 
-# One short job after another happens by chance, and what was sent behind long ones has to come back.
+# A few short jobs in a row may be chance, and a job that waits behind long ones has to be taken back.
 _BY_CHANCE = 3
 
 
@@ -28,7 +28,10 @@ class CompletionRate:
         return Counter(ending.attempt.route for ending in self._recent(now))
 
     def ahead(self, now: float) -> dict[str, Resources]:
-        """By instance, what half of its short jobs needed: a line of about a second."""
+        """Gives what each instance may be sent beyond its free room.
+
+        That is half of what its recent short jobs needed, or about a second's work.
+        """
         needs = defaultdict(list)
         for ending in self._recent(now):
             if ending.short:

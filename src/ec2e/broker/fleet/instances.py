@@ -57,7 +57,10 @@ class Instances:
         self._make_inbox(found.id)
 
     def add_orphan(self, found: CloudInstance) -> None:
-        """Without its records, nothing says what it runs. It counts against limits until it is terminated."""
+        """Records an instance that the broker does not know, and so cannot use.
+
+        It counts against the limits until it is terminated.
+        """
         kind = _type_of(found, self._routes.catalogs.get(found.route))
         self._record(found, Resources(), price_of(kind, found.pool) if kind else None, self._c.now)
         self.give_up(found.id, Failure(Cause.LOST, f"the broker has no record of instance {found.id}"))
@@ -187,7 +190,7 @@ class Instances:
             self.give_up(instance.id)
 
     def _bill_to_end(self, instance: Instance) -> None:
-        """It may have ended long ago, while the broker was down."""
+        """Bills an instance up to its likely end, which may be long ago if the broker was down."""
         self._attempts.bill(instance.id, min(self._c.now, instance.billed_until + timings.UNSEEN_BILLING))
 
     def _is_unwanted(self, instance: Instance) -> bool:
@@ -247,7 +250,7 @@ def _shortfall(found: Resources, planned: Resources) -> str:
         return f"it found {found.gpus} of its {planned.gpus} GPUs: the image lacks a working driver"
     if found.disk_mb < planned.disk_mb:
         return f"it has {found.disk_mb} MB of scratch space, and was given {planned.disk_mb}"
-    # What one instance measures is believed of its whole type.
+    # What one instance measures is taken to hold for its whole type.
     if found.cpus < 1 or not planned.memory_mb // 2 < found.memory_mb < MAX_MEMORY_MB:
         return (
             f"it found {found.cpus} cpus and {found.memory_mb} MB, not {planned.cpus} and {planned.memory_mb}"

@@ -51,7 +51,7 @@ class Launches:
         self._routes.launched(launching.launch, answer)
         for instance in answer.instances:
             self._instances.add(instance, launching)
-        # A repeat that was turned away at the door says nothing of what the first call did.
+        # AWS may refuse a repeat without looking at its token, so the first call may still have launched.
         turned_away = answer.failure and answer.failure.cause not in (Cause.CAPACITY, Cause.QUOTA)
         if answer.instances or not (token in self.doubtful and turned_away):
             self._settle(token)
@@ -69,7 +69,7 @@ class Launches:
                 self._call(launching)
 
     def surveyed(self, region: str, began: float, listing: list[CloudInstance]) -> None:
-        """Settles the calls of which the survey has adopted all that they can have launched."""
+        """Ends the doubt about each call whose instances, if it launched any, the survey has all found."""
         found = Counter(instance.token for instance in listing)
         for token in sorted(self.doubtful - self._calling):
             launching = self._table[token]

@@ -83,7 +83,7 @@ class Routes:
         return [*self._state(EVERY_ROUTE).troubles.values(), *self._state(route).troubles.values()]
 
     def reconfigured(self, old: dict[str, Route]) -> None:
-        """An admin has acted, so every fault is worth testing again."""
+        """Forgets the routes' faults, since the admin may have mended them."""
         self._states.clear()
         for name, route in old.items():
             self._c.records.boots.drop(name)
@@ -270,7 +270,10 @@ class Routes:
             self._adopt(route.name, done.value)
 
     def _adopt(self, name: str, catalog: Catalog) -> None:
-        """A type that gave less than was expected would otherwise be launched again for the same job."""
+        """Stores the catalog, with each type cut down to what its instances were measured to have.
+
+        Otherwise a type that proved too small would be launched again for the same job.
+        """
         types = []
         for kind in catalog.types:
             if room := self._measured.get((catalog.image, kind.name)):

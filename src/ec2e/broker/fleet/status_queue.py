@@ -29,7 +29,7 @@ class StatusQueue:
         self._backlog_read = 0.0  # when a report last came that was sent while the broker was not listening
 
     def silence(self, since: float) -> float:
-        """For how long after `since` a message would have been heard."""
+        """Gives the seconds after `since` for which the broker has been reading the queue without a break."""
         if self._listening_since is None:
             return 0.0
         until = self._c.now if self._asked is None else min(self._c.now, self._asked + self._wait)

@@ -54,7 +54,7 @@ class Surveyor:
         self._list_inboxes_at = 0.0
 
     def knows(self, region: str) -> bool:
-        """Until it does, instances that the records lack could break a limit."""
+        """Says whether the region has been surveyed. Until then, unrecorded instances could break a limit."""
         return COUNTED in self._c.records.flags and region in self._regions and self._regions[region].known
 
     def tick(self, wanted: set[str]) -> None:
@@ -95,7 +95,7 @@ class Surveyor:
     def _is_silent(self, instance: Instance) -> bool:
         if instance.life is Life.BOOTING:
             return self._status.silence(instance.launched) > instance.boot_timeout
-        # Early by the time that it takes to ask EC2 what happened.
+        # This starts before the timeout, to leave time for asking EC2 what happened.
         limit = max(instance.heartbeat_timeout - 2 * timings.TICK, instance.heartbeat_timeout * 0.75)
         heard = self._instances.heard.get(instance.id, 0.0)
         return instance.life in (Life.UP, Life.CLOSED) and self._status.silence(heard) > limit
@@ -110,7 +110,7 @@ class Surveyor:
         if not done.failure:
             self._compare(name, region, done.value)
         self._finish_census()
-        # Only now, since EC2 may have a better cause than silence: a spot reclaim uses up no attempt.
+        # Silence is judged after the survey, since EC2 may show a spot reclaim, which uses up no attempt.
         for instance in list(c.records.instances.values()):
             if instance.region != name or instance.id in self._dead or not self._is_silent(instance):
                 continue

@@ -40,7 +40,7 @@ def requeued(reason: str, failure: Failure | None = None) -> Ending:
 
 
 def interference(claim: Claim, job: SourceJob) -> Ending | None:
-    """What someone else has done to the job. They always win."""
+    """Gives the ending that a user's hold, removal or edit calls for. It beats the broker's own."""
     closed, held_since = claim.phase is Phase.YIELDING, job.holds > claim.holds
     if job.status is Status.REMOVED:
         return None if closed else Ending(Verdict(Act.REMOVE, "Job was removed"))
@@ -57,14 +57,15 @@ def _executed(attempt: Attempt, now: float) -> Executed:
 
 
 def _is_eviction(verdict: Verdict, job: SourceJob) -> bool:
-    """A shadow logs none when it is policy that holds or removes the job."""
+    """Says whether to log an eviction. A shadow logs none when policy holds or removes the job."""
     if verdict.act is Act.HOLD:
         return verdict.code not in POLICY_HOLDS
     return verdict.act is Act.REQUEUE or (verdict.act is Act.REMOVE and not job.removed_by_policy)
 
 
 def starting(claim: Claim, attempt: Attempt, stamp: str, now: float) -> Change:
-    # As a figure, RemoteHost lets jobs on many instances share one edit. If that loses, `closing` clears it.
+    # RemoteHost is written apart from the conditional edit, so that jobs on many instances can share that
+    # edit. If the edit loses, `closing` clears RemoteHost.
     start = ad_attributes.of_start(claim, attempt, now) | {"RemoteHost": attempt.instance}
     edit = Edit(claim.job, stamp, (Status.IDLE,), ad_attributes.running(now), start)
     return Change(edit, Phase.PLACED, (_executed(attempt, now),), starts=now)
@@ -166,6 +167,9 @@ def yielding(job: SourceJob, reroute: bool, stamp: str) -> Change:
 
 
 def still_true(events: tuple[LogEvent, ...], job: SourceJob | None) -> list[LogEvent]:
-    """A hold event after the schedd's release event would leave DAGMan counting the node as held."""
+    """Leaves out a hold event if the job has been released since.
+
+    After the schedd's release event, it would make DAGMan count the node as held.
+    """
     released = job is not None and job.status is Status.IDLE
     return [event for event in events if not (released and isinstance(event, Held))]

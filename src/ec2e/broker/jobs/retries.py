@@ -61,7 +61,7 @@ def waited_too_long(failure: Failure, route: Route | None) -> Ending:
 
 
 def stalled(failure: Failure, history: JobHistory, now: float) -> Stall:
-    """Each try ties up a worker until it stalls again, so the pauses grow."""
+    """Plans the next try of a stalled input. Each try ties up a worker, so the pauses grow."""
     since = history.stall.since if history.stall else now
     return Stall(failure, since, now + min(max(now - since, timings.MIN_BACK_OFF), timings.MAX_STALL_REST))
 
@@ -76,7 +76,10 @@ def with_larger_request(failure: Failure, job: SourceJob) -> Ending | None:
 
 
 def hopeless(history: JobHistory, digest: str, route: Route) -> Failure | None:
-    """A release loop must not buy an instance for each turn."""
+    """Gives the failure of a job that has failed to start too often, and has not changed since.
+
+    Without this, a periodic_release that keeps releasing it would buy an instance each time.
+    """
     failure = history.start_failure
     if not failure or history.digest != digest or history.failed_starts < route.max_attempts:
         return None

@@ -37,7 +37,10 @@ class WaitPublisher:
             self._write(job, self._no_longer_blocked(job, None))
 
     def tick(self) -> None:
-        """Once a tick, not once a step, so that a reason which passes at once is never written."""
+        """Writes the reasons that changed.
+
+        It runs once a tick, so a reason that passes at once is never written.
+        """
         c = self._c
         self._rerouted = {job: when for job, when in self._rerouted.items() if c.now < when + timings.REROUTE}
         stale, self._stale = self._stale | dict.fromkeys(self._reasons.replanned()), {}

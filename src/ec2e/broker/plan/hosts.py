@@ -27,14 +27,14 @@ class _Vacancy:
         self.gpus -= need.gpus
 
     def shortfall(self, need: Resources) -> float:
-        """The part of the job that does not fit yet, in the resource that is scarcest."""
+        """Gives the fraction of the job that does not fit yet, in the resource that is scarcest."""
         wanted = (need.cpus, need.memory_mb, need.disk_mb, need.gpus)
         free = (self.cpus, self.memory_mb, self.disk_mb, self.gpus)
         return max((1 - has / wants for wants, has in zip(wanted, free, strict=True) if wants), default=0.0)
 
 
 def _packing_order(host: Host) -> tuple[bool, bool, bool, int, int, str]:
-    """The fullest first, so that the spare ones go idle; on-demand is kept for jobs that insist on it."""
+    """The fullest hosts come first, so spare ones go idle. On-demand is kept for jobs that need it."""
     on_demand = host.market is Market.ON_DEMAND
     return host.state is not HostState.UP, host.idle, on_demand, host.free.cpus, host.free.memory_mb, host.id
 
@@ -78,12 +78,12 @@ class Hosts:
         return any(self._suits(host, shape) for host in self._kinds)
 
     def reserve(self, shape: Shape) -> bool:
-        """Keeps later jobs out of the room that is closest to being enough, if there is any to keep."""
+        """Sets aside the host that is nearest to fitting the job, so that later jobs do not fill it."""
         suited = (v for v in self._vacancies if v.cpus + v.host.ahead.cpus > 0 and self._suits(v.host, shape))
         closest = min(suited, key=lambda vacancy: vacancy.shortfall(shape.need), default=None)
         if closest:
             closest.take(shape.need)
-            if shape.free_room_only:  # the line has to empty too
+            if shape.free_room_only:  # The jobs that were sent ahead to this host have to end too.
                 closest.cpus -= closest.host.ahead.cpus
         return closest is not None
 

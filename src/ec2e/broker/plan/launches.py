@@ -13,13 +13,13 @@ from ec2e.protocol.fleet import MAX_SCRATCH_MB, Launch, Market
 from ec2e.protocol.structs import replace
 from ec2e.protocol.work import Resources
 
-# What one pass takes on. The next pass carries on from there.
+# These bound the work of one pass. The next pass carries on where it stopped.
 MAX_DEMANDS = 4096
 MAX_DRAFTS = 128
 MAX_CALLS = 4
 
 MAX_TYPES = 60
-# How much dearer a stand-in may be. Spot gets more, since its capacity comes from variety.
+# How much dearer than the chosen type another may be. Spot allows more, since more types mean more capacity.
 SPREAD = {Market.SPOT: 1.5, Market.ON_DEMAND: 1.2}
 
 MIN_SCRATCH_MB = 16 * 1024
@@ -69,11 +69,11 @@ class LaunchPlanner:
         return None
 
     def bar(self, scope: Scope, why: Wait) -> None:
-        """Admits no more there: what the limit frees is being saved for an earlier job."""
+        """Admits no more jobs under this limit, since what it frees is being saved for an earlier job."""
         self._barred[scope] = why
 
     def pack(self) -> list[Launch]:
-        """The calls to make. Jobs that turn out to have no room go back to their lanes."""
+        """Gives the launches to make. Jobs that turn out to have no room go back to their lanes."""
         counts: Counter[Launch] = Counter()
         refused: dict[Lane, Wait] = {}
         while self._demands:
@@ -128,7 +128,7 @@ class LaunchPlanner:
         return draft
 
     def _left(self, route: str) -> tuple[float, float]:
-        """Dollars an hour, and vCPUs."""
+        """Gives the dollars an hour and the vCPUs that may still be launched."""
         most = self._type_options[route].offer.max_cpus
         dollars = min(scope.dollars for scope in self._allowance.scopes[route])
         return dollars, math.inf if most is None else most - self._drafted_cpus[route]

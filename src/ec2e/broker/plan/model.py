@@ -58,9 +58,8 @@ class Offer(Struct, frozen=True):
     markets: tuple[Market, ...]  # the route's, less those that are resting on a quota
     max_launch: int | None  # new instances now: 0 during a back-off, 1 for a probe
     max_cpus: int | None = None  # new vCPUs now, where a quota is known to be near
-    max_untried: int | None = (
-        None  # new instances for jobs that need an ability, while the image's are unknown
-    )
+    # While the image's abilities are unknown, this limits new instances for jobs that need one.
+    max_untried: int | None = None
 
 
 class Situation(Struct, frozen=True):

@@ -67,7 +67,8 @@ class _Pass:
         self._stage_ahead([lane for lane in funded if lane.blocked and lane.blocked is not NEXT_PASS])
         claim: list[Entry] = []
         release: list[Entry] = []
-        # Where a group's lanes differ, the reason is that of the unclaimed jobs, which are furthest back.
+        # A group has one wait reason. Where its lanes differ, that of the unclaimed jobs is used, since they
+        # are last in line.
         for lane in sorted(self._lanes, key=lambda lane: -lane.readiness):
             if lane.readiness is Readiness.UNCLAIMED:
                 claim += lane.entries[: lane.taken]
@@ -79,7 +80,7 @@ class _Pass:
         return Plan(self._place, claimed, released, launch, self._retire, self._waits, self._warm)
 
     def _steady(self, group: Group, wait: Wait) -> Wait:
-        """Where MAX_JOBS binds as well as another limit, always names the one, whichever was met first."""
+        """Picks the same reason on every pass when MAX_JOBS and another limit both bind."""
         if wait.kind is WaitKind.FLEET_FULL:
             return self._allowance.no_more_jobs(group.route) or wait
         return wait

@@ -33,11 +33,15 @@ def make_way(
 
 
 def outgrown(hosts: Sequence[Host], scopes: Sequence[Scope], types: TypeOptions, lane: Lane) -> list[Host]:
-    """The smallest host, if a trickle of jobs has used up MAX_INSTANCES and a long queue has come since."""
+    """Gives the smallest host, if it should make way for a much larger one.
+
+    That happens when a trickle of jobs has filled MAX_INSTANCES with small hosts, and a long queue has come
+    since.
+    """
     offer, shape = types.offer, lane.group.shape
     own = [host for host in hosts if host.route == lane.group.route]
     if len(own) < GROWTH or any(host.state is not HostState.UP for host in own):
-        return []  # one at a time
+        return []  # Only one host is replaced at a time.
     smallest = min(own, key=lambda host: (host.room.cpus, host.id))
     wanted = GROWTH * smallest.room.cpus
     cpus = shape.need.cpus or 1

@@ -63,7 +63,7 @@ class _Run:
                 break
 
     def draft(self, option: Option) -> Draft:
-        """As many of the jobs as the option takes, from the front."""
+        """Drafts an instance of this option, with as many jobs from the front as fit on it."""
         room = option.room
         beyond = min(
             bisect_right(self.cpus, room.cpus),

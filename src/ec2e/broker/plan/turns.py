@@ -32,7 +32,11 @@ class Turns:
             self._shares[owner] += jobs
 
     def over(self, lanes: Iterable[Lane]) -> Iterator[Lane]:
-        """Yields the lane of each next job. The caller adds one to `taken`, or hears no more of that lane."""
+        """Yields, turn by turn, the lane whose job comes next.
+
+        The caller adds one to the lane's `taken` if the job found room. Otherwise that lane is not yielded
+        again.
+        """
         heaps: dict[str, tuple[_Heap, _Heap]] = {}
         backlog: Counter[str] = Counter()
         for lane in lanes:

@@ -82,7 +82,10 @@ class TypeOptions:
         return self._shuns[shape]
 
     def cheapest(self, shape: Shape) -> Option | Wait:
-        """For one job alone. So spot gives way once all that is left of it is dearer than on-demand."""
+        """Gives the cheapest option for one job alone.
+
+        On-demand therefore wins when every spot pool that is left costs more.
+        """
         if shape not in self._cheapest:
             option = next(self._fitting(shape), None)
             affordable = option and option.price <= MAX_MARKUP * self._usual_price(shape)
@@ -91,11 +94,11 @@ class TypeOptions:
 
     @property
     def is_short(self) -> bool:
-        """Some of what the route allows has run out for now."""
+        """Says whether some of the capacity that the route allows has run out for now."""
         return bool(self.offer.avoid) or self.offer.markets != self.offer.route.market
 
     def _usual_price(self, shape: Shape) -> float:
-        """On demand, when nothing has run out."""
+        """Gives the on-demand price that the job would pay if no capacity had run out."""
         kinds = self._kinds(shape) if self.is_short else []
         return min((t.on_demand_price for t in kinds if t.on_demand_price), default=math.inf)
 
@@ -104,7 +107,7 @@ class TypeOptions:
         return [t for t in types if _fits(shape, t) and not (t.gpus and self.shuns_gpus(shape))]
 
     def choice(self, shape: Shape) -> Choice:
-        """For a shape that has a cheapest option, and in that option's market."""
+        """Gives the options in the market of the shape's cheapest option, which must exist."""
         if shape not in self._choices:
             fitting = list(self._fitting(shape))
             held = {o: o.holds(shape.need) for o in fitting if o.market is fitting[0].market}

@@ -31,7 +31,7 @@ def of_start(claim: Claim, attempt: Attempt, now: float) -> Attributes:
 
 
 def running(now: float) -> Attributes:
-    """What only a running job has, so it is set with the status and never apart from it."""
+    """Gives the attributes that only a running job has. They are set in the same edit as its status."""
     return {
         "JobStatus": int(Status.RUNNING),
         "EnteredCurrentStatus": int(now),
@@ -82,7 +82,7 @@ def totals_after(claim: Claim, attempt: Attempt, usage: Usage, exited: bool) -> 
 
 
 def of_end(claim: Claim, attempt: Attempt, usage: Usage, totals: Totals) -> Attributes:
-    """Absolute values, so that writing them twice does no harm."""
+    """Gives the attributes of an attempt's end. They are totals, so writing them twice does no harm."""
     return of_usage(claim, attempt, usage) | {
         "EC2RunAttempts": totals.run_attempts,
         "EC2InstanceId": attempt.instance,

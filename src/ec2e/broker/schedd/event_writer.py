@@ -77,7 +77,7 @@ class EventWriter:
                 self._c.do(action, partial(self._written, action))
 
     def _due(self, entries: Iterable[Entry]) -> Iterator[Entry]:
-        """No event passes an earlier one of its job."""
+        """Gives the events that can be written now. None goes before an earlier event of its job."""
         waiting = set()
         for entry in entries:
             if entry.job not in waiting and self._is_due(entry):

@@ -53,13 +53,16 @@ class ScheddLink:
         c.do(Sync(requests, routes, dict(self.catalogs)), partial(self._answered, routes is not None))
 
     def _next_batch(self) -> list[Asked]:
-        """Like edits cost little more than one does, so while many come they wait for each other."""
+        """Takes the next batch of requests.
+
+        Equal edits of many jobs cost little more than one, so under load they are held back to go together.
+        """
         c = self._c
         batch, self._reads = self._reads[:MAX_BATCH], self._reads[MAX_BATCH:]
         if self._writes and (c.now >= self._write_at or len(self._writes) >= MAX_BATCH):
             batch, self._writes = self._writes[:MAX_BATCH] + batch, self._writes[MAX_BATCH:]
             c.stamp = c.new_id()
-            # In step with the clock's seconds, since edits that carry different dates are not alike.
+            # Batches follow the clock's whole seconds, since edits with different dates cannot share a call.
             earliest = c.clock.time_of(int(c.date)) - timings.WRITE_BURST
             self._write_at = min(max(self._write_at, earliest), c.now) + timings.WRITE_PACE
             c.later(max(0.0, self._write_at - c.now), lambda: None)

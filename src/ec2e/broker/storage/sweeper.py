@@ -26,7 +26,10 @@ class Sweeper:
         records.histories.watch(self._history_changed)
 
     def _record_changed(self, old: object, new: object) -> None:
-        """An instance counts too, since it may have written objects after its attempts were given up."""
+        """Notes that a record has gone, and so its objects may be unneeded.
+
+        That includes an instance, which may have written objects after its attempts were given up.
+        """
         self._garbage |= new is None
 
     def _history_changed(self, old: JobHistory | None, new: JobHistory | None) -> None:
@@ -40,7 +43,7 @@ class Sweeper:
 
     @property
     def behind(self) -> bool:
-        """False while S3 refuses, which may be for good."""
+        """Says whether a sweep is owed. It is False while S3 refuses, so that nothing waits for ever."""
         return (self._busy or self._garbage or not self._due) and not self._failed
 
     def tick(self) -> None:
@@ -72,7 +75,10 @@ class Sweeper:
             self._not_before = self._c.now + timings.RESEND
 
     def _needed(self) -> tuple[set[str], set[str]]:
-        """Attempts whose objects all stay, and single keys. An id is recorded before it has an object."""
+        """Gives the attempts whose objects must all stay, and other keys that must stay.
+
+        An attempt's id is recorded before it has any object, so a new object is never taken for garbage.
+        """
         records = self._c.records
         live = {claim.attempt for claim in records.claims.values()} | set(records.attempts)
         return live, {key for history in records.histories.values() for key in self._kept_by(history)}
@@ -91,7 +97,7 @@ class Sweeper:
         used = {key for claim in c.records.claims.values() for key in claim.shared}
         used |= {key for attempt in c.records.attempts.values() for key in attempt.shared}
         self._last_needed = {key: c.now if key in used else self._last_needed.get(key, c.now) for key in keys}
-        # A job that waits has not yet said which it uses.
+        # Which shared inputs a waiting job uses is not known until it is staged.
         waiting = self._waiting_owners()
 
         def may_go(key: str) -> bool:

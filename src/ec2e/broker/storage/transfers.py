@@ -135,7 +135,10 @@ class Transfers:
             self._outputs.do(claim.owner, claim.job, action, collected)
 
     def _may_wait(self, transfer: ActiveTransfer, claim: Claim, failure: Failure) -> bool:
-        """AWS comes back by itself. A hung mount may not, so its job is held in the end."""
+        """Says whether to try the transfer again.
+
+        AWS comes back by itself. A hung mount may not, so its job is held in the end.
+        """
         if failure.cause is not Cause.STALLED:
             return failure.response is Response.WAIT
         c, route = self._c, self._c.settings.routes.get(claim.route)

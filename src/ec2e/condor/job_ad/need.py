@@ -67,7 +67,7 @@ def _rounded(figure: float, step: int) -> int:
 
 
 def of(job: Ad, config: Mapping[str, str] = {}) -> Resources:
-    """The original's WantCpus, WantMemory and WantDisk, the last two in GB, are minimums."""
+    """EC2 Enhanced's WantCpus, WantMemory and WantDisk, the last two in GB, are minimums."""
     cpus = max(_figure(job, "RequestCpus", "request_cpus"), _figure(job, "WantCpus", "+WantCpus"))
     if states_memory(job, config):
         memory = _figure(job, "RequestMemory", "request_memory")

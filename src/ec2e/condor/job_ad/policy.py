@@ -112,7 +112,11 @@ def _wall_clock(job: Ad, now: float) -> Attributes:
 
 
 def disarmed(job: Ad, completion: Attributes) -> Attributes:
-    """A local job leaves as it completes. Ours waits for a periodic pass, which could abort it instead."""
+    """Gives the changes that keep periodic policy from removing a job that has completed.
+
+    A local job leaves the queue as it completes. Ours waits for the schedd's periodic pass, which could abort
+    it instead.
+    """
     if job.source("PeriodicRemove") in ("undefined", "false"):
         return {}
     with job.overlaid(completion):

@@ -1,6 +1,6 @@
-"""The process behind `schedd.Schedd`. Its standard input is a socket to the broker.
+"""The process behind `client.Schedd`. Its standard input is a socket to the broker.
 
-Its arguments are the descriptor of its notepad, and the jobs that its forerunners died reading.
+Its arguments are its notepad's descriptor, and the jobs whose ads killed earlier child processes.
 """
 
 import logging

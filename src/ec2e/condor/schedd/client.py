@@ -32,7 +32,7 @@ class LogLine(Struct, frozen=True):
 
 
 class _ChildDied(Exception):
-    """It was not reading any job's ad at the time."""
+    """The child died, and was not reading any job's ad at the time."""
 
 
 class _Child:
@@ -166,7 +166,7 @@ def _failed(request: Request, failure: Failure) -> Answer:
 
 
 def _joined(first: Synced, second: Synced) -> Synced:
-    """The news of both, with the second's answers."""
+    """Joins two syncs: the changes of both, and the answers of the second."""
     if second.complete:
         return second
     changed = {job.id: job for job in (*first.changed, *second.changed)}

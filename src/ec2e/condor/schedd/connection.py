@@ -18,7 +18,7 @@ _REMEMBERED_CLUSTERS = 100_000
 
 
 class ScheddRefused(Exception):
-    """The call failed. Whether the schedd is there at all, only a query shows."""
+    """A call to the schedd failed. Only a query can show whether the schedd is down or has refused."""
 
 
 def ordered(jobs: Iterable[JobId]) -> list[JobId]:
@@ -87,7 +87,7 @@ def local_schedd() -> Any:
 
 
 class Connection:
-    """It holds the schedd's address, so it does not outlive a restart. Every call may raise Refused."""
+    """It must be made again when the schedd restarts. Any call may raise ScheddRefused."""
 
     def __init__(self, on_call: Callable[[], None]) -> None:
         self._on_call = on_call

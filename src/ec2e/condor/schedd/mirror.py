@@ -178,7 +178,10 @@ class Mirror:
 
 
 def _in_turns(jobs: Iterable[SourceJob]) -> list[JobId]:
-    """With those that the broker would start first at the end: owners take turns, each by priority."""
+    """Orders the jobs so that those which the broker would start first come last.
+
+    Owners take turns, and each owner's jobs go by priority.
+    """
     by_owner = defaultdict(list)
     for job in sorted(jobs, key=lambda job: -job.priority):
         by_owner[job.owner].append(job.id)

@@ -109,7 +109,10 @@ class Requests:
         return tuple(answers)
 
     def _superseded(self, requests: Sequence[Request]) -> set[int]:
-        """An ad keeps one stamp. When requests come again, it also vouches for the job's earlier edits."""
+        """Finds repeated edits that have already won.
+
+        An ad keeps only its last stamp, which also shows that the job's earlier edits in the batch were made.
+        """
         edits: dict[JobId, dict[str, int]] = collections.defaultdict(dict)
         for index, request in enumerate(requests):
             if isinstance(request, Edit):

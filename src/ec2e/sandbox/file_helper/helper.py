@@ -115,7 +115,7 @@ class Helper:
         self._abandoned.close()
 
     def _recall(self, shift: _Shift, identity: _Identity) -> _Worker | None:
-        """Its user may have killed or stopped an idle worker, so it has to show that it is there."""
+        """Takes an idle worker, once it has answered: its user may have killed or stopped it."""
         with self._lock:
             if not shift.get(identity):
                 return None
@@ -152,7 +152,7 @@ class Helper:
         self._dismiss(worker)
 
     def _dismiss(self, worker: _Worker) -> None:
-        """It ends when it finds its pipes closed."""
+        """Closes a worker's pipes, which makes it exit."""
         os.close(worker.incoming)
         os.close(worker.outgoing)
         worker.activity.close()

@@ -25,7 +25,7 @@ class Item(NamedTuple):
 
 
 def _dangles(entry: os.DirEntry[str]) -> bool:
-    """HTCondor passes over a dangling link, unless the list names it."""
+    """Says whether it is a dangling link. HTCondor skips those, unless the list names them."""
     if not entry.is_symlink():
         activity.step()
         return False

@@ -40,7 +40,7 @@ def install(temporary: str, path: str, attempt: str) -> str | None:
 
 @contextlib.contextmanager
 def _locked(directory: str) -> Iterator[None]:
-    """Or two jobs could both back up the old file, and one would then replace the other's output."""
+    """Locks the directory. Otherwise two jobs could both back up the old file, and one output be lost."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # the directory cannot be read, or its file system has no locks
             fd = os.open(directory, os.O_RDONLY)
@@ -59,7 +59,7 @@ def _name(path: str, number: int) -> str:
 
 
 def _last_number(path: str) -> int:
-    """That of a backup with no successor, or 0. Bisection spares a large cluster from listing thousands."""
+    """Gives the number of the last backup, or 0. It bisects, since there may be thousands."""
     taken, free = 0, 1
     while os.path.lexists(_name(path, free)):
         taken, free = free, free * 2

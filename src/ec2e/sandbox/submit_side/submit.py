@@ -161,7 +161,7 @@ class SubmitSide:
 
 
 def _despite_kills(action: Callable[[], T], progress: Progress | None = None) -> T:
-    """A worker runs as its user, so `kill -9 -1` reaches it, and so does the kernel when memory is short."""
+    """Repeats a task whose worker was killed, as by its user's `kill -9 -1` or for lack of memory."""
     for _ in range(TRIES - 1):
         with contextlib.suppress(WorkerEnded):
             return action()
