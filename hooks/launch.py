@@ -69,8 +69,9 @@ if is_init:
 step = "directory"
 try:
     posix.chdir(directory)
-    for number, (step, path) in enumerate(streams):
-        flags = posix.O_RDONLY if step == "input" else posix.O_WRONLY | posix.O_CREAT | posix.O_APPEND
+    for number, (step, path, empty) in enumerate(streams):
+        writing = posix.O_WRONLY | posix.O_CREAT | posix.O_APPEND | posix.O_TRUNC * empty
+        flags = posix.O_RDONLY if step == "input" else writing
         posix.dup2(posix.open(path, flags, 0o666), number)
     step = "exec"
     # Python ignores this, and a job would inherit that. It ignores SIGPIPE too, but so does a starter.

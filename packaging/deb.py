@@ -30,7 +30,12 @@ def build(work: Path, version: str) -> list[Path]:
     )
 
     place(work / WORKER, contents.PRIVATE_PYTHON).symlink_to(PYTHON)
-    _control(work / WORKER, version, Depends=f"{common}, nftables, systemd", Recommends="apptainer")
+    _control(
+        work / WORKER,
+        version,
+        Depends=f"{common}, nftables, python3-pyfuse3, systemd",
+        Recommends="apptainer",
+    )
     _scripts(
         work / WORKER,
         postinst=_when("configure", "worker-installed"),

@@ -100,7 +100,7 @@ def _has_ended(job, ad):
 def files(directory, ignore=()):
     def describe(path):
         if path.is_symlink():
-            return f"link to {path.readlink()}"
+            return f"link to {path.readlink()}".replace(str(directory), "IWD")
         content = path.read_bytes().replace(bytes(directory), b"IWD") if path.is_file() else None
         return oct(path.stat().st_mode), content
 

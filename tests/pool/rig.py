@@ -27,6 +27,8 @@ from tests.waiting import wait_for
 IDLE, RUNNING, REMOVED, COMPLETED, HELD = 1, 2, 3, 4, 5
 # The stock negotiator takes up to 20 s to give a local slot its first job.
 BRISK = "NEGOTIATOR_INTERVAL = 2\nNEGOTIATOR_CYCLE_DELAY = 1\nNEGOTIATOR_MIN_INTERVAL = 1\n"
+# Makes a shared path of the rig's directory, which holds the users' homes and working directories.
+SHARE_ALL = "EC2E_SHARED_PATHS = $Fp(LOCAL_DIR)\n"
 
 
 def routes(*names):

@@ -11,7 +11,8 @@ LAYERS = [
     "cli",
     "emulator",
     "broker agent admin",
-    "condor aws sandbox loop peer",
+    "shared_paths",
+    "condor aws sandbox job_requests loop peer",
     "settings shipped renamed",
     "protocol",
 ]
@@ -21,6 +22,8 @@ HOMES = {
     "classad2": {"condor"},
     "boto3": {"aws", "emulator"},
     "botocore": {"aws", "emulator"},
+    "pyfuse3": {"shared_paths"},
+    "trio": {"shared_paths"},
     "moto": {"emulator"},
 }
 # The layers inside a package, from the top. A file belongs to the longest name that it starts with.

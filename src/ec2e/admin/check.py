@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from msgspec import Struct
 
 from ec2e import settings as knobs
-from ec2e.admin import credentials
+from ec2e.admin import credentials, shared_directories
 from ec2e.aws.ec2 import Ec2Fleets
 from ec2e.aws.errors import DENIED, UNKNOWN_CREDENTIALS, AwsFault
 from ec2e.aws.identity import identity
@@ -95,12 +95,24 @@ def check(config: Mapping[str, str]) -> CheckReport:
     # The rest is still tried, with defaults for the values that could not be read.
     unread = {problem.knob.upper() for problem in settings.problems}
     settings = knobs.load({knob: value for knob, value in config.items() if knob not in unread})
+    _check_shared_paths(settings, report)
     if _sign_as_broker(config, report) and settings.region:
         with report.catching():
             _check_account(settings, report)
     if not report.identity:
         report.notes.append("The image, the subnets and the permissions are checked once AWS can be asked.")
     return report
+
+
+def _check_shared_paths(settings: Settings, report: CheckReport) -> None:
+    for route in settings.routes.values():
+        for message, fix, is_fault in shared_directories.remarks(route, settings.stall_timeout):
+            if is_fault:
+                report.add(message, route.knob("SHARED_PATHS"), fix)
+            elif f"{message} {fix}" not in report.warnings:
+                report.warnings.append(f"{message} {fix}")
+        if route.shared_paths:
+            report.notes.append(f"Jobs of route {route.name} see {' '.join(route.shared_paths)}.")
 
 
 def _sign_as_broker(config: Mapping[str, str], report: CheckReport) -> bool:

@@ -5,7 +5,7 @@ from typing import ClassVar, TypeVar, cast
 from msgspec import Struct
 
 from ec2e.loop import Done, Gives
-from ec2e.protocol.messages import Exit, Placement, Report, TailRequest, Usage
+from ec2e.protocol.messages import Exit, JobReply, Placement, Report, TailRequest, Usage
 from ec2e.protocol.ports import Received
 from ec2e.protocol.work import Resources
 from ec2e.settings.knobs import ACCOUNTS_PER_CPU
@@ -16,6 +16,7 @@ R = TypeVar("R")
 class FoundHardware(Struct, frozen=True):
     capacity: Resources
     gpus: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES names them
+    abilities: tuple[str, ...] = ()  # those that depend on the image
 
 
 class Notices(Struct, frozen=True):
@@ -33,6 +34,7 @@ class Terms(Struct, frozen=True):
     limit_memory: bool = True
     streams: bool = False
     limit_disk: bool = False
+    shared_paths: bool = False
 
 
 class ToldToStop(Struct, frozen=True):
@@ -53,6 +55,7 @@ class DiskSurvey(Struct, frozen=True):
     size_mb: int = 0  # of the file system
     short_mb: int = 0  # how far the free space is below its reserve
     problem: str = ""  # why writes are failing
+    shared_mb: dict[str, int] = {}  # by attempt: the part of `used_mb` that it wrote to the shared paths
 
 
 class CheckMachine(Gives[FoundHardware], frozen=True):
@@ -83,6 +86,13 @@ class Tail(Gives[None], frozen=True):
 
     lane: ClassVar[str] = "errands"
     request: TailRequest
+
+
+class PassReply(Gives[None], frozen=True):
+    """Hands it to the job that waits for it."""
+
+    lane: ClassVar[str] = "replies"
+    reply: JobReply
 
 
 class SendLogs(Gives[None], frozen=True):
@@ -123,6 +133,10 @@ class RunJob(AttemptStep, Gives[Exit], frozen=True):
     """Has a slot run the job's process. Gives its Exit, once its stray processes are dead too."""
 
 
+class UploadChanges(AttemptStep, Gives[Usage], frozen=True):
+    """What the job wrote to the shared paths, when there is no result to go with. Gives the Usage."""
+
+
 class UploadCheckpoint(AttemptStep, Gives[bool], frozen=True):
     """Gives True."""
 
@@ -130,7 +144,7 @@ class UploadCheckpoint(AttemptStep, Gives[bool], frozen=True):
 
 
 class UploadResult(AttemptStep, Gives[Usage], frozen=True):
-    """Gives the final Usage."""
+    """With the changes to the shared paths. Gives the final Usage."""
 
     exit: Exit
 
@@ -170,7 +184,7 @@ class Interrupt(OnAttempt, frozen=True):
 
 Action = (
     CheckMachine | ReadInbox | DeleteFromInbox | SendReport | Tail | SendLogs | PollNotices | MeasureMemory
-    | AttemptStep | PushStreams | MeasureUsage | Signal | Interrupt
+    | AttemptStep | PushStreams | MeasureUsage | Signal | Interrupt | PassReply
 )  # fmt: skip
 
 
@@ -180,5 +194,5 @@ def result_of(action: Gives[R], done: Done[object]) -> R | None:
 
 
 def lanes(cpus: int) -> dict[str, int]:
-    single = dict.fromkeys(("inbox", "reports", "notices", "memory", "usage", "signals"), 1)
+    single = dict.fromkeys(("inbox", "reports", "notices", "memory", "usage", "signals", "replies"), 1)
     return single | {"steps": cpus * ACCOUNTS_PER_CPU, "streams": 4, "errands": 4}

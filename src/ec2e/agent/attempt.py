@@ -1,5 +1,6 @@
 """One attempt's way through the instance: prepare, run, checkpoint, upload, clean. No I/O."""
 
+import itertools
 import logging
 from collections.abc import Iterator
 from signal import SIGKILL
@@ -14,7 +15,12 @@ from ec2e.protocol.structs import replace
 
 log = logging.getLogger(__name__)
 
-PATIENCE = {act.Prepare: timings.PREPARE_PATIENCE, act.UploadResult: timings.RESULT_PATIENCE}
+PATIENCE = {
+    act.Prepare: timings.PREPARE_PATIENCE,
+    act.UploadResult: timings.RESULT_PATIENCE,
+    act.UploadChanges: timings.RESULT_PATIENCE,
+}
+_SAVES = act.UploadChanges | act.UploadCheckpoint
 
 
 class TakenAttempt:
@@ -40,6 +46,7 @@ class TakenAttempt:
         self._kill_at = NEVER
         self._killed = False
         self._files_unsound = False
+        self._changes_owed = False  # it has run since an UploadChanges was last planned
         self._streams = Timer()
         self._usage = Timer()
         self._urgent: list[act.Action] = []
@@ -78,6 +85,7 @@ class TakenAttempt:
         if not self._lacks_room and self._step_timer.fires(now):
             if self.running and self._started == NEVER:
                 self._begin(now)
+            self._changes_owed |= self.running and self.terms.shared_paths
             yield self._steps[0]
         if self.running and now >= self._overdue_at:
             self.stop(
@@ -109,9 +117,11 @@ class TakenAttempt:
             return
         else:
             # A checkpoint on its way up is worth finishing.
-            keep = self._step_timer.busy or isinstance(step, act.UploadCheckpoint)
-            self._steps = ([step] if keep else []) + self._wind_up()
-            if not keep:
+            saves = list(itertools.takewhile(lambda each: isinstance(each, _SAVES), self._steps))
+            kept = saves or ([step] if self._step_timer.busy else [])
+            self._fail(failure)
+            self._steps = kept + self._wind_up()
+            if not kept:
                 self._step_timer.by(now)
             elif isinstance(step, act.Prepare | act.UploadResult):
                 self._urgent.append(act.Interrupt(self.id))
@@ -144,9 +154,9 @@ class TakenAttempt:
                 self._count_stream(act.result_of(push, done))
             case act.MeasureUsage() as measure:
                 pause = min(max(now - self._started, timings.FIRST_USAGE), self._boot.heartbeat_interval)
-                self._usage.done(now + pause)
                 if (usage := act.result_of(measure, done)) and self.running:
                     self.status = replace(self.status, usage=usage)
+                self._usage.done(now + (timings.FIRST_USAGE if self.status.usage.awaited else pause))
             case act.AttemptStep() if done.failure and self._worth_retrying(done.failure, now):
                 self._step_timer.done(now + timings.backoff(self._failures))
             case act.AttemptStep():
@@ -179,7 +189,7 @@ class TakenAttempt:
         if not self._failures:
             self._failing_since = now
         self._failures += 1
-        unwanted = self.stopped and type(step) in PATIENCE
+        unwanted = self.stopped and isinstance(step, act.Prepare | act.UploadResult)
         patient = now - self._failing_since < PATIENCE.get(type(step), timings.BRIEF_PATIENCE)
         return failure.response is Response.WAIT and patient and not unwanted
 
@@ -195,6 +205,8 @@ class TakenAttempt:
                 # Its own input filled the disk, so the fault is the job's and not the instance's.
                 self.status = replace(self.status, failure=done.failure)
             case _ if done.failure:
+                # A job that was stopped for another reason may still have met an error, and gone on.
+                self._changes_owed &= _keeps_changes(done.failure)
                 outage = done.failure.response is Response.WAIT
                 self._fail(Failure(Cause.LOST, done.failure.reason) if outage else done.failure)
                 self._steps = self._wind_up()
@@ -203,6 +215,8 @@ class TakenAttempt:
                 self._steps = [act.RunJob(self.id)]
             case act.RunJob() as run:
                 self._steps = self._after(act.result_of(run, done))
+            case act.UploadChanges() as changes:
+                self.status = replace(self.status, usage=act.result_of(changes, done) or self.status.usage)
             case act.UploadCheckpoint() if done.result:
                 self.status = replace(self.status, checkpoints=self.status.checkpoints + 1)
             case act.UploadResult() as upload if usage := act.result_of(upload, done):
@@ -226,18 +240,31 @@ class TakenAttempt:
             return self._wind_up()
         checkpointed = not exit.by_signal and exit.value == self.terms.checkpoint_exit_code
         if checkpointed:
-            rest = self._wind_up() if self.stopped else [act.RunJob(self.id)]
-            return [act.UploadCheckpoint(self.id, evicted=False), *rest]
+            return self._checkpoint(evicted=False)
         if not self.stopped:
             return [act.UploadResult(self.id, exit), act.Clean(self.id)]
         # SIGKILL may have cut its files short, so, as on a local pool, they are not kept.
         if self.terms.checkpoint_on_evict and not self._killed:
-            return [act.UploadCheckpoint(self.id, evicted=True), *self._wind_up()]
+            return self._checkpoint(evicted=True)
         return self._wind_up()
+
+    def _checkpoint(self, evicted: bool) -> list[act.AttemptStep]:
+        """As on a local slot, the shared paths may be ahead of a checkpoint, and are never behind it."""
+        changes = self._upload_changes()
+        if self.terms.shared_paths and not changes:
+            return self._wind_up()
+        rest = self._wind_up() if self.stopped else [act.RunJob(self.id)]
+        return [*changes, act.UploadCheckpoint(self.id, evicted), *rest]
 
     def _wind_up(self) -> list[act.AttemptStep]:
         flush: list[act.AttemptStep] = [act.FlushStreams(self.id)] if self.terms.streams else []
-        return [*flush, act.Clean(self.id)]
+        return [*self._upload_changes(), *flush, act.Clean(self.id)]
+
+    def _upload_changes(self) -> list[act.AttemptStep]:
+        """Gives the step once for each run, if what the job wrote to the shared paths is to be kept."""
+        owed, self._changes_owed = self._changes_owed, False
+        keep = owed and not self._files_unsound and _keeps_changes(self.status.failure)
+        return [act.UploadChanges(self.id)] if keep else []
 
     def _fail(self, failure: Failure | None) -> None:
         """The first reason to stop is the one that is reported."""
@@ -248,3 +275,10 @@ class TakenAttempt:
     def _count_stream(self, more: bool | None) -> None:
         if more:
             self.status = replace(self.status, streamed=self.status.streamed + 1)
+
+
+def _keeps_changes(failure: Failure | None) -> bool:
+    """Whether an attempt that ends so keeps its writes to the shared paths. A lost one changes nothing."""
+    if failure is None or failure.cause in (Cause.RECLAIMED, Cause.SHUT_DOWN):
+        return True
+    return failure.response is Response.HOLD and failure.cause is not Cause.DISK

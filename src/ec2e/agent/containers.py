@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 from ec2e.agent.accounts import SYSTEM_PATH, JobAccount, account
@@ -54,7 +55,10 @@ class Containers:
         if url := self._pulled_for.pop(seat, None):
             self.images.release(url)
 
-    def wrap(self, process: Process, container: Container, options: list[str]) -> Process:
+    def wrap(
+        self, process: Process, container: Container, options: list[str], shared: Sequence[str] = ()
+    ) -> Process:
+        """`shared` are the shared paths."""
         scratch = process.seat.scratch
         inside = container.target_dir or scratch
         argv = list(process.argv)
@@ -70,9 +74,10 @@ class Containers:
         # HTCondor finds a job's processes by these.
         marks = {k: v for k, v in process.environment.items() if k.startswith("_CONDOR_ANCESTOR_")}
         command = (*self._runtime(container.image), "-s", "exec" if program else "run")
+        binds = [f"--bind={path}" for path in shared]
         return replace(
             process,
-            argv=(*command, "--no-eval", *options, *argv),
+            argv=(*command, "--no-eval", *binds, "--pwd", process.directory or inside, *options, *argv),
             environment=environment | marks | _outside(process.seat.aside),
         )
 
@@ -125,8 +130,6 @@ def _options(container: Container, seat: Seat) -> list[str]:
         seat.aside,
         "--home",
         f"{seat.scratch}:{inside}",
-        "--pwd",
-        inside,
     ]
     for directory in container.mount_under_scratch:
         options += ["--scratch", directory]

@@ -171,6 +171,8 @@ class Agent:
             self._close("the broker drains it", now)
         if orders.tail:
             self._errands.append(act.Tail(orders.tail))
+        if orders.reply:
+            self._errands.append(act.PassReply(orders.reply))
         if orders.send_logs:
             self._send_logs()
 
@@ -275,7 +277,7 @@ class Agent:
             logs_sent=self._logs_sent,
             time=max(0.0, now + self._clock_skew),
             release=__version__,
-            abilities=abilities.OF_AGENT,
+            abilities=(*abilities.OF_AGENT, *self._hardware.abilities),
         )
         return report if abilities.ANY_CAUSE in self._boot.abilities else first_release.translated(report)
 

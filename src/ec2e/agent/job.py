@@ -4,6 +4,9 @@ import os
 import threading
 import time
 from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from signal import SIGKILL
 
 import psutil
 
@@ -16,12 +19,15 @@ from ec2e.agent.containers import Containers
 from ec2e.agent.process import Process, Seat
 from ec2e.agent.slots import JobStart, Slots
 from ec2e.condor import releases
+from ec2e.job_requests import Requester
 from ec2e.protocol.failures import Cause, Fault, fault
 from ec2e.protocol.manifest import MB
-from ec2e.protocol.messages import Exit, Stream, Usage
+from ec2e.protocol.messages import MAX_TAIL_BYTES, Exit, Stream, Usage
 from ec2e.protocol.ports import Progress
 from ec2e.protocol.structs import replace
+from ec2e.protocol.work import Container, SharedPaths
 from ec2e.sandbox.instance_side.instance import Sandbox
+from ec2e.shared_paths.instance.side import InstancePaths, JobPaths
 
 Census = Mapping[int, list[int]]
 
@@ -35,7 +41,11 @@ class JobRunner:
         containers: Containers,
         facilities: Facilities | None = None,
         hooks: str = str(shipped.HOOKS),
+        sharing: tuple[InstancePaths, Requester] | None = None,
     ) -> None:
+        """`sharing` is what a job with shared paths needs."""
+        self._sharing = sharing
+        self._paths: JobPaths | None = None
         self._sandbox = sandbox
         self._work = sandbox.work
         self._seat = seat
@@ -62,8 +72,10 @@ class JobRunner:
         for directory in (seat.home, *seat.temporary_directories.values()):
             self._account.make_directory(directory)
         self._usage = Usage(input_bytes=self._sandbox.unpack(self._account.name, seat.scratch, progress))
+        if work.files.shared_paths:
+            self._paths = self._open_shared_paths(work.files.shared_paths)
         if work.container:
-            self._container_options = self._containers.prepare(work.container, seat, self._account, progress)
+            self._prepare_container(work.container, progress)
         return Terms(
             kill_signal=work.kill_signal,
             vacate_seconds=work.vacate_seconds,
@@ -72,17 +84,22 @@ class JobRunner:
             limit_memory=work.limit_memory,
             streams=work.files.stream_stdout or work.files.stream_stderr,
             limit_disk=work.limit_disk,
+            shared_paths=self._paths is not None,
         )
 
     def run(self, slots: Slots) -> Exit | None:
         self._run_began = time.monotonic()
-        confinement = self._confinement = Confinement(self._facilities, self._work, self._seat)
+        if self._paths:
+            self._paths.resume()
+        confinement = self._confinement = Confinement(self._facilities, self._work, self._seat, self._paths)
         contained = self._work.container is not None
         run = self._run = JobStart(self._account, self._describe, contained, confinement.enter)
         try:
             exit = None if self._signalled else slots.run(run)
             killed_for_memory = confinement.killed_for_memory()
         except Fault as error:
+            self.end_waits()
+            self._check_shared_paths()
             if error.failure.cause is Cause.LOST and run.main is None:  # none of the job's code has run
                 raise fault(Cause.SICK, error.failure.detail) from error
             raise
@@ -94,6 +111,7 @@ class JobRunner:
                 processes.kill_account(self._account)
             confinement.close()
             self._nameless = disk_usage.Nameless()
+        self._check_shared_paths()
         if exit is None:
             return None
         if killed_for_memory:
@@ -106,6 +124,13 @@ class JobRunner:
         self._signalled = True
         if run := self._run:
             run.signal(number)
+        if number == SIGKILL:
+            self.end_waits()
+
+    def end_waits(self) -> None:
+        """Fails the job's requests from now on. Even SIGKILL does not end a wait for a shared file."""
+        if self._sharing:
+            self._sharing[1].halted.set()
 
     def measure_memory(self, census: Census) -> int:
         """In megabytes."""
@@ -128,7 +153,11 @@ class JobRunner:
         return used_kb // 1024
 
     def count_files(self) -> int:
-        return disk_usage.inodes(self._seat.directories)
+        return disk_usage.inodes((*self._seat.directories, self._seat.shared_writes))
+
+    def shared_mb(self) -> int:
+        """What its writes to the shared paths take of the disk."""
+        return self._paths.local_bytes // MB if self._paths else 0
 
     def image_mb(self) -> int:
         return self._containers.image_mb(self._seat)
@@ -137,14 +166,23 @@ class JobRunner:
         if not (members := self._members(processes.census())):
             return None
         user, system = self._confinement.cpu_seconds(members)
-        return self._usage_with(user, system, time.monotonic() - self._run_began)
+        usage = self._usage_with(user, system, time.monotonic() - self._run_began)
+        return replace(usage, awaited=self._sharing[1].awaited) if self._sharing else usage
 
     def push_streams(self) -> bool:
         with self._helper_lock:
             return self._sandbox.push_streams()
 
     def tail(self, stream: Stream, offset: int) -> tuple[int, bytes]:
+        path = self._work.files.untransferred.get(stream, "")
+        if self._paths and self._paths.covers(path):
+            return self._paths.read(path, offset, MAX_TAIL_BYTES)
         return self._sandbox.tail(stream, offset)
+
+    def upload_changes(self) -> Usage:
+        if self._paths:
+            self._paths.upload_changes(Progress(), with_result=False)
+        return self._with_shared_figures(self._usage)
 
     def upload_checkpoint(self, evicted: bool) -> None:
         self._sandbox.upload_checkpoint(Progress(), evicted=evicted)
@@ -152,19 +190,50 @@ class JobRunner:
     def upload_result(self, exit: Exit, progress: Progress) -> Usage:
         release = releases.of(self._work.ad.get("CondorVersion", ""))
         wait_status = release >= releases.FAILED_UPLOAD_HAS_WAIT_STATUS
+        if self._paths:
+            self._paths.upload_changes(progress, with_result=True)
+            exit = replace(exit, usage=self._with_shared_figures(exit.usage))
         return replace(exit.usage, output_bytes=self._sandbox.upload_result(exit, progress, wait_status))
 
     def clean(self) -> None:
         ran_unconfined = bool(self._work.container or self._work.files.plugins)  # as it was being prepared
+        if self._paths:
+            self._paths.close()
         with self._helper_lock:
             self._sandbox.close()
             if ran_unconfined:
                 processes.kill_account(self._account)
         if ran_unconfined or not self._facilities.namespaces:
             leftovers.remove_ipc_objects(self._account)
-        leftovers.remove_files(self._account, self._seat.directories)
+        leftovers.remove_files(self._account, (*self._seat.directories, self._seat.shared_writes))
         leftovers.remove_keys(self._account, self._hooks)
         self._containers.release(self._seat)
+
+    def _open_shared_paths(self, shared: SharedPaths) -> JobPaths:
+        seat, ids = self._seat, (self._account.uid, self._account.gid)
+        if not self._sharing:
+            raise fault(Cause.IMAGE_TOO_OLD, "its agent cannot mount the shared paths")
+        if shared.covers(os.path.realpath(seat.scratch)):
+            hidden = f"the sandboxes in the instance's {os.path.dirname(seat.scratch)} (EC2E_AGENT_DIR)"
+            raise fault(Cause.SETTING, f"EC2E_SHARED_PATHS would hide {hidden}")
+        kill, likely = partial(self.signal, SIGKILL), process.likely_paths(self._work, self._sandbox.layout)
+        return JobPaths(*self._sharing, shared, ids, Path(seat.shared_writes), kill, likely)
+
+    def _prepare_container(self, container: Container, progress: Progress) -> None:
+        prepare = partial(self._containers.prepare, container, self._seat, self._account, progress)
+        paths = self._paths if self._paths and self._paths.covers(container.image) else None
+        try:
+            self._container_options = paths.call_inside(prepare) if paths else prepare()
+        finally:
+            self._check_shared_paths()
+
+    def _check_shared_paths(self) -> None:
+        """Their failure is the cause of whatever else went wrong."""
+        if self._paths and self._paths.failure:
+            raise Fault(self._paths.failure)
+
+    def _with_shared_figures(self, usage: Usage) -> Usage:
+        return self._paths.with_figures(usage) if self._paths else usage
 
     def _members(self, census: Census, with_init: bool = True) -> list[psutil.Process]:
         """The job's processes. In a PID namespace the launch hook is one, and has the times of the dead."""
@@ -178,12 +247,14 @@ class JobRunner:
         plain = process.describe(self._work, self._sandbox.layout, self._seat, starter)
         if self._work.container is None:
             return plain
-        return self._containers.wrap(plain, self._work.container, self._container_options)
+        shared = self._work.files.shared_paths
+        paths = shared.paths if shared else ()
+        return self._containers.wrap(plain, self._work.container, self._container_options, paths)
 
     def _usage_with(self, user: float, system: float, wall: float) -> Usage:
         self._peak_disk_kb = max(disk_usage.kilobytes(self._seat.directories), self._peak_disk_kb)
         return replace(
-            self._usage,
+            self._with_shared_figures(self._usage),
             user_cpu=self._usage.user_cpu + user,
             system_cpu=self._usage.system_cpu + system,
             wall=self._usage.wall + wall,

@@ -15,14 +15,19 @@ from ec2e.agent.job import JobRunner
 from ec2e.agent.process import InstanceFacts, Seat
 from ec2e.agent.slots import Slots
 from ec2e.aws.metadata import MetadataClient
+from ec2e.job_requests import RequestChannel, Requester
+from ec2e.protocol import abilities
 from ec2e.protocol.failures import Cause, Fault, fault
-from ec2e.protocol.messages import VERSION, Report, TailReply, TailRequest, encode
+from ec2e.protocol.manifest import MB
+from ec2e.protocol.messages import VERSION, JobRequest, Report, TailReply, TailRequest, encode
 from ec2e.protocol.names import Names
 from ec2e.protocol.ports import Cancelled, NoSuchQueue, Progress, Queues, Received, Store
+from ec2e.protocol.structs import replace
 from ec2e.sandbox.file_helper.helper import Helper
 from ec2e.sandbox.instance_side.instance import InstanceSide
 from ec2e.settings import AgentSettings
 from ec2e.settings.syntax import words
+from ec2e.shared_paths.instance.side import InstancePaths, can_mount
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
 
@@ -58,6 +63,9 @@ class AgentPerformer:
         plugins = words(config.get("FILETRANSFER_PLUGINS", ""))
         self._sandboxes = InstanceSide(helper, store, names, home / "cache", settings.cache_mb, plugins)
         self._containers = Containers(settings.apptainer, images, settings.cache_mb)
+        self._requests = RequestChannel(self.host.instance, self._send, store, names)
+        self._shared_paths = InstancePaths(store, names, home / "shared", settings.cache_mb * MB)
+        self._can_share = bool(facilities and facilities.namespaces and can_mount())
         self._jobs: dict[str, JobRunner] = {}
         self._progress: dict[str, Progress] = {}
         written = [str(self._scratch), config["EXECUTE"], config["LOG"]]
@@ -73,7 +81,7 @@ class AgentPerformer:
         except Cancelled:
             return None
         except NoSuchQueue as error:
-            raise fault(Cause.OUTAGE, f"there is no queue {error}") from error
+            raise _no_queue(error) from error
 
     def _take_step(self, step: act.AttemptStep) -> object:
         """Tells the instance's faults from the job's."""
@@ -96,13 +104,14 @@ class AgentPerformer:
     def _empty_caches(self) -> None:
         self._sandboxes.cache.empty()
         self._containers.images.empty()
+        self._shared_paths.empty_cache()
 
     def _on_instance(self, action: act.Action) -> object:
         match action:
             case act.CheckMachine():
                 hardware = checks.check_machine(self._settings, self._config)
                 self._slots.fetching.wait()
-                return hardware
+                return replace(hardware, abilities=(abilities.SHARED_PATHS,) * self._can_share)
             case act.ReadInbox(wait):
                 return self._receive(wait)
             case act.DeleteFromInbox(receipts):
@@ -111,6 +120,8 @@ class AgentPerformer:
                 self._send(report)
             case act.Tail(request):
                 self._send(self._tail(request))
+            case act.PassReply(reply):
+                self._requests.hear(reply)
             case act.SendLogs():
                 text = logs.gather(Path(self._config["LOG"]))
                 self._store.put(self._names.logs(self.host.instance), io.BytesIO(text))
@@ -126,8 +137,10 @@ class AgentPerformer:
         match action, self._jobs.get(id):
             case act.Prepare() as prepare, _:
                 return self._prepare(prepare)
-            case act.Interrupt(), _:
+            case act.Interrupt(), job:
                 self._progress_of(id).cancelled.set()
+                if job:
+                    job.end_waits()
             case act.Clean(), _:
                 self._progress.pop(id, None)
                 self._clean(id)
@@ -135,6 +148,8 @@ class AgentPerformer:
                 return job.run(self._slots)
             case act.Signal(number=number), JobRunner() as job:
                 job.signal(number)
+            case act.UploadChanges(), JobRunner() as job:
+                return job.upload_changes()
             case act.UploadCheckpoint(evicted=evicted), JobRunner() as job:
                 job.upload_checkpoint(evicted)
                 return True
@@ -153,7 +168,10 @@ class AgentPerformer:
         seat = Seat(self.host, action.slot, str(self._scratch / f"dir_{id}"), action.gpus)
         progress = self._progress_of(id)
         sandbox, hooks = self._sandboxes.open(action.placement, progress), self._config["EC2E_HOOKS"]
-        job = self._jobs[id] = JobRunner(sandbox, seat, user, self._containers, self._facilities, hooks)
+        sharing = (self._shared_paths, Requester(self._requests, id)) if self._can_share else None
+        job = self._jobs[id] = JobRunner(
+            sandbox, seat, user, self._containers, self._facilities, hooks, sharing
+        )
         return job.prepare(progress)
 
     def _progress_of(self, id: str) -> Progress:
@@ -182,5 +200,12 @@ class AgentPerformer:
             version=VERSION, instance=instance, request=request.request, offset=offset, data=data
         )
 
-    def _send(self, message: Report | TailReply) -> None:
-        self._queues.send(self._names.status_queue, [encode(message)])
+    def _send(self, message: Report | TailReply | JobRequest) -> None:
+        try:
+            self._queues.send(self._names.status_queue, [encode(message)])
+        except NoSuchQueue as error:
+            raise _no_queue(error) from error
+
+
+def _no_queue(error: NoSuchQueue) -> Fault:
+    return fault(Cause.OUTAGE, f"there is no queue {error}")

@@ -54,6 +54,11 @@ class Seat(Struct, frozen=True):
         return f"{self.scratch}.private"
 
     @property
+    def shared_writes(self) -> str:
+        """For what the job writes to the shared paths. Only the agent can open it."""
+        return f"{self.scratch}.shared"
+
+    @property
     def home(self) -> str:
         return os.path.join(self.private, "home")
 
@@ -64,7 +69,7 @@ class Seat(Struct, frozen=True):
 
     @property
     def directories(self) -> tuple[str, ...]:
-        """All that the attempt has on the disk."""
+        """All that counts against the job's request_disk."""
         return self.scratch, self.aside, self.private
 
     @property
@@ -87,14 +92,19 @@ class Process(Struct, frozen=True):
     layout: Layout
     argv: tuple[str, ...]
     environment: dict[str, str]
+    directory: str | None = None  # where it runs, if not in its sandbox
+    emptied: tuple[str, ...] = ()  # those of its streams' files that it does not append to
 
     def encode(self) -> bytes:
         """For hooks/launch.py. It imports marshal at no cost, and every Python 3 reads version 4."""
         paths = (("input", self.layout.stdin), ("output", self.layout.stdout), ("error", self.layout.stderr))
-        streams = [(step, os.fsencode(path)) for step, path in paths]
+        scratch = self.seat.scratch
+        streams = [
+            (step, os.fsencode(os.path.join(scratch, path)), path in self.emptied) for step, path in paths
+        ]
         argv = [os.fsencode(word) for word in self.argv]
         environment = {os.fsencode(name): os.fsencode(value) for name, value in self.environment.items()}
-        return marshal.dumps((os.fsencode(self.seat.scratch), streams, argv, environment), 4)
+        return marshal.dumps((os.fsencode(self.directory or scratch), streams, argv, environment), 4)
 
     def failure(self, step: str, errno: int, interpreter: str) -> Failure:
         """In the words of a local pool's hold."""
@@ -103,6 +113,8 @@ class Process(Struct, frozen=True):
         if step in streams:
             cause = Cause.CANNOT_OPEN_INPUT if step == "input" else Cause.CANNOT_OPEN_OUTPUT
             text = f"Failed to open '{streams[step]}' as standard {step}: {why} (errno {errno})"
+        elif step == "directory" and self.directory:
+            cause, text = Cause.IWD, f"{self.directory}: {why}"
         else:
             cause = Cause.CANNOT_START
             arguments = f" with arguments {' '.join(self.argv[1:])[:500]}" if self.argv[1:] else ""
@@ -115,7 +127,25 @@ def describe(work: Work, layout: Layout, seat: Seat, starter: Mapping[str, str])
     """`starter` is the environment that the starter gave the launch hook."""
     command = [os.path.join(seat.scratch, layout.command)] if layout.command else []
     argv = (*command, *map(seat.expand, work.arguments))
-    return Process(seat, layout, argv, _environment(work, layout, seat, starter))
+    # A shared file may hold an earlier run's output. A starter keeps that only for a job that checkpoints.
+    empties = work.files.shared_paths and work.checkpoint_exit_code is None
+    emptied = tuple(work.files.untransferred.values()) if empties else ()
+    return Process(
+        seat, layout, argv, _environment(work, layout, seat, starter), own_directory(work), emptied
+    )
+
+
+def own_directory(work: Work) -> str | None:
+    """The job's initial directory, if it runs there and not in its sandbox."""
+    shared = work.files.shared_paths
+    return work.files.iwd if shared and shared.in_place else None
+
+
+def likely_paths(work: Work, layout: Layout) -> list[str]:
+    """What the job will soon touch, so that those which are shared can be fetched together."""
+    image = work.container.image if work.container else ""
+    paths = (own_directory(work), layout.command, layout.stdin, layout.stdout, layout.stderr, image)
+    return [path for path in (*paths, *work.arguments) if path and os.path.isabs(path)]
 
 
 def _environment(work: Work, layout: Layout, seat: Seat, starter: Mapping[str, str]) -> dict[str, str]:
@@ -127,7 +157,10 @@ def _environment(work: Work, layout: Layout, seat: Seat, starter: Mapping[str, s
         if name
     }
     if work.sets_home:
-        given["HOME"] = seat.home
+        shared = work.files.shared_paths
+        given["HOME"] = shared.home if shared and shared.covers(shared.home) else seat.home
+    if directory := own_directory(work):
+        given["_CONDOR_JOB_IWD"] = directory
     # The job's own HOME stands. The rest of the starter's variables win.
     found = own | given | ({"HOME": own["HOME"]} if "HOME" in own else {})
     found |= {name: own.get(name) or str(work.need.cpus) for name in seat.host.thread_variables}
@@ -146,7 +179,7 @@ def _environment(work: Work, layout: Layout, seat: Seat, starter: Mapping[str, s
 
 def ad_files(work: Work, seat: Seat) -> dict[str, bytes]:
     slot = {name: quote(value) for name, value in seat.attributes.items()}
-    where = {"Iwd": quote(seat.scratch), "RemoteHost": slot["Name"]}
+    where = {"Iwd": quote(own_directory(work) or seat.scratch), "RemoteHost": slot["Name"]}
     where |= {"AssignedGPUs": slot["AssignedGPUs"]} if seat.gpus else {}
     return {
         JOB_AD: _render({name: seat.expand(text) for name, text in work.ad.items()}, where),

@@ -75,6 +75,9 @@ class JobStart:
             except OSError as error:
                 self.end(fault(Cause.SICK, f"a job cannot be given its namespaces or its cgroup: {error}"))
                 return b""
+            except Fault as error:
+                self.end(error)
+                return b""
             with contextlib.suppress(psutil.NoSuchProcess):
                 self.main = psutil.Process(pid)
             return answer

@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+from pathlib import Path
 
 from ec2e import __version__, settings
 from ec2e.aws.ec2 import Ec2Fleets
@@ -28,6 +29,7 @@ from ec2e.protocol.names import Names
 from ec2e.protocol.structs import replace
 from ec2e.sandbox.file_helper.helper import Helper
 from ec2e.sandbox.submit_side.submit import SubmitSide
+from ec2e.shared_paths.home.side import HomePaths
 
 log = logging.getLogger("ec2e.broker")
 
@@ -55,8 +57,10 @@ class Daemon:
         names, account = Names(start.broker_id), AwsAccount(start.region)
         schedd, helper, store = Schedd(), Helper(), Bucket(account, start.bucket)
         files = SubmitSide(helper, store, names)
+        shared = HomePaths(store, names, Path(f"{start.database}.applied"))
+        queues, ec2 = SqsQueues(account), Ec2Fleets(account, start)
         performer = Performer(
-            names, schedd, SqsQueues(account), store, Ec2Fleets(account, start), files, lambda: self._config
+            names, schedd, queues, store, ec2, files, lambda: self._config, shared_files=shared
         )
         self._core = Broker(start, self._database.records, lambda: secrets.token_hex(12), steady_time())
         self._loop = Loop(self._core, performer, LANES)
@@ -70,6 +74,7 @@ class Daemon:
         self._database.close()
         schedd.close()
         helper.close()
+        shared.close()
 
     def _serve_hangups(self) -> None:
         """Reading the configuration runs programs, so neither a signal handler nor the loop does it."""

@@ -10,10 +10,10 @@ from ec2e.loop import Gives
 from ec2e.protocol.commands import Answer, Question
 from ec2e.protocol.failures import Failure
 from ec2e.protocol.fleet import Catalog, CloudInstance, Launched
-from ec2e.protocol.messages import Orders
+from ec2e.protocol.messages import JobRequest, Orders
 from ec2e.protocol.ports import Collected, Progress, Received, Staged
 from ec2e.protocol.source import Request, Synced
-from ec2e.protocol.work import Files, JobId, Work
+from ec2e.protocol.work import Files, JobId, SharedPaths, Work
 from ec2e.settings import Route, Settings
 
 # Workers for each lane.
@@ -24,6 +24,7 @@ LANES = {
     "ec2": 4,
     "store": 2,
     "stage": 32,
+    "requests": 32,
     "collect": 32,
     "logs": 32,
     "collector": 1,
@@ -139,6 +140,26 @@ class PullStreams(Gives[None], frozen=True):
     owner: str
     files: Files
     progress: Progress | None = None
+
+
+class AnswerPathQuestion(Gives[None], frozen=True):
+    """Sends the JobReply too, so that a job's many requests never delay the orders to other instances."""
+
+    lane: ClassVar[str] = "requests"
+    request: JobRequest
+    job: JobId
+    shared_paths: SharedPaths
+    progress: Progress
+
+
+class DeliverChanges(Gives[bool], frozen=True):
+    """Gives whether S3 had the attempt's result."""
+
+    lane: ClassVar[str] = "collect"
+    attempt: str
+    shared_paths: SharedPaths
+    again: bool
+    progress: Progress
 
 
 class WriteEvents(Gives[dict[int, Failure]], frozen=True):

@@ -15,6 +15,7 @@ from ec2e.broker.fleet.assembly import Fleet
 from ec2e.broker.fleet.status_queue import Message
 from ec2e.broker.jobs.claims import Claims
 from ec2e.broker.jobs.dispatch import Dispatcher
+from ec2e.broker.jobs.running_requests import JobRequests
 from ec2e.broker.jobs.shadow import Shadow
 from ec2e.broker.jobs.wait_publisher import WaitPublisher
 from ec2e.broker.jobs.wait_reasons import Reasons
@@ -24,7 +25,7 @@ from ec2e.broker.schedd.link import ScheddLink
 from ec2e.broker.storage.sweeper import Sweeper
 from ec2e.broker.storage.transfers import Transfers
 from ec2e.loop import Action, ClockStepped, Done
-from ec2e.protocol.messages import Report, TailReply
+from ec2e.protocol.messages import JobRequest, Report, TailReply
 from ec2e.protocol.source import Status
 from ec2e.protocol.work import JobId
 from ec2e.settings import Settings
@@ -45,6 +46,7 @@ class Broker:
         self._fleet = fleet = Fleet(c, link, self._heard)
         self._event_writer = event_writer = EventWriter(c, link)
         self._transfers = transfers = Transfers(c, link, fleet.routes, fleet.attempts)
+        self._requests = JobRequests(c)
         self._claims = claims = Claims(c, link, fleet.attempts, event_writer, transfers)
         self._shadow = Shadow(c, fleet.routes, event_writer, transfers, claims)
         self._dispatcher = dispatcher = Dispatcher(c, fleet, claims)
@@ -117,6 +119,8 @@ class Broker:
             self._answers.reported(message)
         elif isinstance(message, TailReply):
             self._answers.tailed(message)
+        elif isinstance(message, JobRequest):
+            self._requests.heard(message)
         else:
             self._fleet.instances.spoke_wrongly(message)
 

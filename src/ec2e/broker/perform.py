@@ -4,6 +4,7 @@ import io
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -15,11 +16,12 @@ from ec2e.condor import eventlog, mail
 from ec2e.condor.job_ad.rules import Rules
 from ec2e.condor.schedd import local_slots
 from ec2e.condor.schedd.client import Schedd
+from ec2e.job_requests import reply_to
 from ec2e.protocol.events import Executed, Held, Terminated
 from ec2e.protocol.failures import Cause, Failure, Fault, fault
-from ec2e.protocol.messages import encode
+from ec2e.protocol.messages import JobRequest, Orders, encode
 from ec2e.protocol.names import Names
-from ec2e.protocol.ports import Cancelled, NoSuchQueue, Queues, Received, Store, SubmitFiles
+from ec2e.protocol.ports import Cancelled, NoSuchQueue, Queues, Received, SharedFiles, Store, SubmitFiles
 from ec2e.protocol.work import JobId
 
 log = logging.getLogger(__name__)
@@ -52,6 +54,7 @@ class Performer:
         files: SubmitFiles,
         config: Callable[[], Mapping[str, str]],
         match_locally: Callable[[Sequence[JobId]], frozenset[JobId]] = local_slots.match,
+        shared_files: SharedFiles | None = None,
     ) -> None:
         self._names = names
         self._schedd = schedd
@@ -61,6 +64,7 @@ class Performer:
         self._files = files
         self._config = config
         self._match_locally = match_locally
+        self._shared_files = shared_files
 
     def __call__(self, action: object) -> Any:
         try:
@@ -80,10 +84,7 @@ class Performer:
             case act.Acknowledge(receipts):
                 queues.acknowledge(names.status_queue, receipts)
             case act.Send(instance, orders):
-                try:
-                    queues.send(names.inbox(instance), map(encode, orders))
-                except NoSuchQueue:
-                    log.info("instance %s: its inbox is gone", instance)
+                self._send(instance, orders)
             case act.CreateInbox(instance):
                 queues.create(names.inbox(instance))
             case act.DeleteInbox(instance):
@@ -108,6 +109,10 @@ class Performer:
                 return files.collect(attempt, owner, spec, progress)
             case act.PullStreams(attempt, owner, spec, progress):
                 files.pull_streams(attempt, owner, spec, progress)
+            case act.AnswerPathQuestion(request, job, shared_paths, progress) if self._shared_files:
+                self._reply(request, partial(self._shared_files.answer, request, job, shared_paths, progress))
+            case act.DeliverChanges(attempt, shared_paths, again, progress) if self._shared_files:
+                return self._shared_files.deliver(attempt, shared_paths, progress, again)
             case act.WriteEvents():
                 return self._write_events(action)
             case act.ListObjects():
@@ -115,6 +120,8 @@ class Performer:
             case act.DeleteObjects(keys, shared):
                 store.delete(keys)
                 files.delete_shared(shared)
+                if self._shared_files:
+                    self._shared_files.forget([*keys, *shared])
             case act.LoadLedger():
                 return self._load_ledger()
             case act.SaveLedger(month, rows):
@@ -133,6 +140,16 @@ class Performer:
                     store.put(names.logs(instance), io.BytesIO(f"== console\n{console}\n".encode()))
             case _:
                 raise TypeError(action)
+
+    def _reply(self, request: JobRequest, answer: Callable[[], bytes]) -> None:
+        reply = reply_to(request, answer, self._store, self._names)
+        self._send(request.instance, [Orders(version=request.version, reply=reply)])
+
+    def _send(self, instance: str, orders: Sequence[Orders]) -> None:
+        try:
+            self._queues.send(self._names.inbox(instance), map(encode, orders))
+        except NoSuchQueue:
+            log.info("instance %s: its inbox is gone", instance)
 
     def _receive(self, wait: int) -> list[Received]:
         try:

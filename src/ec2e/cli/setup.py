@@ -83,6 +83,11 @@ def _show_next_steps(plan: setup.SetupPlan, configuration: dict[str, str]) -> No
     for knob, value in configuration.items():
         click.echo(f"{knob} = {value}")
     click.echo()
+    say(
+        "If jobs rely on a shared file system, also name its directories: EC2E_SHARED_PATHS = /home /data",
+        "   ",
+    )
+    click.echo()
     if role := plan.parameters["BrokerRoleName"]:
         say(
             f"The broker needs the role {role}. If that is not this host's instance role, put a profile that "

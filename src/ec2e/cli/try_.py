@@ -1,6 +1,7 @@
 """`ec2e try`."""
 
 import functools
+import re
 import signal
 import sys
 from pathlib import Path
@@ -11,6 +12,8 @@ from ec2e.emulator import EmulatorError, accounts, faults
 from ec2e.emulator.emulator import Emulator
 from ec2e.emulator.process_tree import shell_status
 from ec2e.emulator.trial import Trial
+from ec2e.settings.knobs import ROUTE_KNOBS
+from ec2e.shared_paths.instance.side import can_mount
 
 _NOT_ISOLATED = (
     "Without root, instances are not isolated: jobs run as you, and see your files\n"
@@ -36,6 +39,20 @@ def _image_file(text: str) -> tuple[Path, Path]:
     return Path(path).absolute(), Path(source or path).absolute()
 
 
+def _sharing(directories: tuple[Path, ...]) -> str:
+    """The configuration for --share."""
+    if not directories:
+        return ""
+    if not can_mount():
+        raise click.UsageError("--share needs root, /dev/fuse and pyfuse3 (Debian's python3-pyfuse3).")
+    value = " ".join(f'"{path}"' if re.search(r"[\s,]", str(path)) else str(path) for path in directories)
+    try:
+        ROUTE_KNOBS["SHARED_PATHS"].parse(value)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--share") from None
+    return f"EC2E_SHARED_PATHS = {value}\n"
+
+
 @click.command("try", cls=_TakesCommand, epilog=_FAULTS)
 @click.argument("file", required=False, type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option(
@@ -55,12 +72,21 @@ def _image_file(text: str) -> tuple[Path, Path]:
 @click.option(
     "--in-image", multiple=True, metavar="PATH[=SOURCE]", help="Put a file or directory in the image."
 )
+@click.option(
+    "--share",
+    "shares",
+    multiple=True,
+    metavar="DIR",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    help="Let jobs see this directory, as EC2E_SHARED_PATHS does. It needs root.",
+)
 def try_command(
     file: Path | None,
     command: list[str],
     configs: tuple[Path, ...],
     fault_texts: tuple[str, ...],
     in_image: tuple[str, ...],
+    shares: tuple[Path, ...] = (),
 ) -> None:
     """Run a job on an emulated EC2, with no AWS account.
 
@@ -77,9 +103,9 @@ def try_command(
     say = functools.partial(click.echo, err=bool(command))
     try:
         emulator = Emulator(
-            "\n".join(config.read_text("utf-8-sig", "replace") for config in configs),
+            _sharing(shares) + "\n".join(config.read_text("utf-8-sig", "replace") for config in configs),
             faults=[faults.parse(text) for text in fault_texts],
-            shared=[Path.cwd(), file.parent] if file else [Path.cwd()],
+            shared=[Path.cwd(), *([file.parent] if file else []), *shares],
             image_files=dict(map(_image_file, in_image)),
         )
         say("Starting a private pool and an emulated AWS. Nothing is billed.")

@@ -9,6 +9,7 @@ FIRST_RELEASE = "0.1.0"
 
 MOUNT_UNDER_SCRATCH = "mount-under-scratch"
 OF_AGENT = (MOUNT_UNDER_SCRATCH,)
+SHARED_PATHS = "shared-paths"  # an agent has it only where its image has FUSE
 
 # The first release drops a whole report for one failure cause that it does not know.
 ANY_CAUSE = "any-cause"
@@ -17,5 +18,8 @@ OF_BROKER = (ANY_CAUSE,)
 
 def needed_by(work: Work) -> frozenset[str]:
     """An agent that lacks one of these would ignore part of the work, and run the job anyway."""
-    uses = {MOUNT_UNDER_SCRATCH: work.container and work.container.mount_under_scratch}
+    uses = {
+        MOUNT_UNDER_SCRATCH: work.container and work.container.mount_under_scratch,
+        SHARED_PATHS: work.files.shared_paths,
+    }
     return frozenset(ability for ability, used in uses.items() if used)

@@ -54,6 +54,8 @@ class Cause(enum.Enum):
     STALLED = "stalled"
     SICK = "sick-instance"
     GROUP = "group"
+    SHARED_LIMIT = "shared-limit"
+    SHARED_FILE_CHANGED = "shared-file-changed"
 
     @classmethod
     def _missing_(cls, value: object) -> "Cause":
@@ -93,6 +95,8 @@ TABLE: dict[Cause, Row] = {
     Cause.TOO_LARGE: Row(HOLD, 37, 3, "No allowed instance type fits the job: {}"),
     Cause.NOT_ALLOWED: Row(HOLD, 37, 4, "The job may not use this route: {}"),
     Cause.RUNTIME: Row(HOLD, 37, 5, "The job ran longer than EC2E_MAX_RUNTIME: {}"),
+    Cause.SHARED_LIMIT: Row(HOLD, 37, 6, "The job went over a limit of the shared paths: {}"),
+    Cause.SHARED_FILE_CHANGED: Row(RETRY, 37, 7, "A shared file changed while the job was reading it: {}"),
     # 38: EC2E itself.
     Cause.BAD_RESULT: Row(RETRY, 38, 1, "Data in transit was damaged or not valid: {}"),
     Cause.INTERNAL: Row(RETRY, 38, 2, "EC2E failed unexpectedly: {}"),

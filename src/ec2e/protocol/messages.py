@@ -11,13 +11,16 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ec2e.protocol.abilities import FIRST_RELEASE
-from ec2e.protocol.failures import Failure
+from ec2e.protocol.failures import MAX_DETAIL, Failure
+from ec2e.protocol.shared_paths import PathQuestion
 from ec2e.protocol.work import Resources
 
 VERSION = 1
 OLDEST_VERSION = 1
 MAX_MESSAGE_BYTES = 256 * 1024
 MAX_TAIL_BYTES = 64 * 1024
+MAX_REPLY_BYTES = 96 * 1024  # a larger body goes through S3
+MAX_REQUESTS = 8  # that one attempt may have unanswered
 
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 Seconds = Annotated[float, Meta(ge=0, le=1e11)]
@@ -53,6 +56,15 @@ class TailRequest(Struct, frozen=True):
     offset: int  # negative: from the end
 
 
+class JobReply(Struct, frozen=True, omit_defaults=True):
+    """To a JobRequest. With neither a body nor a failure, the body is in S3, at Names.reply."""
+
+    attempt: Name
+    request: Name
+    body: bytes | None = None
+    failure: Failure | None = None  # it ends the attempt
+
+
 class Orders(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """Broker to agent, through the instance's inbox. It places one job at most."""
 
@@ -63,6 +75,7 @@ class Orders(Struct, frozen=True, omit_defaults=True, kw_only=True):
     drain: bool = False  # take nothing more, and power off when empty
     tail: TailRequest | None = None
     send_logs: bool = False
+    reply: JobReply | None = None
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):
@@ -75,6 +88,10 @@ class Usage(Struct, frozen=True, omit_defaults=True):
     wall: Seconds = 0.0
     input_bytes: Count = 0
     output_bytes: Count = 0
+    shared_read_bytes: Count = 0  # fetched from the shared paths
+    shared_written_bytes: Count = 0
+    change_sets: Count = 0  # how many sets of changes to the shared paths are in S3
+    awaited: Annotated[str, Meta(max_length=MAX_DETAIL)] = ""  # a shared file that is slow to come
 
 
 class Exit(Struct, frozen=True):
@@ -132,6 +149,20 @@ class TailReply(Struct, frozen=True, kw_only=True, tag="tail"):
     data: Annotated[bytes, Meta(max_length=MAX_TAIL_BYTES)]
 
 
+# A union of tagged structs, one for each service. A broker drops a request whose tag it does not know.
+JobQuestion = PathQuestion
+
+
+class JobRequest(Struct, frozen=True, kw_only=True, tag="request"):
+    """Agent to broker, for a running attempt. It is sent until it has a JobReply, so it may come twice."""
+
+    version: int
+    instance: Name
+    attempt: Name
+    request: Name
+    question: JobQuestion
+
+
 class BadMessage(ValueError):
     pass
 
@@ -150,7 +181,7 @@ class _Envelope(Struct):
 T = TypeVar("T")
 
 
-def encode(message: Boot | Orders | Report | TailReply) -> str:
+def encode(message: Boot | Orders | Report | TailReply | JobRequest) -> str:
     return msgspec.json.encode(message).decode()
 
 
@@ -168,7 +199,9 @@ def _decode(text: str, decoder: "msgspec.json.Decoder[T]") -> T:
 
 _BOOT = msgspec.json.Decoder(Boot)
 _ORDERS = msgspec.json.Decoder(Orders)
-_STATUS: "msgspec.json.Decoder[Report | TailReply]" = msgspec.json.Decoder(Report | TailReply)
+_STATUS: "msgspec.json.Decoder[Report | TailReply | JobRequest]" = msgspec.json.Decoder(
+    Report | TailReply | JobRequest
+)
 BOOT_MARK = "# ec2e-boot: "
 
 
@@ -176,7 +209,7 @@ def decode_orders(text: str) -> Orders:
     return _decode(text, _ORDERS)
 
 
-def decode_status(text: str) -> Report | TailReply:
+def decode_status(text: str) -> Report | TailReply | JobRequest:
     return _decode(text, _STATUS)
 
 

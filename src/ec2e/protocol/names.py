@@ -5,6 +5,7 @@ from dataclasses import dataclass
 BROKER_TAG = "ec2e:broker"
 ROUTE_TAG = "ec2e:route"
 LAUNCH_TAG = "ec2e:launch"
+PACK_SUFFIX = ".pack"
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,19 @@ class Names:
     def shared(self, owner: str, digest: str) -> str:
         return f"{self.jobs}shared/{owner}/{digest}"
 
+    def pack(self, user: str, digest: str) -> str:
+        """Pieces of files of the shared paths."""
+        return self.shared(user, f"{digest}{PACK_SUFFIX}")
+
     def result(self, attempt: str) -> str:
         return f"{self.jobs}out/{attempt}"
+
+    def reply(self, attempt: str, request: str) -> str:
+        return f"{self.input(attempt)}/{request}"
+
+    def changes(self, attempt: str) -> str:
+        """A prefix, of the sets of changes that the attempt made to the shared paths."""
+        return f"{self.result(attempt)}/"
 
     def checkpoint(self, attempt: str) -> str:
         """One key for each attempt: S3 replaces an object whole or not at all."""

@@ -8,8 +8,8 @@ from typing import IO, NamedTuple, Protocol
 from msgspec import Struct
 
 from ec2e.protocol.failures import Failure
-from ec2e.protocol.messages import Exit
-from ec2e.protocol.work import Files, Work
+from ec2e.protocol.messages import Exit, JobRequest
+from ec2e.protocol.work import Files, JobId, SharedPaths, Work
 
 
 class Store(Protocol):
@@ -121,3 +121,20 @@ class SubmitFiles(Protocol):
         patience: float | None = None,
     ) -> None:
         """Runs a program, such as the mailer, with no shell."""
+
+
+class SharedFiles(Protocol):
+    """The shared paths on the submit host. All are read and written as the job's owner."""
+
+    def answer(self, request: JobRequest, job: JobId, shared: SharedPaths, progress: Progress) -> bytes:
+        """Gives the reply's body. The caller has checked that this instance is running that attempt."""
+
+    def deliver(self, attempt: str, shared: SharedPaths, progress: Progress, again: bool = False) -> bool:
+        """Applies the attempt's changes that are in S3, each once, however often it is called or killed.
+
+        It says whether the result was in S3 first. It fails for a change that cannot be made, and for
+        conflicts. With `again`, the job has been held for the conflicts so far, and then released.
+        """
+
+    def forget(self, deleted: Iterable[str]) -> None:
+        """Is told of the keys that have been deleted from S3."""

@@ -1,5 +1,8 @@
 """What a job needs in order to run, parsed from its ad once, on the submit host."""
 
+import posixpath
+from collections.abc import Iterable
+
 from msgspec import Struct
 
 JobId = str  # "12.0"
@@ -36,6 +39,26 @@ class Resources(Struct, frozen=True):
         )
 
 
+def is_shared(path: str, directories: Iterable[str]) -> bool:
+    """It goes by the path as it is written. Only the owner's helper may look at the owner's links."""
+    return any(f"{posixpath.normpath(path)}/".startswith(f"{directory}/") for directory in directories)
+
+
+class SharedPaths(Struct, frozen=True, omit_defaults=True):
+    """The submit host's directories that a job sees at their own paths, and on what terms."""
+
+    paths: tuple[str, ...]
+    exclude: tuple[str, ...]  # EC2E_SHARED_EXCLUDE
+    user: str  # the Unix account that reads and writes them
+    home: str  # that account's home directory
+    group: str | None = None  # primary_unix_group
+    logs: tuple[str, ...] = ()  # the job's event logs, which only the broker writes
+    in_place: bool = False  # the job runs in its initial directory, and not in its sandbox
+
+    def covers(self, path: str) -> bool:
+        return is_shared(path, self.paths)
+
+
 class Files(Struct, frozen=True, omit_defaults=True):
     """The job's transfer commands. Paths are as in its ad: absolute, or relative to `iwd`."""
 
@@ -64,6 +87,7 @@ class Files(Struct, frozen=True, omit_defaults=True):
     keep_unsent: bool = False  # an automatic output that replaces a file which was not sent leaves a backup
     account: str | None = None  # the Unix account that owns the files, where that is not the owner's
     group: str | None = None  # primary_unix_group
+    shared_paths: SharedPaths | None = None
 
 
 class Container(Struct, frozen=True, omit_defaults=True):

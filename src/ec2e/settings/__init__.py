@@ -53,6 +53,8 @@ class Route(Struct, frozen=True):
     own: frozenset[str]  # the knobs that are set for this route alone
     problem: Problem | None  # a value that it cannot run with
     local_wait: int = 90
+    shared_paths: tuple[str, ...] = ()
+    shared_exclude: tuple[str, ...] = ()
 
     def knob(self, name: str) -> str:
         """The full name of the knob that decides `name` here."""

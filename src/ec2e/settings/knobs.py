@@ -12,7 +12,9 @@ from ec2e.settings.syntax import (
     markets,
     matching,
     money_limit,
+    path_patterns,
     prices,
+    shared_directories,
     unquote,
     user_names,
 )
@@ -70,6 +72,8 @@ ROUTE_KNOBS = {
     "MAX_ATTEMPTS": Knob(at_least(1, "attempts"), "3"),
     "MAX_WAIT": Knob(_seconds, "21600"),
     "LOCAL_WAIT": Knob(at_least(0, "seconds"), "90"),
+    "SHARED_PATHS": Knob(shared_directories, ""),
+    "SHARED_EXCLUDE": Knob(path_patterns, ".ssh .aws .gnupg .condor .netrc"),
 }
 # Read on the instance, from the image's own HTCondor configuration.
 AGENT_KNOBS = {

@@ -133,6 +133,8 @@ class Attempts:
     def _judged(self, attempt: Attempt, status: AttemptStatus, report: Report) -> Failure | None:
         """Gives the attempt's failure. It blames the instance if other jobs have failed there too."""
         failure = vetted(status.failure)
+        if failure and failure.cause is Cause.SHARED_FILE_CHANGED:  # that happened on the submit host
+            return failure
         if status.has_result and not self.keeps_failing(attempt.instance):
             self._failed_jobs.pop(attempt.instance, None)
         elif failure and failure.response is Response.RETRY and not report.closed:

@@ -218,6 +218,7 @@ class Dispatcher:
                 resume=resume,
                 shared=claim.shared,
                 streams=files if files and (files.stream_stdout or files.stream_stderr) else None,
+                shared_paths=files.shared_paths if files else None,
                 behind_short=not need.fits_in(instance.room - self._fleet.attempts.used(instance.id)),
             )
         )

@@ -15,13 +15,14 @@ from ec2e.broker.jobs.claims import Claims
 from ec2e.broker.jobs.endings import Ending
 from ec2e.broker.records import Attempt, AttemptState, Claim, Phase
 from ec2e.broker.records.claim import Step, next_step
+from ec2e.broker.records.history import KeptChanges
 from ec2e.broker.schedd.event_writer import EventWriter
 from ec2e.broker.storage.transfers import Transfers
 from ec2e.protocol.failures import Cause, Failure, Response
 from ec2e.protocol.ports import Collected
 from ec2e.protocol.source import Answer, Judge, Remove, SourceJob, Status, Verdict
 from ec2e.protocol.structs import replace
-from ec2e.protocol.work import JobId
+from ec2e.protocol.work import JobId, SharedPaths
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ class Shadow:
             case Step.FOLLOW_ATTEMPT:
                 self._follow(claim, self._c.records.attempts[claim.attempt])
             case Step.REDELIVER:
-                self._collect(claim, None)
+                self._redeliver(claim)
             case Step.STAGE if job:
                 self._stage(claim, job)
 
@@ -121,13 +122,18 @@ class Shadow:
         return retries.hopeless(c.records.history(claim.job), claim.digest, c.settings.routes[claim.route])
 
     def _follow(self, claim: Claim, attempt: Attempt) -> None:
-        c = self._c
+        c, applied = self._c, self._transfers.changes.of_attempt(attempt)
         if attempt.slot and not claim.started and not self._may_end_unseen(attempt):
             change = endings.starting(claim, attempt, c.stamp, c.date)
             self._claims.intend(claim.job, replace(change, starts=c.now))
-        elif attempt.state is AttemptState.FINISHED:
+        elif applied and applied.failure:
+            self._not_applied(claim, attempt.shared_paths, applied.failure, applied.is_kept)
+        elif attempt.ended and not applied:  # as on a local slot, its writes come before its output
+            if not claim.started and c.now < attempt.ended + timings.LATE_START:
+                c.touch_at(attempt.ended + timings.LATE_START, claim.job)
+        elif attempt.state is AttemptState.FINISHED and applied and applied.may_collect:
             self._collect(claim, attempt)
-        elif attempt.state is AttemptState.FAILED:
+        elif attempt.ended:
             self._without_result(claim, attempt)
         elif attempt.taken:
             self._claims.publish_usage(claim, attempt)
@@ -143,6 +149,26 @@ class Shadow:
             c.touch_at(attempt.placed + timings.QUICK_START, attempt.job)
             return True
         return False
+
+    def _redeliver(self, claim: Claim) -> None:
+        kept = self._c.records.history(claim.job).kept_changes
+        applied = self._transfers.changes.of_kept(claim)
+        if applied and applied.failure:
+            self._not_applied(claim, kept.shared_paths if kept else None, applied.failure, applied.is_kept)
+        elif applied:
+            self._collect(claim, None)
+
+    def _not_applied(self, claim: Claim, shared: SharedPaths | None, failure: Failure, is_kept: bool) -> None:
+        """Changes to the shared paths are kept as a result is, and with it if there is one."""
+        past = self._c.records.history(claim.job)
+        if not is_kept or not shared:
+            self._claims.fail(claim, failure, replace(past, kept=""))
+            return
+        ending = endings.held_for(failure)
+        if failure.cause is Cause.STALLED:
+            ending = retries.waited_too_long(failure, self._c.settings.routes.get(claim.route))
+        kept = KeptChanges(claim.attempt, shared, told=True)
+        self._claims.close(claim, ending, replace(past, kept=claim.attempt, kept_changes=kept))
 
     def _collect(self, claim: Claim, attempt: Attempt | None) -> None:
         """There is no attempt when a kept result is delivered."""

@@ -10,7 +10,7 @@ from ec2e.broker.records import Claim, Phase, Stall
 from ec2e.broker.schedd import ad_attributes
 from ec2e.broker.storage.transfers import Transfers
 from ec2e.protocol.commands import Why
-from ec2e.protocol.failures import Failure
+from ec2e.protocol.failures import Failure, one_line
 from ec2e.protocol.source import SourceJob, Status
 from ec2e.protocol.work import JobId
 
@@ -81,6 +81,13 @@ class Reasons:
 
     def _of_claimed(self, job: SourceJob, claim: Claim) -> Reason | None:
         transfer = self._transfers.active.get(claim.attempt)
+        attempt = self._c.records.attempts.get(claim.attempt)
+        if attempt and not attempt.ended and attempt.usage.awaited and claim.phase is Phase.PLACED:
+            text = f"Waiting for the submit host to send {one_line(attempt.usage.awaited)}"
+            return Reason(Why("shared file", text, "See whether that can be read on the submit host."))
+        if problem := self._transfers.changes.problems.get(claim.attempt):
+            text = f"Its changes to the shared paths wait in S3. {problem.reason}"
+            return Reason(Why("delivering", text, "Wait: EC2E keeps trying."))
         if transfer and transfer.problem:
             text = f"It has ended, and its output waits in S3. {transfer.problem.reason}"
             return Reason(Why("delivering", text, "Wait: EC2E keeps trying."))

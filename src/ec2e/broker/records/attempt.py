@@ -12,7 +12,7 @@ from msgspec import Struct
 from ec2e.broker.records.table import StateTable, Transitions
 from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.messages import AttemptStatus, Stage, Usage
-from ec2e.protocol.work import Files, JobId, Resources
+from ec2e.protocol.work import Files, JobId, Resources, SharedPaths
 
 
 class AttemptState(enum.Enum):
@@ -63,6 +63,7 @@ class Attempt(Struct, frozen=True, omit_defaults=True):
     ended: float = 0.0
     may_have_result: bool = False
     failure: Failure | None = None  # how it ended, unless there is a result
+    shared_paths: SharedPaths | None = None
 
     @property
     def state(self) -> AttemptState:

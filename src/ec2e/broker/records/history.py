@@ -5,6 +5,7 @@ from typing import TypedDict
 from msgspec import Struct
 
 from ec2e.protocol.failures import Failure
+from ec2e.protocol.work import SharedPaths
 
 
 class Stall(Struct, frozen=True):
@@ -13,6 +14,14 @@ class Stall(Struct, frozen=True):
     failure: Failure
     since: float
     retry_at: float
+
+
+class KeptChanges(Struct, frozen=True):
+    """An attempt's changes to the shared paths, not all of which could be applied."""
+
+    attempt: str
+    shared_paths: SharedPaths
+    told: bool  # the job has been held for that, so a release accepts the conflicts that were named
 
 
 class JobHistory(Struct, frozen=True, omit_defaults=True):
@@ -30,6 +39,7 @@ class JobHistory(Struct, frozen=True, omit_defaults=True):
     barred_until: float = 0.0
     sick_instances: int = 0  # how many have failed under it since it was last held
     stall: Stall | None = None
+    kept_changes: KeptChanges | None = None  # they count only while `kept` is the same attempt
 
 
 class HistoryFields(TypedDict, total=False):
@@ -39,3 +49,5 @@ class HistoryFields(TypedDict, total=False):
     reclaims: int
     checkpoints: tuple[str, ...]
     stall: Stall | None
+    kept: str
+    kept_changes: KeptChanges

@@ -62,6 +62,9 @@ def of_usage(claim: Claim, attempt: Attempt, usage: Usage) -> Attributes:
         figures["CpusUsage"] = round((usage.user_cpu + usage.system_cpu) / usage.wall, 2)
     if usage.disk_kb:
         figures["DiskUsage"] = usage.disk_kb
+    if attempt.shared_paths:
+        figures["EC2SharedBytesRead"] = usage.shared_read_bytes
+        figures["EC2SharedBytesWritten"] = usage.shared_written_bytes
     return figures
 
 

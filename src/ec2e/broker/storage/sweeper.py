@@ -60,13 +60,23 @@ class Sweeper:
         attempts = {key: c.names.attempt_of(key) for key in keys}
         live, kept = self._needed()
         unneeded = tuple(
-            key for key, attempt in attempts.items() if attempt and attempt not in live and key not in kept
+            key
+            for key, attempt in attempts.items()
+            if attempt
+            and attempt not in live
+            and key not in kept
+            and not self._is_kept_change(key, attempt, kept)
         )
         shared = self._unneeded_shared([key for key, attempt in attempts.items() if attempt is None])
         if unneeded or shared:
             c.do(DeleteObjects(unneeded, shared), self._deleted)
         else:
             self._deleted(Done(done.action, failure=done.failure))
+
+    def _is_kept_change(self, key: str, attempt: str, kept: set[str]) -> bool:
+        """An attempt's changes to the shared paths stay for as long as its result would."""
+        names = self._c.names
+        return key.startswith(names.changes(attempt)) and names.result(attempt) in kept
 
     def _deleted(self, done: Done[None]) -> None:
         self._busy, self._failed = False, bool(done.failure)
@@ -98,7 +108,9 @@ class Sweeper:
         used |= {key for attempt in c.records.attempts.values() for key in attempt.shared}
         self._last_needed = {key: c.now if key in used else self._last_needed.get(key, c.now) for key in keys}
         # Which shared inputs a waiting job uses is not known until it is staged.
-        waiting = self._waiting_owners()
+        # A job with shared paths may yet ask for any of its owner's packs.
+        sharing = (claim.files.shared_paths for claim in c.records.claims.values() if claim.files)
+        waiting = self._waiting_owners() | {shared.user for shared in sharing if shared}
 
         def may_go(key: str) -> bool:
             owner = c.names.owner_of(key)

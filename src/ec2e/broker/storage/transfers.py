@@ -10,6 +10,7 @@ from ec2e.broker.fleet.attempts import Attempts
 from ec2e.broker.fleet.routes import AwsCall, Routes
 from ec2e.broker.records import Attempt, Claim, Phase
 from ec2e.broker.schedd.link import ScheddLink
+from ec2e.broker.storage.shared_changes import Changes
 from ec2e.broker.storage.transfer_limiter import TransferLimiter
 from ec2e.loop import Done
 from ec2e.protocol.failures import Cause, Failure, Response
@@ -40,6 +41,7 @@ class Transfers:
             TransferLimiter(context, LANES["stage"]),
             TransferLimiter(context, LANES["collect"]),
         )
+        self.changes = Changes(context, self._outputs)
         self._pulling: set[str] = set()
         self._pulled: dict[str, tuple[int, bool]] = {}  # the count and whether it had ended, at the last pull
         self._grace: dict[str, float] = {}
@@ -177,17 +179,22 @@ class Transfers:
             carry_on()
 
     def awaits_streams(self, attempt: Attempt) -> bool:
-        if not attempt.streams or (attempt.ended and self._pull_streams(attempt)):
+        """It also waits, for the same short while, for a stopped job's changes to the shared paths."""
+        if not (attempt.streams or attempt.shared_paths) or (attempt.ended and self._is_current(attempt)):
             return False
         if attempt.id not in self._grace:
             self._grace[attempt.id] = self._c.now + timings.STREAM_GRACE
             self._c.touch_at(self._grace[attempt.id], attempt.job)
         return self._c.now < self._grace[attempt.id]
 
+    def _is_current(self, attempt: Attempt) -> bool:
+        return all([self._pull_streams(attempt), self.changes.of_attempt(attempt)])
+
     def tend(self, attempt: Attempt) -> None:
-        """Keeps an attempt's streams current, and drops its record when nothing more can come of it."""
+        """Keeps an attempt's streams and changes current, and drops its record once they are final."""
         claim = self._c.records.claims.get(attempt.job)
-        if self._pull_streams(attempt) and attempt.ended and not (claim and claim.attempt == attempt.id):
+        if self._is_current(attempt) and attempt.ended and not (claim and claim.attempt == attempt.id):
+            self.changes.retire(attempt)
             self._attempts.drop(attempt)
             self._pulled.pop(attempt.id, None)
             self._grace.pop(attempt.id, None)

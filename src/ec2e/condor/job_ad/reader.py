@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 
 from ec2e.condor.expressions import Ad
-from ec2e.condor.job_ad import describe, larger_retry, unsupported
+from ec2e.condor.job_ad import describe, larger_retry, sharing, unsupported
 from ec2e.condor.job_ad.admission import Gate
 from ec2e.condor.job_ad.policy import Policy
 from ec2e.condor.job_ad.rules import Rules
@@ -138,7 +138,8 @@ class Reader:
         if isinstance(account, Failure):
             return account
         try:
-            return describe.work(job_id, job, admitted.need, gate.slot, self._config, self._release, account)
+            work = describe.work(job_id, job, admitted.need, gate.slot, self._config, self._release, account)
+            return sharing.with_shared_paths(work, job, gate.route, self._logs(job))
         except Fault as error:
             return error.failure
 

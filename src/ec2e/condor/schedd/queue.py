@@ -116,7 +116,9 @@ def _job(job: JobId, ad: Ad, in_queue: bool) -> QueuedJob:
         instance=text("EC2InstanceId"),
         instance_type=text("EC2InstanceType"),
         cost=ad.number("EC2Cost"),
-        expects_share=text("ShouldTransferFiles").upper() != "YES" and not ad.integer("StageInFinish"),
+        expects_share=text("ShouldTransferFiles").upper() != "YES"
+        and not ad.integer("StageInFinish")
+        and not ad.has("EC2SharedBytesRead"),
         lists_inputs=bool(text("TransferInput")),
         backups=text("EC2OutputBackups"),
     )

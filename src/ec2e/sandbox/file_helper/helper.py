@@ -32,16 +32,17 @@ from ec2e.sandbox.file_helper.zygote import (
     Forget,
     Greet,
     Order,
+    Runnable,
     Start,
     StopWorker,
-    Task,
+    main,
 )
 
 PATIENCE_SECONDS = 60.0  # how long a task that has no Progress may be silent
 # A fork costs several times what a small task does, but a worker keeps the groups that it started with.
 SHIFT_SECONDS = 3.0
 
-_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from ec2e.sandbox.file_helper.zygote import main; main()"
+_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from {} import main; main()"
 
 
 class _Worker(NamedTuple):
@@ -58,7 +59,9 @@ _Shift = dict[_Identity, list[_Worker]]  # idle workers
 class Helper:
     """One for each daemon. Any thread may use it. Hand it to SubmitSide or InstanceSide."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: str = main.__module__) -> None:
+        """`module` has the zygote's `main`, which decides what tasks there are."""
+        self._boot = _BOOT.format(module)
         self._lock = threading.RLock()
         self._numbers = itertools.count()
         self._closed = threading.Event()
@@ -71,7 +74,7 @@ class Helper:
     def start(
         self,
         user: str,
-        task: Task,
+        task: Runnable,
         progress: Progress | None = None,
         group: str | None = None,
         subject: Hashable = None,
@@ -173,7 +176,7 @@ class Helper:
         self._orders, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:
             self._zygote = subprocess.Popen(
-                [sys.executable, "-IS", "-Xutf8", "-c", _BOOT, *map(os.path.abspath, sys.path)],
+                [sys.executable, "-IS", "-Xutf8", "-c", self._boot, *map(os.path.abspath, sys.path)],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 env={},

@@ -9,7 +9,7 @@ import signal
 import socket
 import sys
 import time
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn, Protocol
 
 import msgspec
 from msgspec import Struct
@@ -23,6 +23,11 @@ from ec2e.sandbox.submit_side.owner_tasks import OwnerTask, RunProgram
 GRACE_SECONDS = 2
 MAX_USER_LENGTH = 256
 _MAX_ORDER_BYTES = 4096
+
+
+class Runnable(Protocol):
+    def run(self, channel: Channel) -> object:
+        """Gives the task's answer."""
 
 
 class Greet(Struct, frozen=True, tag=True):
@@ -56,7 +61,8 @@ Order = Start | StopWorker | Forget
 class Zygote:
     """A worker is not reaped until it is forgotten, so a signal never reaches a reused pid."""
 
-    def __init__(self) -> None:
+    def __init__(self, tasks: Any = Task) -> None:
+        self._tasks = tasks
         self._workers: dict[int, int] = {}
         self._forgotten: set[int] = set()
 
@@ -92,7 +98,7 @@ class Zygote:
     def _fork(self, start: Start, pipes: list[int]) -> None:
         with contextlib.suppress(BlockingIOError):  # out of processes: the daemon sees the pipes close
             if not (pid := os.fork()):
-                _child(start, *pipes)
+                _child(start, self._tasks, *pipes)
             self._workers[start.worker] = pid
         for pipe in pipes:
             os.close(pipe)
@@ -149,10 +155,10 @@ def _unwind(*_: object) -> NoReturn:
     raise SystemExit
 
 
-def _work(channel: Channel) -> None:
+def _work(channel: Channel, tasks: Any) -> None:
     """Until a task fails, or the daemon closes the pipes."""
     while True:
-        task: Task = channel.receive(cast(Any, Task))
+        task: Runnable = channel.receive(tasks)
         channel.finish(task.run(channel))
         # A mailer may leave a process behind to send the mail, and stopping a later task would kill it.
         if isinstance(task, RunProgram):
@@ -160,7 +166,7 @@ def _work(channel: Channel) -> None:
         activity.enter("/")
 
 
-def _child(start: Start, incoming: int, outgoing: int, record: int) -> NoReturn:
+def _child(start: Start, tasks: Any, incoming: int, outgoing: int, record: int) -> NoReturn:
     try:
         os.setsid()
         signal.signal(signal.SIGTERM, _unwind)
@@ -172,7 +178,7 @@ def _child(start: Start, incoming: int, outgoing: int, record: int) -> NoReturn:
         try:
             activity.attach(record)
             _become(start.user, start.group)
-            _work(channel)
+            _work(channel, tasks)
         except Fault as error:
             channel.fail(error.failure)
         except Exception as error:
@@ -181,13 +187,14 @@ def _child(start: Start, incoming: int, outgoing: int, record: int) -> NoReturn:
         os._exit(0)
 
 
-def main() -> None:
+def main(tasks: Any = Task) -> None:
+    """`tasks` is the union of the types of task that its workers take."""
     os.environ.clear()  # Python sets LC_CTYPE for itself
     os.umask(0o022)
-    msgspec.msgpack.Decoder(Task)  # compiles the types once, for every child
+    msgspec.msgpack.Decoder(tasks)  # compiles the types once, for every child
     gc.freeze()
     linux.keep_freed_memory()
-    zygote = Zygote()
+    zygote = Zygote(tasks)
     try:
         zygote.serve(socket.socket(fileno=sys.stdin.fileno()))
     finally:

@@ -1,0 +1,114 @@
+"""Gives a job its route's shared paths, and runs it in its initial directory where a local slot would."""
+
+import contextlib
+import os
+import pwd
+import re
+from collections.abc import Iterable
+
+from ec2e.condor.expressions import Ad
+from ec2e.protocol import abilities
+from ec2e.protocol.source import Log
+from ec2e.protocol.structs import replace
+from ec2e.protocol.work import Files, SharedPaths, Work, is_shared
+from ec2e.settings import Route
+
+_FILE_URL = "file://"
+
+
+def abilities_needed(route: Route) -> frozenset[str]:
+    return frozenset([abilities.SHARED_PATHS] if route.shared_paths else [])
+
+
+def runs_in_place(job: Ad, route: Route) -> bool:
+    transfers = job.text("ShouldTransferFiles").upper() == "YES" or job.integer("StageInFinish") > 0
+    return not transfers and is_shared(job.text("Iwd"), route.shared_paths)
+
+
+def with_shared_paths(work: Work, job: Ad, route: Route, logs: Iterable[Log]) -> Work:
+    if not route.shared_paths:
+        return work
+    user, home = work.files.account or work.owner, "/nonexistent"
+    with contextlib.suppress(KeyError, ValueError):  # staging holds the job, and names the account
+        home = pwd.getpwnam(user).pw_dir
+    in_place = runs_in_place(job, route)
+    protected = tuple(os.path.normpath(log.path) for log in logs)
+    shared = SharedPaths(
+        route.shared_paths, route.shared_exclude, user, home, work.files.group, protected, in_place
+    )
+    work = replace(work, files=replace(_without_file_urls(work.files, shared), shared_paths=shared))
+    return _in_place(work, route) if in_place else work
+
+
+def _without_file_urls(files: Files, shared: SharedPaths) -> Files:
+    """A transfer plugin does not see the shared paths, so the submit host moves those files itself."""
+
+    def plain(name: str) -> str:
+        path = name.removeprefix(_FILE_URL)
+        return path if shared.covers(path) else name
+
+    destination = files.output_destination and plain(files.output_destination)
+    if destination != files.output_destination:
+        # Unlike an output_directory, a destination does not take stdout and stderr.
+        stdout, stderr = (
+            path if not path or "://" in path else os.path.join(files.iwd, path)
+            for path in (files.stdout, files.stderr)
+        )
+        files = replace(
+            files, output_destination=None, output_directory=destination, stdout=stdout, stderr=stderr
+        )
+    return replace(
+        files,
+        executable=files.executable and plain(files.executable),
+        inputs=tuple(map(plain, files.inputs)),
+        stdin=files.stdin and plain(files.stdin),
+        stdout=files.stdout and plain(files.stdout),
+        stderr=files.stderr and plain(files.stderr),
+        remaps=re.sub(rf"{_FILE_URL}[^;]*", lambda found: plain(found[0]), files.remaps),
+    )
+
+
+def _in_place(work: Work, route: Route) -> Work:
+    """As on a local slot, its transfer commands do nothing. What it needs to start goes, if not shared."""
+    files = work.files
+
+    def full(path: str) -> str:
+        return os.path.join(files.iwd, path)
+
+    untransferred = {stream: full(path) for stream, path in files.untransferred.items()}
+    streams = {"stdin": files.stdin, "stdout": files.stdout, "stderr": files.stderr}
+    followed = {files.stdout if files.stream_stdout else None, files.stderr if files.stream_stderr else None}
+    for stream, path in streams.items():
+        if path and path not in followed and is_shared(full(path), route.shared_paths):
+            untransferred[stream], streams[stream] = full(path), None
+    executable, command, container, inputs = files.executable, work.command, work.container, []
+    if executable and is_shared(full(executable), route.shared_paths):
+        command = full(executable)
+        executable = None
+    elif not executable and command and not (container and "/" not in command):
+        command = full(command)
+    if container and "://" not in container.image and not os.path.isabs(container.image):
+        # condor_submit has put the image among the inputs, and left only its base name.
+        listed = (path for path in files.inputs if os.path.basename(path.rstrip("/")) == container.image)
+        source = next(listed, container.image)
+        if "://" not in source and is_shared(full(source), route.shared_paths):
+            container = replace(container, image=os.path.normpath(full(source)))
+        else:
+            inputs.append(source)
+    files = replace(
+        files,
+        executable=executable,
+        inputs=tuple(inputs),
+        stdin=streams["stdin"],
+        stdout=streams["stdout"],
+        stderr=streams["stderr"],
+        untransferred=untransferred,
+        outputs=(),
+        remaps="",
+        output_destination=None,
+        output_directory=None,
+        checkpoint_files=(),
+        plugins={},
+        keep_unsent=False,
+    )
+    return replace(work, files=files, command=command, container=container)

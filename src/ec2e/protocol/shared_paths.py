@@ -1,0 +1,159 @@
+"""What an instance asks about the shared paths, what it is told, and the changes that it sends back.
+
+Paths are absolute and hold no symbolic link below their shared path: the job's own kernel follows links.
+They are bytes, since a name need not be UTF-8. Baked images outlive releases, so a new field needs a default.
+"""
+
+import enum
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta, Struct
+
+PIECE_BYTES = 8 * 2**20  # a file is read in pieces of this size
+MAX_EFFORT = 6
+
+# For each attempt.
+MAX_READ_BYTES = 4 * 2**40
+MAX_READ_FILES = 20_000_000
+MAX_WRITTEN_BYTES = 2 * 2**40
+MAX_CHANGES = 1_000_000
+MAX_DIRECTORY_FILES = 1_000_000
+
+HomePath = Annotated[bytes, Meta(min_length=1, max_length=4096)]
+Permissions = Annotated[int, Meta(ge=0, le=0o7777)]
+Nanoseconds = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Sha256 = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
+
+
+class Find(Struct, frozen=True, tag=True):
+    """Asks for one name. Its directory's listing comes too, if that is short."""
+
+    path: HomePath
+
+
+class ListAll(Struct, frozen=True, tag=True):
+    path: HomePath
+
+
+class ReadPiece(Struct, frozen=True, tag=True):
+    path: HomePath
+    index: Annotated[int, Meta(ge=0, le=2**32)]
+
+
+class PathQuestion(Struct, frozen=True, omit_defaults=True, tag="paths"):
+    want: Find | ListAll | ReadPiece
+    effort: Annotated[int, Meta(ge=0, le=MAX_EFFORT)] = 0  # how much to send that was not asked for
+    first: bool = False  # it also asks for whatever earlier jobs of the cluster were sent
+    likely: Annotated[tuple[HomePath, ...], Meta(max_length=16)] = ()  # paths that the job will soon touch
+    lost: Sha256 | None = None  # a pack that is no longer in S3
+    change_sets: Annotated[int, Meta(ge=0)] = 0  # so many of the attempt's own must be applied first
+
+
+class Stamp(NamedTuple):
+    """One version of a file. No write leaves the ctime alone, and no user can set it."""
+
+    device: int
+    inode: int
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+
+class Piece(NamedTuple):
+    """Where part of a file lies in a pack, which holds pieces end to end and is named by its SHA-256."""
+
+    pack: Sha256
+    offset: int
+    length: int
+
+
+class FileFacts(Struct, array_like=True):
+    """Of a regular file, a directory or a symbolic link."""
+
+    mode: int
+    stamp: Stamp
+    links: int
+    mine: bool  # it belongs to the job's owner
+    access: int  # the owner's rwx bits, with groups, ACLs and root squash taken into account
+    target: bytes  # of a symbolic link
+    pieces: dict[int, Piece]  # by index; those that are at hand
+
+
+class DirectoryFacts(Struct, array_like=True):
+    path: bytes
+    own: FileFacts
+    names: dict[bytes, FileFacts | None]  # None: there is no such name
+    complete: bool
+
+
+class Findings(Struct):
+    """The answer to a PathQuestion."""
+
+    errno: int = 0  # why what was wanted cannot be had
+    file: FileFacts | None = None  # for ReadPiece: the file as it is now
+    directories: list[DirectoryFacts] = []  # each after its parent
+    packs: dict[Sha256, bytes] = {}  # a small one; the others are in S3, at Names.pack
+
+
+class How(enum.Enum):
+    """What a job did to a file's content, which decides what happens if another has written to it too."""
+
+    UNTOUCHED = "untouched"  # only its mode or time changed
+    CREATED = "created"  # it takes the place of whatever has its name
+    REWRITTEN = "rewritten"  # it was emptied first, and stays the same file
+    APPENDED = "appended"  # only the new bytes travel, and it is made if it does not exist
+    EDITED = "edited"  # changed in place, so it is right only on top of what the job read
+
+
+class WriteFile(Struct, frozen=True, tag=True):
+    """Its Content follows."""
+
+    path: HomePath
+    how: How
+    mode: Permissions
+    sets_mode: bool = False  # or else a file that is already there keeps its own
+    modified_ns: Nanoseconds | None = None
+    base: Sha256 | None = None  # of what was EDITED
+
+
+class Content(Struct, frozen=True, tag=True):
+    data: bytes
+
+
+class MakeDirectory(Struct, frozen=True, tag=True):
+    path: HomePath
+    mode: Permissions
+
+
+class SetDirectory(Struct, frozen=True, tag=True):
+    path: HomePath
+    mode: Permissions | None = None
+    modified_ns: Nanoseconds | None = None
+
+
+class MakeSymlink(Struct, frozen=True, tag=True):
+    path: HomePath
+    target: HomePath
+    modified_ns: Nanoseconds
+
+
+class MakeLink(Struct, frozen=True, tag=True):
+    path: HomePath
+    source: HomePath
+
+
+class Rename(Struct, frozen=True, tag=True):
+    path: HomePath
+    source: HomePath
+
+
+class Unlink(Struct, frozen=True, tag=True):
+    path: HomePath
+    is_directory: bool = False
+
+
+class EndOfChanges(Struct, frozen=True, tag=True):
+    pass
+
+
+PathChange = WriteFile | MakeDirectory | SetDirectory | MakeSymlink | MakeLink | Rename | Unlink

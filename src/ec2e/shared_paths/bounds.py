@@ -1,0 +1,79 @@
+"""Which paths a job may read and write. The submit host enforces this; an instance only refuses early."""
+
+import errno
+import os
+import re
+from collections.abc import Iterable
+
+from ec2e.protocol.work import SharedPaths
+
+# In the owner's home. Whoever writes one of these runs commands at the owner's next login.
+START_UP_FILES = (
+    *(".profile", ".bash_profile", ".bash_login", ".bash_logout", ".bashrc", ".bash_aliases", ".kshrc"),
+    *(".zshenv", ".zprofile", ".zshrc", ".zlogin", ".zlogout", ".cshrc", ".tcshrc", ".login", ".logout"),
+    *(".bashrc.d", ".config/fish"),
+)
+_WILDCARDS = {rb"\*": rb"[^/]*", rb"\?": rb"[^/]"}
+
+
+def error(number: int) -> OSError:
+    return OSError(number, os.strerror(number))
+
+
+def is_below(path: bytes, directory: bytes) -> bool:
+    """A directory counts as below itself."""
+    return path == directory or path.startswith(directory + b"/")
+
+
+def unwritable(shared: SharedPaths) -> list[str]:
+    return [*shared.logs, *(os.path.join(shared.home, name) for name in START_UP_FILES)]
+
+
+def _pattern(text: bytes, wild: bool) -> list[bytes]:
+    """A regular expression for each name in it. One that is not absolute matches at any depth."""
+    parts = [b"/" + re.escape(name) for name in text.split(b"/") if name]
+    if wild:
+        parts = [re.sub(rb"\\.", lambda found: _WILDCARDS.get(found[0], found[0]), part) for part in parts]
+    return [rb"\A" * text.startswith(b"/") + parts[0], *parts[1:]] if parts else [rb"(?!)"]
+
+
+def _any_of(patterns: Iterable[list[bytes]], end: bytes) -> re.Pattern[bytes]:
+    # Case is ignored, as some file systems ignore it.
+    return re.compile(b"(?:%s)%s" % (b"|".join([rb"(?!)", *map(b"".join, patterns)]), end), re.I)
+
+
+class Bounds:
+    def __init__(
+        self, shared: SharedPaths, hidden: Iterable[bytes] = (), read_only: Iterable[bytes] = ()
+    ) -> None:
+        """`hidden` and `read_only` are other paths that lead to files of those kinds."""
+        self.roots = tuple(map(os.fsencode, shared.paths))
+        unseen = [_pattern(os.fsencode(text), wild=True) for text in shared.exclude]
+        unseen += [_pattern(path, wild=False) for path in hidden]
+        fixed = unseen + [
+            _pattern(path, False) for path in (*map(os.fsencode, unwritable(shared)), *read_only)
+        ]
+        self._hidden = _any_of(unseen, rb"(?:/|\Z)")
+        self._fixed = _any_of(fixed, rb"(?:/|\Z)")
+        self._above_fixed = _any_of((each[:n] for each in fixed for n in range(1, len(each))), rb"\Z")
+
+    def hides(self, path: bytes) -> bool:
+        return self._hidden.search(path) is not None
+
+    def root_of(self, path: bytes) -> bytes:
+        """Raises OSError unless the path is plain, shared and not excluded."""
+        plain = b"\0" not in path and {b"", b".", b".."}.isdisjoint(path.split(b"/")[1:])
+        root = next((root for root in self.roots if is_below(path, root)), None)
+        if not root or not plain or self.hides(path):
+            raise error(errno.EACCES)
+        return root
+
+    def check_write(self, path: bytes) -> None:
+        if path == self.root_of(path) or self._fixed.search(path):
+            raise error(errno.EACCES)
+
+    def check_move(self, path: bytes) -> None:
+        """For a rename or a link. On a directory, that would change what the paths below it name."""
+        self.check_write(path)
+        if self._above_fixed.search(path):
+            raise error(errno.EACCES)

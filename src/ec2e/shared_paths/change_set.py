@@ -1,0 +1,101 @@
+"""A set of changes as it lies in S3: MAGIC, then blocks of records, sealed as a sandbox's are."""
+
+from collections.abc import Iterable, Iterator
+from typing import IO, NamedTuple
+
+import msgspec
+import zstandard
+
+from ec2e.protocol import manifest
+from ec2e.protocol.failures import Cause, Fault, fault
+from ec2e.protocol.manifest import BLOCK_BYTES, MAX_BLOCK_BYTES
+from ec2e.protocol.shared_paths import Content, EndOfChanges, PathChange
+from ec2e.sandbox.format import parallel
+
+MAGIC = b"EC2E changes 1\n"
+_WITH_RESULT = "-with-result"
+
+ChangeRecord = PathChange | Content | EndOfChanges
+_RECORDS = msgspec.msgpack.Decoder(list[ChangeRecord])
+
+
+class SetName(NamedTuple):
+    """The end of a set's key. An attempt's sets are applied in the order of their numbers."""
+
+    number: int
+    with_result: bool  # it counts only if the result is in S3 too: otherwise the job will run again
+
+    def __str__(self) -> str:
+        return f"{self.number:09d}{_WITH_RESULT * self.with_result}"
+
+    @classmethod
+    def parse(cls, text: str) -> "SetName | None":
+        digits = text.removesuffix(_WITH_RESULT)
+        is_number = len(digits) == 9 and digits.isascii() and digits.isdecimal()
+        return cls(int(digits), digits != text) if is_number else None
+
+
+def encode(records: Iterable[ChangeRecord]) -> Iterator[bytes]:
+    yield MAGIC
+    yield from parallel.in_order(_seal, _blocks(records))
+
+
+def _blocks(records: Iterable[ChangeRecord]) -> Iterator[bytes]:
+    batch: list[msgspec.Raw] = []
+    size = 0
+    for record in records:
+        batch.append(msgspec.Raw(msgspec.msgpack.encode(record)))
+        size += len(batch[-1])
+        if size >= BLOCK_BYTES:
+            yield msgspec.msgpack.encode(batch)
+            batch, size = [], 0
+    yield msgspec.msgpack.encode([*batch, EndOfChanges()])
+
+
+def _seal(place: int, block: bytes) -> bytes:
+    return manifest.seal(place, zstandard.compress(block, 1))
+
+
+def _damaged(how: str) -> Fault:
+    return fault(Cause.BAD_RESULT, f"a set of changes to the shared paths {how}")
+
+
+def _unseal(place: int, sealed: manifest.Sealed) -> list[ChangeRecord]:
+    frame = manifest.unseal(place, sealed)
+    try:
+        if not 0 < zstandard.frame_content_size(frame) <= MAX_BLOCK_BYTES:
+            raise _damaged(f"has a block over the limit of {MAX_BLOCK_BYTES} bytes")
+        records: list[ChangeRecord] = _RECORDS.decode(zstandard.decompress(frame))
+    except (zstandard.ZstdError, msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        raise _damaged(f"is malformed: {error}") from None
+    return records
+
+
+class ChangeReader:
+    """Gives each change with its content, and trusts nothing. Content that is cut short raises Fault."""
+
+    def __init__(self, source: IO[bytes]) -> None:
+        if source.read(len(MAGIC)) != MAGIC:
+            raise _damaged("is in a format that this release does not read")
+        blocks = parallel.in_order(_unseal, manifest.read_sealed(source.read, MAX_BLOCK_BYTES))
+        self._records = (record for block in blocks for record in block)
+        self._current: ChangeRecord = self._advance()
+
+    def __iter__(self) -> Iterator[tuple[PathChange, Iterator[bytes]]]:
+        while not isinstance(change := self._current, Content | EndOfChanges):
+            content = self._content()
+            yield change, content
+            for _ in content:  # what the caller had no use for
+                pass
+        if isinstance(change, Content) or next(self._records, None):
+            raise _damaged("does not end where it says")
+
+    def _advance(self) -> ChangeRecord:
+        if (record := next(self._records, None)) is None:
+            raise _damaged("is cut short")
+        return record
+
+    def _content(self) -> Iterator[bytes]:
+        while isinstance(record := self._advance(), Content):
+            yield record.data
+        self._current = record

@@ -1,0 +1,1 @@
+"""The submit host's side: `server` answers questions, and `delivery` applies changes."""

@@ -1,0 +1,107 @@
+"""What the server remembers in order to save round trips and uploads. Losing any of it costs only time."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable
+from typing import Generic, TypeVar
+
+from ec2e.protocol.shared_paths import DirectoryFacts, Piece, Stamp
+from ec2e.protocol.work import SharedPaths
+from ec2e.shared_paths.home.reading import Visit
+
+_MAX_FILES = 100_000
+_MAX_CLUSTERS = 50
+_MAX_NAMES = 20_000  # for each cluster
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+Scope = Hashable
+
+
+def scope_of(shared: SharedPaths) -> Scope:
+    """A pack holds many files, so it is offered only to jobs that may see the same ones."""
+    return shared.user, shared.group, shared.paths, shared.exclude
+
+
+class Recent(Generic[K, V]):
+    """A mapping that drops its least recently used key when it is full. Any thread may use it."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._values: OrderedDict[K, V] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: K) -> V | None:
+        with self._lock:
+            if key in self._values:
+                self._values.move_to_end(key)
+            return self._values.get(key)
+
+    def setdefault(self, key: K, default: V) -> V:
+        with self._lock:
+            value = self._values[key] = self._values.pop(key, default)
+            if len(self._values) > self._capacity:
+                self._values.popitem(last=False)
+            return value
+
+    def discard(self, key: K) -> None:
+        with self._lock:
+            self._values.pop(key, None)
+
+
+class _Trail:
+    """The directories that a cluster's jobs were told of."""
+
+    def __init__(self) -> None:
+        self.visits: dict[bytes, Visit] = {}
+        self.names = 0
+
+
+class Memory:
+    def __init__(self) -> None:
+        self._files: Recent[tuple[Scope, Stamp], dict[int, Piece]] = Recent(_MAX_FILES)
+        self._packs: Recent[str, set[Scope]] = Recent(_MAX_FILES)  # those that are thought to be in S3
+        self._trails: Recent[tuple[Scope, str], _Trail] = Recent(_MAX_CLUSTERS)
+        self._lock = threading.Lock()
+
+    def note_piece(self, scope: Scope, stamp: Stamp, index: int, piece: Piece | None) -> None:
+        """With no piece, it went in a reply and is not in S3."""
+        pieces = self._files.setdefault((scope, stamp), {})
+        if piece:
+            pieces[index] = piece
+            self._packs.setdefault(piece.pack, set()).add(scope)
+
+    def was_sent(self, scope: Scope, stamp: Stamp) -> bool:
+        return self._files.get((scope, stamp)) is not None
+
+    def pieces(self, scope: Scope, stamp: Stamp) -> dict[int, Piece]:
+        known = dict(self._files.get((scope, stamp)) or {})
+        return {index: piece for index, piece in known.items() if self.has_pack(scope, piece.pack)}
+
+    def has_pack(self, scope: Scope, pack: str) -> bool:
+        return scope in (self._packs.get(pack) or ())
+
+    def forget_pack(self, pack: str) -> None:
+        self._packs.discard(pack)
+
+    def visits(self, scope: Scope, cluster: str) -> list[Visit]:
+        trail = self._trails.get((scope, cluster))
+        with self._lock:
+            return list(trail.visits.values()) if trail else []
+
+    def note_visits(self, scope: Scope, cluster: str, directories: Iterable[DirectoryFacts]) -> None:
+        trail = self._trails.setdefault((scope, cluster), _Trail())
+        with self._lock:
+            for directory in directories:
+                old = trail.visits.get(directory.path, Visit(directory.path, (), 0))
+                if directory.complete:  # with room for it to grow
+                    new = Visit(directory.path, old.names, max(old.most, 2 * len(directory.names) + 2))
+                else:
+                    new = Visit(directory.path, (*{*old.names, *directory.names},), old.most)
+                names = trail.names + _weight(new) - _weight(old)
+                if names <= _MAX_NAMES:
+                    trail.visits[directory.path], trail.names = new, names
+
+
+def _weight(visit: Visit) -> int:
+    return visit.most // 2 + len(visit.names)

@@ -1,0 +1,197 @@
+"""Answers running jobs' questions. The owner's helper does all the reading; this decides what to send.
+
+A round trip costs far more than bytes do. So a job that keeps asking is sent more and more that it has not
+asked for, and a job's first answer has all that earlier jobs of its cluster were sent.
+"""
+
+import errno
+import hashlib
+import io
+import os
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+
+import msgspec
+import zstandard
+
+from ec2e.protocol import shared_paths as limits
+from ec2e.protocol.failures import Cause, fault
+from ec2e.protocol.messages import JobRequest
+from ec2e.protocol.names import PACK_SUFFIX, Names
+from ec2e.protocol.ports import Progress, Store
+from ec2e.protocol.shared_paths import (
+    MAX_DIRECTORY_FILES,
+    PIECE_BYTES,
+    DirectoryFacts,
+    FileFacts,
+    Find,
+    Findings,
+    ListAll,
+    PathQuestion,
+    Piece,
+    ReadPiece,
+)
+from ec2e.protocol.work import JobId, SharedPaths
+from ec2e.sandbox.file_helper.channel import Channel
+from ec2e.sandbox.file_helper.helper import Helper
+from ec2e.shared_paths.home.memory import Memory, Recent, scope_of
+from ec2e.shared_paths.home.reading import DescribeDirectories, Got, ReadPieces, Visit, Wanted
+
+_FEW_NAMES = 64  # what a listing may hold at no effort; each step of effort doubles it
+_BYTES_PER_NAME = 8192
+_SMALL_PACK_BYTES = 48 * 1024  # up to this size, compressed, a pack travels in the reply
+_RECALLED_BYTES = 2**20
+
+
+@dataclass
+class _Served:
+    files: int = 0
+    size: int = 0
+
+
+class FileServer:
+    """Any thread may use it."""
+
+    def __init__(self, helper: Helper, store: Store, names: Names) -> None:
+        self._helper, self._store, self._names = helper, store, names
+        self._memory = Memory()
+        self._served: Recent[str, _Served] = Recent(100_000)  # by attempt
+
+    def answer(self, request: JobRequest, job: JobId, shared: SharedPaths, progress: Progress) -> bytes:
+        served = self._served.setdefault(request.attempt, _Served())
+        _check_limits(served)
+        start = partial(self._helper.start, shared.user, progress=progress, group=shared.group)
+        search = _Search(start, self._store, self._names, self._memory, shared, request.question)
+        findings = search.run(job.partition(".")[0], served)
+        return zstandard.compress(msgspec.msgpack.encode(findings), 1)
+
+    def forget(self, deleted_key: str) -> None:
+        self._memory.forget_pack(deleted_key.rpartition("/")[2].removesuffix(PACK_SUFFIX))
+
+
+@dataclass
+class _Search:
+    """The work on one question."""
+
+    _start: Callable[[DescribeDirectories | ReadPieces], AbstractContextManager[Channel]]
+    _store: Store
+    _names: Names
+    _memory: Memory
+    _shared: SharedPaths
+    _question: PathQuestion
+
+    def run(self, cluster: str, served: _Served) -> Findings:
+        shared, question = self._shared, self._question
+        want, scope = question.want, scope_of(shared)
+        if question.lost:
+            self._memory.forget_pack(question.lost)
+        room = _FEW_NAMES << question.effort
+        directory, name = (want.path, b"") if isinstance(want, ListAll) else os.path.split(want.path)
+        recalled = self._memory.visits(scope, cluster) if question.first else []
+        visits = [*recalled, *(visit for path in question.likely for visit in _way_to(path, shared))]
+        if isinstance(want, ListAll):
+            visits.append(Visit(directory, (), MAX_DIRECTORY_FILES))
+        elif isinstance(want, Find) and os.fsdecode(want.path) in shared.paths:
+            directory = want.path
+            visits.append(Visit(directory, (), room))
+        elif isinstance(want, Find) or (question.effort and not want.index):
+            visits.append(Visit(directory, (name,), room))
+        spread = room if question.effort and not isinstance(want, ReadPiece) else 0
+        findings = self._describe(_merged(visits), directory, spread) if visits else Findings()
+        served.files += 1 + sum(len(each.names) for each in findings.directories)
+        self._memory.note_visits(scope, cluster, findings.directories)
+        extras = self._extras(findings, room * _BYTES_PER_NAME * bool(question.effort))
+        served.size += self._read(findings, want if isinstance(want, ReadPiece) else None, extras)
+        return findings
+
+    def _describe(self, visits: list[Visit], needed: bytes, spread: int) -> Findings:
+        with self._start(DescribeDirectories(self._shared, visits, needed, spread)) as task:
+            encoded = task.reading().read()
+            task.wait()
+        findings = msgspec.msgpack.decode(encoded, type=Findings)
+        findings.directories.sort(key=lambda each: each.path.count(b"/"))
+        return findings
+
+    def _extras(self, findings: Findings, room: int) -> dict[bytes, FileFacts]:
+        """Fills in the pieces that are already in S3, and chooses other files to send whole."""
+        scope, question, chosen = scope_of(self._shared), self._question, {}
+        largest, recall_room = min(PIECE_BYTES, room // 4), _RECALLED_BYTES * question.first
+        for path, facts in _readable_files(findings.directories):
+            facts.pieces = self._memory.pieces(scope, facts.stamp)
+            size = facts.stamp.size
+            if 0 in facts.pieces or (isinstance(question.want, ReadPiece) and path == question.want.path):
+                continue
+            if path in (question.want.path, *question.likely) and size <= _SMALL_PACK_BYTES:
+                chosen[path] = facts
+            elif size <= recall_room and self._memory.was_sent(scope, facts.stamp):
+                chosen[path], recall_room = facts, recall_room - size
+            elif size <= min(largest, room):
+                chosen[path], room = facts, room - size
+        return chosen
+
+    def _read(self, findings: Findings, want: ReadPiece | None, extras: dict[bytes, FileFacts]) -> int:
+        """Puts the wanted piece and the extras in one pack, and gives its size."""
+        scope = scope_of(self._shared)
+        wanted = [Wanted(path, 0, facts.stamp) for path, facts in extras.items()]
+        if want:
+            wanted.insert(0, Wanted(want.path, want.index, None))
+        if not wanted:
+            return 0
+        with self._start(ReadPieces(self._shared, wanted)) as task:
+            data = task.reading().read()
+            results = task.answer(list[Got])
+        pack, packed = hashlib.sha256(data).hexdigest(), zstandard.compress(data, 1)
+        stored = len(packed) > _SMALL_PACK_BYTES
+        if not stored:
+            findings.packs[pack] = packed
+        elif not self._memory.has_pack(scope, pack):
+            self._store.put(self._names.pack(self._shared.user, pack), io.BytesIO(packed))
+        offset = 0
+        for asked, got in zip(wanted, results, strict=True):
+            piece = Piece(pack, offset, got.length)
+            offset += got.length
+            if not asked.stamp:
+                findings.errno, findings.file = got.errno, got.facts
+            if not got.facts:
+                continue
+            if got.settled:
+                self._memory.note_piece(scope, got.facts.stamp, asked.index, piece if stored else None)
+            facts = extras[asked.path] if asked.stamp else got.facts
+            facts.pieces = self._memory.pieces(scope, facts.stamp) | {asked.index: piece}
+        if findings.errno == errno.EAGAIN:
+            findings.packs.clear()
+            findings.directories.clear()
+        return len(data)
+
+
+def _check_limits(served: _Served) -> None:
+    if served.size > limits.MAX_READ_BYTES:
+        raise fault(Cause.SHARED_LIMIT, f"it read more than {limits.MAX_READ_BYTES:,} bytes")
+    if served.files > limits.MAX_READ_FILES:
+        raise fault(Cause.SHARED_LIMIT, f"it looked at more than {limits.MAX_READ_FILES:,} files")
+
+
+def _way_to(path: bytes, shared: SharedPaths) -> Iterator[Visit]:
+    """The directories from its shared path down to it."""
+    yield Visit(path, (), _FEW_NAMES)
+    while os.fsdecode(path) not in shared.paths and path.strip(b"/"):
+        path, name = os.path.split(path)
+        yield Visit(path, (name,) if name else (), _FEW_NAMES)
+
+
+def _merged(visits: Iterable[Visit]) -> list[Visit]:
+    merged: dict[bytes, Visit] = {}
+    for visit in visits:
+        other = merged.get(visit.path, visit)
+        merged[visit.path] = Visit(visit.path, (*{*visit.names, *other.names},), max(visit.most, other.most))
+    return list(merged.values())
+
+
+def _readable_files(directories: Iterable[DirectoryFacts]) -> Iterator[tuple[bytes, FileFacts]]:
+    for directory in directories:
+        for name, facts in directory.names.items():
+            if facts and stat.S_ISREG(facts.mode) and facts.access & os.R_OK and facts.stamp.size:
+                yield directory.path + b"/" + name, facts

@@ -1,0 +1,75 @@
+"""The shared paths as the broker uses them: the SharedFiles port."""
+
+import errno
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+
+from ec2e.protocol.failures import Cause, fault
+from ec2e.protocol.messages import JobRequest
+from ec2e.protocol.names import Names
+from ec2e.protocol.ports import Progress, Store
+from ec2e.protocol.work import JobId, SharedPaths
+from ec2e.sandbox.file_helper.channel import WorkerEnded
+from ec2e.sandbox.file_helper.helper import Helper
+from ec2e.shared_paths.home import worker
+from ec2e.shared_paths.home.delivery import ChangeDelivery
+from ec2e.shared_paths.home.receipts import Receipts
+from ec2e.shared_paths.home.server import FileServer
+
+_TRIES = 3  # of a delivery whose worker is killed
+
+
+class HomePaths:
+    """It starts no process and makes no file until a job has shared paths."""
+
+    def __init__(self, store: Store, names: Names, receipts: Path) -> None:
+        """`receipts` is a directory that outlives the broker."""
+        self._store, self._names, self._receipts = store, names, Receipts(receipts)
+        self._started: tuple[Helper, FileServer, ChangeDelivery] | None = None
+        self._lock = threading.Lock()
+
+    def answer(self, request: JobRequest, job: JobId, shared: SharedPaths, progress: Progress) -> bytes:
+        _, server, _ = self._start()
+        # After a checkpoint, a job reads back what it wrote before.
+        if self._receipts.last(request.attempt).change_set < request.question.change_sets:
+            self._apply(request.attempt, shared, progress, has_result=False)
+        return server.answer(request, job, shared, progress)
+
+    def deliver(self, attempt: str, shared: SharedPaths, progress: Progress, again: bool = False) -> bool:
+        has_result = self._store.exists(self._names.result(attempt))
+        if conflicts := self._apply(attempt, shared, progress, has_result, again):
+            raise fault(Cause.OUTPUT, "; ".join(conflicts), errno.ESTALE)
+        return has_result
+
+    def forget(self, deleted: Iterable[str]) -> None:
+        for key in deleted:
+            attempt = self._names.attempt_of(key)
+            if attempt and key.startswith(self._names.changes(attempt)):
+                self._receipts.forget(attempt)
+            elif self._started:
+                self._started[1].forget(key)
+
+    def close(self) -> None:
+        if self._started:
+            self._started[0].close()
+
+    def _apply(
+        self, attempt: str, shared: SharedPaths, progress: Progress, has_result: bool, again: bool = False
+    ) -> tuple[str, ...]:
+        _, _, delivery = self._start()
+        for count in range(_TRIES):
+            try:
+                return delivery.deliver(attempt, shared, progress, has_result, again and not count)
+            except WorkerEnded:
+                continue
+        detail = f"the file helper was killed {_TRIES} times while it wrote to the shared paths"
+        raise fault(Cause.STALLED, detail, errno.EINTR)
+
+    def _start(self) -> tuple[Helper, FileServer, ChangeDelivery]:
+        with self._lock:
+            if not self._started:
+                helper, store, names = Helper(worker.__name__), self._store, self._names
+                delivery = ChangeDelivery(helper, store, names, self._receipts)
+                self._started = helper, FileServer(helper, store, names), delivery
+            return self._started

@@ -1,0 +1,47 @@
+"""One run's questions about the shared paths, and the packs that their answers name."""
+
+import os
+
+import msgspec
+import zstandard
+
+from ec2e.job_requests import Requester
+from ec2e.protocol.shared_paths import MAX_EFFORT, Find, Findings, ListAll, PathQuestion, ReadPiece
+from ec2e.shared_paths.instance.packs import Packs
+
+_EASY_QUESTIONS = 5  # a job that asks no more than this is sent little that it did not ask for
+
+
+class Asker:
+    """Calls block, and may come from any thread. They raise Cancelled while `halted` is set."""
+
+    def __init__(self, requester: Requester, owner: str, packs: Packs, likely: tuple[bytes, ...]) -> None:
+        self.halted = requester.halted
+        self.fetched_bytes = 0
+        self._requester, self._owner, self._packs, self._likely = requester, owner, packs, likely
+        self._change_sets = 0  # in S3; answers must take them into account
+        self._asked = 0
+        self._first = True
+
+    def start_afresh(self, change_sets: int) -> None:
+        self._first, self._change_sets = True, change_sets
+
+    def ask(self, want: Find | ListAll | ReadPiece, lost: str | None = None) -> Findings:
+        first, self._first = self._first, False
+        self._asked += not (isinstance(want, ReadPiece) and want.index)
+        effort = max(0, min(MAX_EFFORT, 2 * (self._asked - _EASY_QUESTIONS)))
+        question = PathQuestion(want, effort, first, self._likely if first else (), lost, self._change_sets)
+        body = self._requester.ask(question, os.fsdecode(want.path))
+        findings = msgspec.msgpack.decode(zstandard.decompress(body), type=Findings)
+        for pack, packed in findings.packs.items():
+            self._count(self._packs.add(self._owner, pack, packed))
+        return findings
+
+    def download(self, pack: str, path: bytes) -> bool:
+        """False if S3 no longer has it."""
+        size = self._requester.patiently(lambda: self._packs.download(self._owner, pack), os.fsdecode(path))
+        self._count(size or 0)
+        return size is not None
+
+    def _count(self, size: int) -> None:
+        self.fetched_bytes += size
