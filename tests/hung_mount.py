@@ -1,6 +1,7 @@
 """A FUSE mount whose server never answers, as a stand-in for a file server that has gone away."""
 
 import contextlib
+import functools
 import os
 import select
 import struct
@@ -15,6 +16,7 @@ def hung_mount(path, killable=True, enter=()):
     """Makes the directory. Leaving the block fails the calls that hang there, and unmounts it. It needs root.
 
     A process can be killed while its request is unread. After the server has read it, it cannot.
+    It gives a function that uncovers the directory, and leaves those calls hanging.
     `enter` is the command that enters the mount namespace in which it is wanted.
     """
     path.mkdir(exist_ok=True)
@@ -24,13 +26,14 @@ def hung_mount(path, killable=True, enter=()):
     over = threading.Event()
     server = threading.Thread(target=over.wait if killable else lambda: _swallow_requests(fd, over))
     server.start()
+    unmount = functools.cache(lambda: subprocess.run([*enter, "umount", "-cil", path], check=True))
     try:
-        yield path
+        yield unmount
     finally:
         over.set()
         server.join()
         os.close(fd)
-        subprocess.run([*enter, "umount", "-cil", path], check=True)
+        unmount()
 
 
 def _swallow_requests(fd, over):

@@ -1,11 +1,8 @@
 """The day-to-day commands, as users and admins type them."""
 
-import contextlib
 import json
-import os
-import signal
-
-import psutil
+import subprocess
+import sys
 
 from tests.pool.rig import routes
 from tests.waiting import has_ended, wait_for
@@ -106,20 +103,20 @@ def test_reconfig_applies_a_good_setting_and_reports_a_bad_one(rig):
     assert ec2e(rig, "status")[0] == 0
 
 
+# It stops the loop's thread alone, as a dead file server under the database would, and waits for the end.
+STOP_MAIN_THREAD = """
+import ctypes, os, sys
+SEIZE, INTERRUPT, pid = 0x4206, 0x4207, int(sys.argv[1])
+assert not any(ctypes.CDLL(None).ptrace(request, pid, None, None) for request in (SEIZE, INTERRUPT))
+while os.WIFSTOPPED(os.waitpid(pid, 0)[1]):
+    pass
+"""
+
+
 def test_a_hung_broker_ends_itself_and_is_restarted(rig):
-    # Reading the configuration from a pipe that nobody writes to stops its loop, as a dead file server would.
-    pid, pipe = rig.broker_pid(), rig.directory() / "pipe"
-    os.mkfifo(pipe)
-    clean = rig.pool.config_file.read_text()
-    rig.pool.config_file.write_text(f"{clean}include : {pipe}\n")
-    try:
-        os.kill(pid, signal.SIGHUP)
-        wait_for(lambda: has_ended(pid), timeout=30)
-    finally:
-        rig.pool.config_file.write_text(clean)
-    for reader in rig.pool.daemons.find("condor_config_val"):
-        with contextlib.suppress(psutil.NoSuchProcess):  # the next broker's own ends at once
-            reader.kill()
+    pid = rig.broker_pid()
+    subprocess.run([sys.executable, "-c", STOP_MAIN_THREAD, str(pid)], check=True, timeout=60)
+    wait_for(lambda: has_ended(pid))
     rig.submit(script="true").finished()
 
 

@@ -147,7 +147,8 @@ def test_beside_local_slots_a_job_runs_in_one_place_and_overflow_is_never_held(s
     assert "EC2InstanceId" not in waiting.finished()
     with rig.fault("outage=ec2:CreateFleet"):
         returned = rig.submit(
-            '+Route = "spare"\nrequirements = TARGET.IsEC2 is true || EC2Edit isnt undefined', script="true"
+            '+Route = "spare"\nrequirements = TARGET.IsEC2 is true || EC2WaitReason isnt undefined',
+            script="true",
         )
         assert "EC2InstanceId" not in returned.finished()
     ad = refused.wait(lambda ad: "HasCVMFS" in (ad.get("EC2WaitReason") or ""))

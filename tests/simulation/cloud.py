@@ -232,11 +232,15 @@ class FakeFiles:
     def delete_shared(self, keys):
         self._world.store.delete(keys)
 
-    def append(self, owner, path, records, unless_present, group, patience):
+    def append(self, owner, path, records, unless_present, group, patience, guards):
         if self.log_errno:
             raise fault(Cause.USER_LOG, path, self.log_errno)
         written = self._logs.setdefault(path, [])
         for record in records:
+            if guard := guards.get(record):
+                events = self._world.schedd.all[path].events
+                if [n for n in events if n in (guard.since, guard.unless)][-1:] == [guard.unless]:
+                    continue
             if not (unless_present and record in written):
                 written.append(record)
                 self._world.schedd.all[path].events.append(int(record[:3]))

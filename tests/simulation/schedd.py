@@ -13,7 +13,9 @@ from ec2e.protocol.source import (
     FinishRemoval,
     Judge,
     Log,
+    Removals,
     Remove,
+    RemovedJob,
     Shape,
     SourceJob,
     Status,
@@ -44,6 +46,7 @@ class Job:
     completions: int = 0
     stolen: bool = False  # its owner has taken a claim away from the broker
     is_local: bool = False  # a local slot is running it
+    hold_logged: bool = False  # it was held while claimed and idle
 
     @property
     def status(self):
@@ -62,6 +65,7 @@ class FakeSchedd:
         self.describe_failure = None
         self.free_slots = 0  # of the local pool, as the collector shows them
         self.version = (23, 9)
+        self._removed = []
         self._rules = None
         self._dirty = set()
         self._complete = True
@@ -83,12 +87,14 @@ class FakeSchedd:
     def hold(self, job):
         if job.status in (Status.IDLE, Status.RUNNING):
             job.is_local = False
+            job.hold_logged = job.claimed and job.status is Status.IDLE
             self.set(job, JobStatus=5, HoldReason="via condor_hold", HoldReasonCode=1, HoldReasonSubCode=0)
-            if not job.claimed:
+            if not job.claimed or job.hold_logged:
                 job.events.append(12)
 
     def release(self, job):
         if job.status is Status.HELD:
+            job.hold_logged = False
             self.set(job, JobStatus=1)
             job.events.append(13)
 
@@ -101,6 +107,12 @@ class FakeSchedd:
         if self.free_slots is None:
             raise fault(Cause.OUTAGE, "the collector is down")
         return frozenset(jobs[: self.free_slots])
+
+    def removals(self, since):
+        jobs = tuple(RemovedJob(job.id, job.owner, "via condor_rm", (Log(job.id),)) for job in self._removed)
+        return Removals(
+            jobs, sum(job.status is Status.REMOVED and not job.claimed for job in self.queue.values())
+        )
 
     def start_locally(self, job):
         if self._claimable(job):
@@ -119,7 +131,9 @@ class FakeSchedd:
         del self.queue[job.id]
         self._dirty.add(job.id)
         if job.status is Status.REMOVED:
-            job.events.append(9)
+            self._removed.append(job)
+            if job.claimed or not any(j.claimed and j.status is Status.REMOVED for j in self.queue.values()):
+                job.events.append(9)
 
     def periodic(self):
         """What the Job Router and the schedd do each second."""
@@ -202,6 +216,7 @@ class FakeSchedd:
             shape=Shape(job.need, abilities=job.abilities) if route in self._rules.catalogs else None,
             holds=ad["NumHolds"],
             hold=Verdict(Act.HOLD, *hold) if job.status is Status.HELD else None,
+            hold_logged=job.hold_logged and job.claimed and job.status is Status.HELD,
             wait_reason=ad.get("EC2WaitReason") or "",
             unavailable_since=ad.get("GridResourceUnavailableTime") or 0,
             totals=Totals(

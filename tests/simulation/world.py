@@ -68,6 +68,7 @@ class World:
             self.files,
             dict,
             self.schedd.match_locally,
+            removals=self.schedd.removals,
         )
         self._agenda, self._order, self._ids = [], itertools.count(), itertools.count()
         self._events = []
@@ -207,7 +208,7 @@ class World:
             self._act(self.broker, action)
 
     def _act(self, broker, action):
-        on_aws = not isinstance(action, act.Sync | act.WriteEvents | act.MatchLocally)
+        on_aws = not isinstance(action, act.Sync | act.WriteEvents | act.MatchLocally | act.ListRemovals)
         failure = OUTAGE if on_aws and self.outage else self.refused.get(type(action))
         try:
             done = Done(action, failure=failure) if failure else Done(action, self._perform(action))

@@ -12,7 +12,7 @@ from ec2e.protocol.failures import Failure
 from ec2e.protocol.fleet import Catalog, CloudInstance, Launched
 from ec2e.protocol.messages import JobRequest, Orders
 from ec2e.protocol.ports import Collected, Progress, Received, Staged
-from ec2e.protocol.source import Request, Synced
+from ec2e.protocol.source import Removals, Request, Synced
 from ec2e.protocol.work import Files, JobId, SharedPaths, Work
 from ec2e.settings import Route, Settings
 
@@ -28,6 +28,7 @@ LANES = {
     "collect": 32,
     "logs": 32,
     "collector": 1,
+    "history": 1,
 }
 
 
@@ -43,6 +44,13 @@ class MatchLocally(Gives[frozenset[JobId]], frozen=True):
 
     lane: ClassVar[str] = "collector"
     jobs: tuple[JobId, ...]
+
+
+class ListRemovals(Gives[Removals], frozen=True):
+    """Gives the removed jobs, EC2E's or not, that have left the queue since the date."""
+
+    lane: ClassVar[str] = "history"
+    since: int
 
 
 class Receive(Gives[list[Received]], frozen=True):

@@ -14,14 +14,15 @@ from ec2e.broker import actions as act
 from ec2e.broker.records import Entry, Spend
 from ec2e.condor import eventlog, mail
 from ec2e.condor.job_ad.rules import Rules
-from ec2e.condor.schedd import local_slots
+from ec2e.condor.schedd import questions
 from ec2e.condor.schedd.client import Schedd
 from ec2e.job_requests import reply_to
-from ec2e.protocol.events import Executed, Held, Terminated
+from ec2e.protocol.events import Executed, Guard, Held, Terminated
 from ec2e.protocol.failures import Cause, Failure, Fault, fault
 from ec2e.protocol.messages import JobRequest, Orders, encode
 from ec2e.protocol.names import Names
 from ec2e.protocol.ports import Cancelled, NoSuchQueue, Queues, Received, SharedFiles, Store, SubmitFiles
+from ec2e.protocol.source import Removals
 from ec2e.protocol.work import JobId
 
 log = logging.getLogger(__name__)
@@ -53,8 +54,9 @@ class Performer:
         ec2: Ec2Fleets,
         files: SubmitFiles,
         config: Callable[[], Mapping[str, str]],
-        match_locally: Callable[[Sequence[JobId]], frozenset[JobId]] = local_slots.match,
+        match_locally: Callable[[Sequence[JobId]], frozenset[JobId]] = questions.match_locally,
         shared_files: SharedFiles | None = None,
+        removals: Callable[[int], Removals] = questions.removals,
     ) -> None:
         self._names = names
         self._schedd = schedd
@@ -65,6 +67,7 @@ class Performer:
         self._config = config
         self._match_locally = match_locally
         self._shared_files = shared_files
+        self._removals = removals
 
     def __call__(self, action: object) -> Any:
         try:
@@ -79,6 +82,8 @@ class Performer:
                 return self._schedd.sync(requests, None if routes is None else Rules(routes, catalogs))
             case act.MatchLocally(jobs):
                 return self._match_locally(jobs)
+            case act.ListRemovals(since):
+                return self._removals(since)
             case act.Receive(wait):
                 return self._receive(wait)
             case act.Acknowledge(receipts):
@@ -174,17 +179,22 @@ class Performer:
 
     def _write_events(self, action: act.WriteEvents) -> dict[int, Failure]:
         by_log: dict[tuple[str, str | None, str], dict[int, bytes]] = defaultdict(dict)
+        guards: dict[bytes, Guard] = {}
         for entry in action.entries:
             for job_log in entry.logs:
                 if record := eventlog.render(entry.job, entry.event, job_log):
                     by_log[entry.account or entry.owner, entry.primary_group, job_log.path][entry.number] = (
                         record
                     )
+                    if guard := eventlog.guard(entry.job, entry.event):
+                        guards[record] = guard
         failures = {}
         for (account, group, path), records in by_log.items():
+            texts = list(records.values())
+            own_guards = {text: guards[text] for text in texts if text in guards}
             try:
                 self._files.append(
-                    account, path, list(records.values()), action.unless_present, group, action.patience
+                    account, path, texts, action.unless_present, group, action.patience, own_guards
                 )
             except Fault as error:
                 failures.update(dict.fromkeys(records, error.failure))

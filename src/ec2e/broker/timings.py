@@ -42,6 +42,7 @@ REROUTE = 10.0  # between requests to route a job afresh, lest the router and th
 # The terminate event waits for the ad to leave the queue, so that whoever reads it finds the job in the
 # history. DAGMan would otherwise remove a node that lingers.
 HOLD_BACK, HOLD_BACK_NODE = 3.0, 120.0
+OLDEST_REMOVAL = 86400.0  # how far back the history is searched for lost abort events
 LOG_PATIENCE = 3600.0  # how long an event is tried again on a log that cannot be written
 LOG_WAIT = 60.0  # how long a held or removed job waits for that, before it goes back to the schedd
 

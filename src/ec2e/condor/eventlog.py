@@ -7,7 +7,17 @@ from typing import NamedTuple
 from xml.sax.saxutils import escape
 
 from ec2e.condor.ads import unparse
-from ec2e.protocol.events import Evicted, Executed, Held, LogEvent, ResourceDown, ResourceUp, Terminated
+from ec2e.protocol.events import (
+    Aborted,
+    Evicted,
+    Executed,
+    Guard,
+    Held,
+    LogEvent,
+    ResourceDown,
+    ResourceUp,
+    Terminated,
+)
 from ec2e.protocol.failures import one_line
 from ec2e.protocol.messages import Exit, Usage
 from ec2e.protocol.source import Log
@@ -53,6 +63,16 @@ def render(job: JobId, event: LogEvent, log: Log) -> bytes | None:
     )
 
 
+def guard(job: JobId, event: LogEvent) -> Guard | None:
+    """For an event that one of the schedd's may have made needless or untrue."""
+    match event:
+        case Aborted():
+            return Guard(job, since=0, unless=9)
+        case Held(unless_released=True):
+            return Guard(job, since=1, unless=13)
+    return None
+
+
 def _xml(value: "bool | int | float | str | Fields", indent: str = "") -> str:
     match value:
         case bool():
@@ -86,6 +106,9 @@ def _body(event: LogEvent) -> _Body:
                 "HoldReasonSubCode": event.subcode,
             }
             return _Body(12, "JobHeldEvent", lines, fields)
+        case Aborted():
+            reason = one_line(event.reason)
+            return _Body(9, "JobAbortedEvent", ["Job was aborted.", f"\t{reason}"], {"Reason": reason})
         case ResourceUp():
             return _resource(25, "GridResourceUpEvent", "Grid Resource Back Up", event.resource)
         case ResourceDown():

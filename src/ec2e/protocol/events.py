@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from ec2e.protocol.messages import Exit, Usage
 from ec2e.protocol.source import Totals
-from ec2e.protocol.work import Resources
+from ec2e.protocol.work import JobId, Resources
 
 
 class _Event(Struct, frozen=True, tag=True):
@@ -35,6 +35,13 @@ class Held(_Event, frozen=True):
     reason: str
     code: int
     subcode: int
+    unless_released: bool = False  # it is left out of a log that shows a release since the job last started
+
+
+class Aborted(_Event, frozen=True):
+    """It is left out of a log that has the schedd's own."""
+
+    reason: str
 
 
 class ResourceDown(_Event, frozen=True):
@@ -45,4 +52,12 @@ class ResourceUp(_Event, frozen=True):
     resource: str
 
 
-LogEvent = Executed | Evicted | Terminated | Held | ResourceDown | ResourceUp
+LogEvent = Executed | Evicted | Terminated | Held | Aborted | ResourceDown | ResourceUp
+
+
+class Guard(Struct, frozen=True):
+    """Leaves an event out of a log in which the job has event number `unless` after its last `since`."""
+
+    job: JobId
+    since: int
+    unless: int

@@ -7,6 +7,7 @@ from typing import IO, NamedTuple, Protocol
 
 from msgspec import Struct
 
+from ec2e.protocol.events import Guard
 from ec2e.protocol.failures import Failure
 from ec2e.protocol.messages import Exit, JobRequest
 from ec2e.protocol.work import Files, JobId, SharedPaths, Work
@@ -106,6 +107,7 @@ class SubmitFiles(Protocol):
         unless_present: bool,
         group: str | None = None,
         patience: float | None = None,
+        guards: dict[bytes, Guard] | None = None,
     ) -> None:
         """Appends each record to an event log, whole or not at all. After a failure, some may be there.
 

@@ -119,6 +119,24 @@ class SourceJob(Struct, frozen=True):
     # The changes to its ad that make it run again, where it would be held for its memory or its disk.
     retry_memory: dict[str, int] = {}
     retry_disk: dict[str, int] = {}
+    hold_logged: bool = False  # it is claimed and held, and it is the schedd that logs this hold
+    removed_at: int = 0  # EnteredCurrentStatus, once it is removed
+
+
+class RemovedJob(Struct, frozen=True):
+    """Any job of the schedd's, as the history has it."""
+
+    id: JobId
+    owner: str
+    reason: str
+    logs: tuple[Log, ...]
+    account: str | None = None
+    primary_group: str | None = None
+
+
+class Removals(Struct, frozen=True):
+    jobs: tuple[RemovedJob, ...]
+    leaving: int  # how many more the schedd is about to move to the history
 
 
 class Expression(Struct, frozen=True):

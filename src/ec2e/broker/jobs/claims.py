@@ -13,6 +13,7 @@ from ec2e.broker.records import Attempt, Change, Claim, JobHistory, Phase
 from ec2e.broker.schedd import ad_attributes
 from ec2e.broker.schedd.event_writer import EventWriter
 from ec2e.broker.schedd.link import ScheddLink
+from ec2e.broker.schedd.lost_aborts import LostAborts
 from ec2e.broker.storage.transfers import Transfers
 from ec2e.protocol import missing_share
 from ec2e.protocol.events import Evicted, Held
@@ -39,6 +40,7 @@ class Claims:
         self._attempts = attempts
         self._event_writer = event_writer
         self._transfers = transfers
+        self._lost_aborts = LostAborts(context, event_writer)
         self._table = context.records.claims
         self.asking: set[JobId] = set()  # one question about a job at a time
         self._published: dict[JobId, Attributes] = {}
@@ -144,7 +146,8 @@ class Claims:
         if self._event_writer.owes(job.id) or (attempt and self._transfers.awaits_streams(attempt)):
             return
         if job.status is Status.REMOVED:
-            self.ask(FinishRemoval(job.id))
+            if self._lost_aborts.are_settled(job):
+                self.ask(FinishRemoval(job.id))
         else:
             reroute = job.status is Status.HELD or job.route not in c.settings.routes
             self.intend(job.id, endings.yielding(job, reroute, c.stamp))
@@ -169,6 +172,7 @@ class Claims:
             self._transfers.cancel(old)
             self._event_writer.failures.pop(old.job, None)
             self._published.pop(old.job, None)
+            self._lost_aborts.forget(old.job)
             self._c.touch(old.job)
 
     def intend(self, job: JobId, change: Change) -> None:
@@ -218,5 +222,6 @@ def _holds_told(claim: Claim, change: Change, job: SourceJob | None) -> int:
     if not job or change.starts:
         return claim.holds
     # A hold that came just after an edit which was not itself a hold is still owed its event.
-    owed = job.status is Status.HELD and not any(isinstance(event, Held) for event in change.events)
+    told = job.hold_logged or any(isinstance(event, Held) for event in change.events)
+    owed = job.status is Status.HELD and not told
     return claim.holds if owed else job.holds

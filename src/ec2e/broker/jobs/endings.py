@@ -97,6 +97,8 @@ def closing(
     verdict, exit = _as_its_release_has_it(ending, job), ending.exit
     events: list[LogEvent] = []
     totals = claim.totals
+    if attempt and not claim.started and job.holds > claim.holds:
+        attempt = replace(attempt, slot=0)  # the log has the hold, and a run must not seem to start after it
     if attempt and claim.started and not attempt.ended:
         wall = max(attempt.usage.wall, now - claim.started)
         attempt = replace(attempt, usage=replace(attempt.usage, wall=wall))
@@ -109,8 +111,10 @@ def closing(
             requeued_exit = exit if verdict.act is Act.REQUEUE else None
             events.append(Evicted(now, verdict.reason, usage, attempt.need, requeued_exit))
     completes = verdict.act is Act.COMPLETE
-    if verdict.act is Act.HOLD:
-        events.append(Held(now, verdict.reason, verdict.code, verdict.subcode))
+    if verdict.act is Act.HOLD and not job.hold_logged:
+        holds = job.holds + (job.status is not Status.HELD)
+        first_of_run = bool(claim.started) and claim.phase is Phase.PLACED and holds == claim.holds + 1
+        events.append(Held(now, verdict.reason, verdict.code, verdict.subcode, first_of_run))
     elif completes and exit:
         events.append(Terminated(now, exit, claim.shape.need if claim.shape else Resources(), totals))
     changes = _status(job, verdict, now) | _outcome(ending, bool(attempt and attempt.taken), totals)

@@ -12,9 +12,9 @@ from ec2e.broker.context import Context
 from ec2e.broker.records import Claim, Entry
 from ec2e.broker.schedd.link import ScheddLink
 from ec2e.loop import Done
-from ec2e.protocol.events import LogEvent, Terminated
+from ec2e.protocol.events import Aborted, LogEvent, Terminated
 from ec2e.protocol.failures import Failure, Response
-from ec2e.protocol.source import SourceJob
+from ec2e.protocol.source import Notify, RemovedJob, SourceJob
 from ec2e.protocol.work import JobId
 
 log = logging.getLogger(__name__)
@@ -46,21 +46,30 @@ class EventWriter:
             hold_back = 0.0
             if isinstance(event, Terminated) and not source.stays:
                 hold_back = self._c.now + (timings.HOLD_BACK_NODE if source.dag_node else timings.HOLD_BACK)
-            self._number += 1
-            entry = Entry(
-                self._number,
-                job,
-                source.owner,
-                source.logs,
-                source.notify,
-                event,
-                hold_back,
-                source.account,
-                source.primary_group,
-            )
-            self._entries.put(str(entry.number), entry)
-            self._by_owner.setdefault(entry.owner, {})[entry.number] = entry
-            self._owed[job] += 1
+            self._owe(job, source, event, source.notify, hold_back)
+
+    def add_abort(self, job: RemovedJob) -> None:
+        if job.logs:
+            self._owe(job.id, job, Aborted(self._c.date, job.reason), None, 0.0)
+
+    def _owe(
+        self,
+        job: JobId,
+        source: Claim | SourceJob | RemovedJob,
+        event: LogEvent,
+        notify: Notify | None,
+        hold_back: float,
+    ) -> None:
+        self._number += 1
+        owner, account, group = source.owner, source.account, source.primary_group
+        entry = Entry(self._number, job, owner, source.logs, notify, event, hold_back, account, group)
+        self._entries.put(str(entry.number), entry)
+        self._by_owner.setdefault(owner, {})[entry.number] = entry
+        self._owed[job] += 1
+
+    def owes_aborts(self, owner: str) -> bool:
+        entries = self._by_owner.get(owner, {}).values()
+        return any(isinstance(e.event, Aborted) and e.job not in self._failing_since for e in entries)
 
     def owes(self, job: JobId) -> bool:
         """Whether the job has events to wait for. It does not wait long for a log that is failing."""

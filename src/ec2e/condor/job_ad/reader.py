@@ -1,12 +1,11 @@
 """Reads job ads as the broker's values, under one set of rules and one configuration."""
 
 import hashlib
-import os
-import re
 from collections.abc import Callable, Mapping
 
 from ec2e.condor.expressions import Ad
 from ec2e.condor.job_ad import describe, larger_retry, sharing, unsupported
+from ec2e.condor.job_ad import logs as job_logs
 from ec2e.condor.job_ad.admission import Gate
 from ec2e.condor.job_ad.policy import Policy
 from ec2e.condor.job_ad.rules import Rules
@@ -17,16 +16,19 @@ from ec2e.protocol.structs import replace
 from ec2e.protocol.work import JobId, Work
 
 MANAGER = "EC2E"
+# The schedd logs every release, but no hold of a job whose Managed is "External". So while a claimed job is
+# idle, Managed is this expression, and the schedd logs a user's hold, however soon the release follows.
+HELD_WHILE_IDLE = "ExternalButHeld"
+IDLE_CLAIM = f'JobStatus == 5 ? "{HELD_WHILE_IDLE}" : "External"'
 _FINGERPRINTED = (
     *("Cmd", "TransferExecutable", "ShouldTransferFiles", "Args", "Arguments", "Env", "Environment"),
     *("Iwd", "In", "TransferInput", "ContainerImage", "DockerImage", "SingularityImage"),
 )
 _STATUSES = {status.value: status for status in Status}
-_CLASSAD_FORMATS = {1: "xml", 2: "json"}  # by UserLogUseXML
 
 
 def is_claimed(job: Ad) -> bool:
-    return job.text("Managed") == "External" and job.text("ManagedManager") == MANAGER
+    return job.text("Managed") in ("External", HELD_WHILE_IDLE) and job.text("ManagedManager") == MANAGER
 
 
 def stamp_of(job: Ad) -> str:
@@ -61,7 +63,7 @@ class Reader:
         self._gates = {
             n.lower(): Gate(route, rules.catalogs.get(n), config) for n, route in rules.routes.items()
         }
-        self._log_options = _log_options(config.get("DEFAULT_USERLOG_FORMAT_OPTIONS", ""))
+        self._log_options = job_logs.format_options(config.get("DEFAULT_USERLOG_FORMAT_OPTIONS", ""))
         self.policy = Policy(config)
 
     def source_job(self, job_id: JobId, job: Ad, now: float) -> SourceJob | None:
@@ -77,7 +79,7 @@ class Reader:
             # Nothing can be written on behalf of such a job, not even its log.
             admitted, account, logs, notify = account, None, (), None
         else:
-            logs, notify = self._logs(job), _notify(job)
+            logs, notify = job_logs.of_job(job, self._log_options), _notify(job)
         status = status_of(job)
         if status in (Status.IDLE, Status.RUNNING):
             _check_revivable(job)
@@ -100,6 +102,8 @@ class Reader:
             group=one_line(job.text("AcctGroup") or job.text("AccountingGroup").rpartition(".")[0], 200),
             holds=int(job.tally("NumHolds")),
             hold=hold_of(job),
+            hold_logged=job.text("Managed") == HELD_WHILE_IDLE,
+            removed_at=job.integer("EnteredCurrentStatus") if status is Status.REMOVED else 0,
             removed_by_policy=job.text("RemoveReason").startswith(("The job attribute", "The system macro")),
             wait_reason=one_line(job.text("EC2WaitReason"), 4000),
             unavailable_since=int(job.tally("GridResourceUnavailableTime")),
@@ -139,7 +143,7 @@ class Reader:
             return account
         try:
             work = describe.work(job_id, job, admitted.need, gate.slot, self._config, self._release, account)
-            return sharing.with_shared_paths(work, job, gate.route, self._logs(job))
+            return sharing.with_shared_paths(work, job, gate.route, job_logs.of_job(job, self._log_options))
         except Fault as error:
             return error.failure
 
@@ -152,39 +156,6 @@ class Reader:
             detail = f"the schedd's record of user {job.source('User')} has no OsUser other than root"
             return Failure(Cause.UNSUPPORTED, one_line(detail))
         return account
-
-    def _logs(self, job: Ad) -> tuple[Log, ...]:
-        def path(attribute: str) -> str:
-            name = job.text(attribute)
-            joined = os.path.join(job.text("Iwd"), name)
-            return (
-                joined
-                if name not in ("", os.devnull) and os.path.isabs(joined) and "\0" not in joined
-                else ""
-            )
-
-        options = self._log_options
-        own, nodes = path("UserLog"), path("DAGManNodesLog")
-        syntax = _CLASSAD_FORMATS.get(job.integer("UserLogUseXML"), "text")
-        logs = [Log(own, " ".join([syntax, *options]))] if own and own != nodes else []
-        if nodes:
-            mask = frozenset(map(int, re.findall(r"[0-9]{1,3}", job.text("DAGManNodesMask"))))
-            # HTCondor keeps XML out of DAGMan's log, though not JSON.
-            logs.append(Log(nodes, " ".join([syntax.replace("xml", "text"), *options]), mask or None))
-        return tuple(logs)
-
-
-def _log_options(knob: str) -> list[str]:
-    """For `eventlog.render`. HTCondor ignores the knob's XML and JSON in a job's log: the job decides."""
-    chosen = {"iso_date"}
-    for word in knob.lower().replace(",", " ").split():
-        if word == "legacy":
-            chosen -= {"iso_date", "utc", "sub_second"}
-        elif word.startswith("!"):
-            chosen.discard(word[1:])
-        else:
-            chosen.add(word)
-    return [*sorted(chosen & {"utc", "sub_second"}), *([] if "iso_date" in chosen else ["legacy"])]
 
 
 def _unknown_route(job: Ad) -> str:

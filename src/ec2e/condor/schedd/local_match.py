@@ -1,4 +1,4 @@
-"""The process behind `local_slots.match`. It reads job ids, and prints those that free slots can run."""
+"""The process behind `questions.match_locally`. It reads job ids, and prints those that free slots take."""
 
 import sys
 from collections.abc import Iterator, Sequence

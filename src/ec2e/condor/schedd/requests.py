@@ -9,7 +9,7 @@ from functools import partial
 
 from ec2e.condor.ads import on_one_line, quote, unparse
 from ec2e.condor.job_ad import policy
-from ec2e.condor.job_ad.reader import MANAGER, stamp_of
+from ec2e.condor.job_ad.reader import HELD_WHILE_IDLE, IDLE_CLAIM, MANAGER, stamp_of
 from ec2e.condor.schedd.connection import Connection, ScheddRefused, among, batches
 from ec2e.condor.schedd.mirror import Mirror
 from ec2e.protocol.failures import Failure, one_line
@@ -19,6 +19,7 @@ from ec2e.protocol.source import (
     Attributes,
     Describe,
     Edit,
+    Expression,
     FinishRemoval,
     Judge,
     Remove,
@@ -34,12 +35,11 @@ log = logging.getLogger(__name__)
 
 # Far more than a reason needs, and well within what one argument of a command may hold.
 _MAX_ARGUMENT = 16_000
-_CLAIMED = f'Managed =?= "External" && ManagedManager =?= "{MANAGER}"'
+_CLAIMED = f'(Managed =?= "External" || Managed =?= "{HELD_WHILE_IDLE}") && ManagedManager =?= "{MANAGER}"'
 # Without the test of CurrentHosts, a job that was just held and released is destroyed when its shadow exits.
 _CLAIMABLE = 'JobStatus == 1 && (CurrentHosts ?: 0) == 0 && Managed =!= "External"'
 # The schedd refuses to revive such a job, and condor_qedit would then commit half of the whole batch's edit.
 _NEVER_REMOVED = "JobStatus != 3 && int(LastJobStatus) =!= 3 && int(JobStatusOnRelease) =!= 3"
-_CLAIM: Attributes = {"Managed": "External", "ManagedManager": MANAGER}
 
 
 def _source(name: str, value: Value) -> str:
@@ -66,6 +66,15 @@ def _condition(edit: Edit) -> str:
         needed += f" && {_NEVER_REMOVED}"
     # Each write of HoldReasonCode raises NumHolds, so not even a like edit may be made twice.
     return f"{needed} && EC2Edit =!= {quote(edit.stamp)}"
+
+
+def _claim(edit: Edit) -> Attributes:
+    """The claim, in the form that suits the status in which the edit leaves the job."""
+    if edit.claims:
+        return {"Managed": Expression(IDLE_CLAIM), "ManagedManager": MANAGER}
+    if "JobStatus" not in edit.changes:
+        return {}
+    return {"Managed": Expression(IDLE_CLAIM) if edit.changes["JobStatus"] == Status.IDLE else "External"}
 
 
 def _won(edit: Edit, stamp: str | None) -> bool:
@@ -235,7 +244,7 @@ class Requests:
         """
         like = collections.defaultdict(list)
         for edit in filter(self._may_win, edits):
-            changes = (_CLAIM if edit.claims else {}) | edit.changes | {"EC2Edit": edit.stamp}
+            changes = _claim(edit) | edit.changes | {"EC2Edit": edit.stamp}
             if changes.get("JobStatus") == Status.COMPLETED:
                 changes |= self._disarmed(edit.job, edit.figures | changes)
             like[_condition(edit), _sources(changes)].append(edit)

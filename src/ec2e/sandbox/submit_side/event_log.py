@@ -6,28 +6,42 @@ one write, and may do so at any moment.
 
 import contextlib
 import errno
+import itertools
 import mmap
 import os
+import re
 import stat
+from collections.abc import Iterator, Mapping
 
+from ec2e.protocol.events import Guard
+from ec2e.protocol.work import JobId
 from ec2e.sandbox.file_helper import activity, linux
 from ec2e.sandbox.format.file_writer import write_all
 
 _FLAGS = os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY
 # How a text, an XML and a JSON event end. An XML log also has a header, which ends like its events.
 _ENDINGS = (b"...\n", b">\n", b"}\n")
+_TEXT_EVENT = re.compile(rb"^(\d{3}) \((\d+)\.(\d+)\.", re.M)
+_CLASSAD_EVENT = re.compile(rb"^(?:<c>|\{)$.*?^(?:</c>|\})", re.M | re.S)
+_CLASSAD_FIELDS = [
+    re.compile(rb'"%b"(?:><i>|: )(\d+)' % name) for name in (b"EventTypeNumber", b"Cluster", b"Proc")
+]
 
 
-def append(path: str, records: list[bytes], unless_present: bool) -> None:
+def append(path: str, records: list[bytes], unless_present: bool, guards: Mapping[bytes, Guard] = {}) -> None:
     activity.at(path)
-    fd = os.open(path, _FLAGS | (os.O_RDWR if unless_present else os.O_WRONLY), 0o664)
+    fd = os.open(path, _FLAGS | (os.O_RDWR if unless_present or guards else os.O_WRONLY), 0o664)
     try:
         found = os.fstat(fd)
         if not stat.S_ISREG(found.st_mode):
             write_all(fd, records)
             return
+        if guards and found.st_size:
+            records = _still_wanted(fd, records, guards)
         if unless_present and found.st_size:
             records = _missing(fd, records)
+        if not records:
+            return
         _reserve(fd, sum(map(len, records)))
         for record in records:
             _write_whole(fd, record)
@@ -36,6 +50,28 @@ def append(path: str, records: list[bytes], unless_present: bool) -> None:
             os.fsync(fd)
     finally:
         os.close(fd)
+
+
+def _still_wanted(fd: int, records: list[bytes], guards: Mapping[bytes, Guard]) -> list[bytes]:
+    by_job = {guard.job: guard for guard in guards.values()}
+    outdated: dict[JobId, bool] = {}
+    with mmap.mmap(fd, 0, prot=mmap.PROT_READ) as log:
+        unguarded = b"".join(record for record in records if record not in guards)
+        for number, job in itertools.chain(_events(log), _events(unguarded)):
+            activity.step()
+            if (guard := by_job.get(job)) and number in (guard.since, guard.unless):
+                outdated[job] = number == guard.unless
+    return [record for record in records if not (record in guards and outdated.get(guards[record].job))]
+
+
+def _events(text: bytes | mmap.mmap) -> Iterator[tuple[int, JobId]]:
+    """The number and the job of each event, in any of the three formats."""
+    for event in _TEXT_EVENT.finditer(text):
+        yield int(event[1]), f"{int(event[2])}.{int(event[3])}"
+    for event in _CLASSAD_EVENT.finditer(text):
+        number, cluster, proc = (field.search(event[0]) for field in _CLASSAD_FIELDS)
+        if number and cluster and proc:
+            yield int(number[1]), f"{int(cluster[1])}.{int(proc[1])}"
 
 
 def _missing(fd: int, records: list[bytes]) -> list[bytes]:

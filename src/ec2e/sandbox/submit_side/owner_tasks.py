@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from ec2e.protocol import manifest
+from ec2e.protocol.events import Guard
 from ec2e.protocol.failures import Cause, Fault, fault
 from ec2e.protocol.manifest import MB, Chunk, Digest, File
 from ec2e.protocol.messages import Count
@@ -158,10 +159,11 @@ class Append(Struct, frozen=True, tag=True):
     path: str
     records: list[bytes]
     unless_present: bool
+    guards: dict[bytes, Guard] = {}
 
     def run(self, channel: Channel) -> None:
         with blame(Cause.USER_LOG, path=self.path):
-            event_log.append(self.path, self.records, self.unless_present)
+            event_log.append(self.path, self.records, self.unless_present, self.guards)
 
 
 class RunProgram(Struct, frozen=True, tag=True):

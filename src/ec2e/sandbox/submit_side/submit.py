@@ -9,6 +9,7 @@ from functools import partial
 from typing import TypeVar
 
 from ec2e.protocol import manifest
+from ec2e.protocol.events import Guard
 from ec2e.protocol.failures import Cause, Fault, fault
 from ec2e.protocol.manifest import MAX_MANIFEST_BYTES, MB, Input
 from ec2e.protocol.messages import Exit
@@ -124,10 +125,11 @@ class SubmitSide:
         unless_present: bool,
         group: str | None = None,
         patience: float | None = None,
+        guards: dict[bytes, Guard] | None = None,
     ) -> None:
         def write() -> None:
             nonlocal unless_present
-            order = Append(path, records, unless_present)
+            order = Append(path, records, unless_present, guards or {})
             unless_present = True  # a worker that is killed may have written some of them
             progress = Progress(patience=patience or helper.PATIENCE_SECONDS)
             with self._helper.start(owner, order, progress, group, subject=path) as task:

@@ -75,7 +75,8 @@ def test_a_worker_that_cannot_be_killed_keeps_its_attempt_to_itself_and_blocks_n
 @needs_root
 def test_workers_that_cannot_be_killed_do_not_pile_up(top, monkeypatch):
     monkeypatch.setattr("ec2e.sandbox.file_helper.abandoned.MAX_ALIKE", 1)
-    with helper_and_zygote() as (helper, _), hung_mount(top / "hung", killable=False) as hung:
+    hung = top / "hung"
+    with helper_and_zygote() as (helper, _), hung_mount(hung, killable=False):
         rig = Rig(helper, top)
         first, second = (failure_of(rig.job(inputs=(f"{hung}/{n}",)).stage, impatient()) for n in "12")
         assert f"{hung}/1 has not answered" in first.detail
