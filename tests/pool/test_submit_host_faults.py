@@ -1,8 +1,10 @@
 """The submit host's own daemons and disks fail."""
 
+import contextlib
 import json
 import os
 import signal
+import sqlite3
 
 from tests.pool.rig import COMPLETED, RUNNING, routes
 from tests.waiting import wait_for
@@ -95,6 +97,28 @@ def test_with_its_database_lost_the_broker_finds_its_instances_and_the_job_runs_
     assert job.finished()["EC2InstanceId"] != first
     assert job.read("out") == "done\n"
     rig.wait_until_clean()
+
+
+def test_a_row_that_does_not_decode_stops_the_broker_and_no_job(rig):
+    job = rig.submit(script="/bin/sleep 600; echo done")
+    instance = job.running()["EC2InstanceId"]
+    rig.run("condor_off -daemon EC2E_BROKER")
+    wait_for(lambda: not rig.broker())
+
+    def change_database(statement):
+        with contextlib.closing(sqlite3.connect(rig.pool.knobs("EC2E_DATABASE")["EC2E_DATABASE"])) as db, db:
+            db.execute(statement)
+
+    change_database("INSERT INTO records VALUES ('claims', '77.7', '{')")
+    rig.run("condor_on -daemon EC2E_BROKER")
+    wait_for(lambda: "kind = 'claims' and key = '77.7'" in rig.logs(lines=100), "the refusal")
+    rig.run("condor_off -daemon EC2E_BROKER")
+    change_database("DELETE FROM records WHERE key = '77.7'")
+    rig.run("condor_on -daemon EC2E_BROKER")
+    wait_for(lambda: rig.cloud.pids(instance, "sleep"))
+    rig.cloud.kill(instance, "sleep")
+    ad = job.finished()
+    assert (ad["NumJobStarts"], ad["EC2InstanceId"], job.read("out")) == (1, instance, "done\n")
 
 
 def test_output_that_cannot_be_written_is_kept_and_arrives_on_release_without_a_second_run(rig):

@@ -4,7 +4,7 @@ import errno
 from collections import defaultdict
 from random import Random
 
-from ec2e.agent.actions import Notices, StartdDied, Terms, ToldToStop
+from ec2e.agent.actions import DiskSurvey, Notices, StartdDied, Terms, ToldToStop
 from ec2e.broker import actions as act
 from ec2e.broker.records import Life
 from ec2e.protocol.abilities import MOUNT_UNDER_SCRATCH
@@ -293,6 +293,10 @@ class Scenario:
     def fault_instance_hangs(self):
         if instance := self._some_instance():
             instance.machine = None
+
+    def fault_instance_disk_fails(self):
+        if instance := self._some_instance():
+            instance.machine.post(DiskSurvey(problem="its disk is failing"))
 
     def fault_instance_stops(self):
         if instance := self._some_instance():
