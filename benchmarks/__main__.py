@@ -6,7 +6,7 @@ import os
 import time
 from concurrent.futures import ProcessPoolExecutor
 
-from benchmarks import bills, boot, latency, planner, rest, throughput, transfers
+from benchmarks import bills, boot, latency, planner, rest, shared_paths, throughput, transfers
 
 TIMED = {
     "throughput": throughput.warm_slots,
@@ -15,6 +15,10 @@ TIMED = {
     "boot": boot.first_jobs,
     "large": transfers.large_file,
     "small": transfers.small_files,
+    "venv": shared_paths.home_venv,
+    "tree": shared_paths.large_tree,
+    "in-place": shared_paths.large_file,
+    "untouched": shared_paths.untouched,
     "pass": planner.passes,
 }
 # These count requests, bytes, CPU seconds or simulated time, so they can share the machine.

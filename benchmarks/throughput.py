@@ -20,7 +20,7 @@ EC2E_INSTANCE_PROFILE = unused
 """
 
 
-def _rate(pool: Pool, jobs: int) -> float:
+def rate_of(pool: Pool, jobs: int) -> float:
     """From the first start to the last terminate event."""
     batch = Batch(pool, jobs)
     batch.run()
@@ -30,7 +30,7 @@ def _rate(pool: Pool, jobs: int) -> float:
 @functools.cache
 def _local_rate(scale: float) -> float:
     with local_pool() as pool:
-        return _rate(pool, round(JOBS * scale))
+        return rate_of(pool, round(JOBS * scale))
 
 
 def _cpu(used: Counter[str], jobs: int) -> Iterator[Figure]:
@@ -44,7 +44,7 @@ def warm_slots(scale: float) -> Iterator[Figure]:
     with warm_instance() as emulator:
         pool, cloud = emulator.pool, emulator.cloud
         calls, before = len(cloud.calls()), usage.cpu_seconds(pool, emulator)
-        rate = _rate(pool, jobs)
+        rate = rate_of(pool, jobs)
         requests, used = len(cloud.calls(calls)), usage.cpu_seconds(pool, emulator) - before
         yield Figure("EC2E", rate, "jobs/s")
         yield Figure("  against the local pool", rate / local, "times", at_least=2)
@@ -52,7 +52,7 @@ def warm_slots(scale: float) -> Iterator[Figure]:
         yield from _cpu(used, jobs)
         yield Figure("emulated AWS's share of that CPU", 100 * used["emulated AWS"] / used.total(), "%")
         cloud.add_fault("latency=0.02")
-        delayed = _rate(pool, jobs)
+        delayed = rate_of(pool, jobs)
         yield Figure("EC2E, with 20 ms added to every AWS call", delayed, "jobs/s")
         yield Figure("  against the local pool", delayed / local, "times", at_least=2)
 

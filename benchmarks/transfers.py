@@ -29,7 +29,7 @@ _THERE_AND_BACK = "mv input output"
 _OUTPUT = f"{_DISK}\ntransfer_output_files = output"
 
 
-def _fill(path: Path, megabytes: int) -> None:
+def fill(path: Path, megabytes: int) -> None:
     """With bytes that do not compress."""
     with path.open("wb") as file:
         file.writelines(os.urandom(MB) for _ in range(megabytes))
@@ -94,7 +94,7 @@ def large_file(scale: float) -> Iterator[Figure]:
     with warm_instance(_DISK) as emulator:
         job, megabytes = Batch(emulator.pool, 1, _THERE_AND_BACK, _OUTPUT), round(LARGE_MB * scale)
         sent = job.directory / "input"
-        _fill(sent, megabytes)
+        fill(sent, megabytes)
         yield from _figures(f"{megabytes:,} MB in and out", [_round(emulator, job, sent)], 1.3)
         yield Figure("  SHA-256 of those bytes four times, on one core", _sha256_seconds(megabytes), "s")
         if not filecmp.cmp(sent, job.directory / "output", shallow=False):
@@ -129,7 +129,7 @@ def shared_input(scale: float) -> Iterator[Figure]:
     with Emulator(fleet_of(SHARING_INSTANCES)) as emulator:
         megabytes = max(10, round(SHARED_MB * scale))
         batch = Batch(emulator.pool, SHARING_JOBS, f"test $(stat -c %s input) = {megabytes * MB}")
-        _fill(batch.directory / "input", megabytes)
+        fill(batch.directory / "input", megabytes)
         batch.run()
         calls = [call for call in emulator.cloud.calls() if "/shared/" in call.resource]
     parts = math.ceil(megabytes * MB / PART_BYTES)

@@ -12,6 +12,7 @@ from ec2e.loop import Done
 from ec2e.protocol.failures import Failure
 from ec2e.protocol.messages import VERSION, Exit, TailReply, Usage, encode
 from ec2e.protocol.ports import Received
+from ec2e.protocol.structs import replace
 
 LATENCY = 0.01
 
@@ -33,13 +34,15 @@ class Script:
     prepare_failure: Failure | None = None
     run_failure: Failure | None = None
     clean_failure: Failure | None = None
+    reads_shared: bool = False  # each run first waits for a shared file; only the simulation has one
 
 
 class FakeMachine:
     """Call `advance` whenever the time reaches `next_wake`, or later.
 
     `script` gives the Script for an attempt's id, and `send` takes each message for the status queue.
-    Subclasses may override `store_result` and `store_checkpoint` to put them where a broker looks.
+    Subclasses may override `store_result`, `store_checkpoint` and `store_changes` to put them
+    where a broker looks.
     """
 
     def __init__(self, boot, instance, hardware, script, send, now=0.0):
@@ -57,6 +60,7 @@ class FakeMachine:
         self._hardware, self._script, self._send = hardware, script, send
         self._inbox = []
         self._runs = {}
+        self._change_sets = {}
         self._pending = []  # (time, order, action, outcome): an action is performed as it ends
         self._order = itertools.count()
         self._step([])
@@ -99,6 +103,18 @@ class FakeMachine:
     def store_checkpoint(self, attempt):
         pass
 
+    def store_changes(self, attempt, number, with_result):
+        pass
+
+    def _with_changes(self, attempt, usage, with_result):
+        """Each run of a job with shared paths writes to them."""
+        if not self._script(attempt).terms.shared_paths:
+            return usage
+        number = self._change_sets.get(attempt, 0)
+        self.store_changes(attempt, number, with_result)
+        self._change_sets[attempt] = number + (not with_result)
+        return replace(usage, change_sets=number + 1)
+
     def _step(self, events):
         actions = self.agent.step(events, self.now)
         for action in () if self.powered_off else actions:
@@ -110,14 +126,14 @@ class FakeMachine:
     def _schedule(self, action, seconds, outcome=None):
         heapq.heappush(self._pending, (self.now + seconds + LATENCY, next(self._order), action, outcome))
 
-    def _hasten(self, kind, attempt=None, outcome=None):
+    def _hasten(self, kind, attempt=None, outcome=None, seconds=0):
         for entry in self._pending:
             action = entry[2]
             if isinstance(action, kind) and getattr(action, "attempt", None) == attempt:
-                if entry[0] > self.now + LATENCY:
+                if entry[0] > self.now + seconds + LATENCY:
                     self._pending.remove(entry)
                     heapq.heapify(self._pending)
-                    self._schedule(action, 0, outcome)
+                    self._schedule(action, seconds, outcome)
                 return
 
     def _duration(self, action):
@@ -128,7 +144,7 @@ class FakeMachine:
                 return self._script(attempt).prepare_seconds
             case act.RunJob(attempt):
                 return self._script(attempt).seconds
-            case act.UploadResult(attempt):
+            case act.UploadResult(attempt) | act.UploadChanges(attempt):
                 return self._script(attempt).upload_seconds
             case act.Clean(attempt):
                 return self._script(attempt).clean_seconds
@@ -182,8 +198,11 @@ class FakeMachine:
             case act.Prepare(attempt):
                 return self._script(attempt).prepare_failure or self._script(attempt).terms
             case act.UploadResult(attempt, exit):
+                exit = replace(exit, usage=self._with_changes(attempt, exit.usage, with_result=True))
                 self.store_result(attempt, exit)
                 return exit.usage
+            case act.UploadChanges(attempt):
+                return self._with_changes(attempt, Usage(), with_result=False)
             case act.UploadCheckpoint(attempt):
                 self.store_checkpoint(attempt)
                 return True

@@ -7,13 +7,16 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ec2e.agent.actions import FoundHardware
+from ec2e.agent.actions import FoundHardware, MeasureUsage, PassReply, RunJob
+from ec2e.job_requests import FIRST_RESEND_SECONDS
 from ec2e.protocol import abilities
 from ec2e.protocol.failures import Cause, Failure, Fault, fault
 from ec2e.protocol.fleet import Catalog, CloudInstance, InstanceType, Launched, Market
 from ec2e.protocol.messages import VERSION, Boot
 from ec2e.protocol.ports import Collected, NoSuchQueue, Received, Staged
+from ec2e.shared_paths.change_set import SetName
 from tests.fakes.machine import FakeMachine
+from tests.simulation import shared_paths
 
 ZONES = {"a": "subnet-a", "b": "subnet-b"}
 TYPES = {
@@ -32,7 +35,10 @@ class Machine(FakeMachine):
         self.is_old = instance.info.image in world.ec2.old_images
         times = (route.idle_timeout, route.max_lifetime, route.max_runtime, route.heartbeat_timeout / 4)
         boot = Boot("sim", "us-east-1", "bucket", *times, route.boot_timeout, VERSION, abilities.OF_BROKER)
-        hardware = FoundHardware(TYPES[instance.info.pool.type].room(instance.disk_mb))
+        hardware = FoundHardware(
+            TYPES[instance.info.pool.type].room(instance.disk_mb), (), (abilities.SHARED_PATHS,)
+        )
+        self._awaited = {}  # the request of each attempt that waits for a shared file
         super().__init__(boot, instance.info.id, hardware, self._script_of, self._report, world.now)
 
     def _report(self, body):
@@ -49,6 +55,36 @@ class Machine(FakeMachine):
 
     def store_checkpoint(self, attempt):
         self._world.store.objects[self._world.names.checkpoint(attempt)] = b""
+
+    def store_changes(self, attempt, number, with_result):
+        self._world.store.objects[f"{self._world.names.changes(attempt)}{SetName(number, with_result)}"] = b""
+
+    def _duration(self, action):
+        if isinstance(action, RunJob):
+            self._world.files.job_of[action.attempt].ran.append(action.attempt)
+            if self._script_of(action.attempt).reads_shared:
+                request = self._awaited[action.attempt] = str(next(self._order))
+                self._ask(action.attempt, request)
+                return math.inf
+        return super()._duration(action)
+
+    def _ask(self, attempt, request):
+        alive = self._world.ec2.all[self.instance].machine is self
+        if alive and attempt in self.running and self._awaited.get(attempt) == request:
+            if not self.outage:
+                self._world.queues.report(shared_paths.request(self.instance, attempt, request))
+            self._world.later(FIRST_RESEND_SECONDS, self._ask, attempt, request)
+
+    def _perform(self, action):
+        match action:
+            case PassReply(reply) if self._awaited.get(reply.attempt) == reply.request:
+                del self._awaited[reply.attempt]
+                ending = (lambda: reply.failure) if reply.failure else None
+                self._hasten(RunJob, reply.attempt, ending, self._script_of(reply.attempt).seconds)
+                return None
+            case MeasureUsage(attempt) if attempt in self._awaited and attempt in self.running:
+                return replace(super()._perform(action), awaited=shared_paths.FILE)
+        return super()._perform(action)
 
 
 @dataclass

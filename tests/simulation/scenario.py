@@ -1,5 +1,6 @@
 """One seeded run: random jobs, faults and users, with the promises checked after every step."""
 
+import dataclasses
 import errno
 from collections import defaultdict
 from random import Random
@@ -7,11 +8,12 @@ from random import Random
 from ec2e.agent.actions import DiskSurvey, Notices, StartdDied, Terms, ToldToStop
 from ec2e.broker import actions as act
 from ec2e.broker.records import Life
-from ec2e.protocol.abilities import MOUNT_UNDER_SCRATCH
+from ec2e.protocol.abilities import MOUNT_UNDER_SCRATCH, SHARED_PATHS
 from ec2e.protocol.commands import AskDrain, AskStatus, AskWhy
 from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.fleet import Market
 from ec2e.protocol.source import Act, Status, Verdict
+from ec2e.protocol.structs import replace
 from ec2e.protocol.work import Resources
 from tests.fakes.machine import Script
 from tests.simulation.schedd import Job
@@ -48,6 +50,10 @@ def check_promises(world):
         assert job.completions <= 1 and job.events.count(5) <= 1, f"job {job.id} completed twice"
         assert job.delivered or not job.completions, f"job {job.id} completed without its output"
         assert job.completions or 5 not in job.events, f"job {job.id} has a terminate event too soon"
+        assert len(job.applied) == len(set(job.applied)), f"job {job.id} had a change applied twice"
+        if job.script.terms.shared_paths and job.delivered and (last := job.delivered[-1]) != "local":
+            written = {(last, number) for number in range(job.ran.count(last))}
+            assert written <= set(job.applied), f"job {job.id} got its output before its shared writes"
 
 
 class Scenario:
@@ -71,6 +77,7 @@ class Scenario:
         world.lost_replies, world.crashes = random.choice([0, 0.05, 0.25]), random.choice([0, 0.02, 0.1])
         world.ec2.describe_lag, world.ec2.dead_boots = random.choice([0, 15]), random.choice([0, 0, 0, 1, 3])
         world.ec2.old_images = random.choice([set(), set(), {"ami-1"}])
+        self.shares = seed % 3 == 0  # whether the site has shared paths
         self.last_word = {}  # what its owner last did to each job
         self.by_policy = set()  # jobs that their policy may have removed
         self.lost_database = False
@@ -101,6 +108,14 @@ class Scenario:
         missing = choice([None] * 15 + [Failure(Cause.INPUT, "gone.dat", 2)])
         owner, route = choice(["alice", "bob"]), choice(["ec2", "ec2", "far"])
         abilities = frozenset(choice([()] * 7 + [(MOUNT_UNDER_SCRATCH,)]))
+        if self.shares and choice([False, True, True]):
+            terms = replace(script.terms, shared_paths=True, checkpoint_exit_code=85)
+            codes = (85,) * choice([0, 0, 2]) + script.codes
+            failure = script.run_failure
+            script = dataclasses.replace(
+                script, terms=terms, codes=codes, reads_shared=choice([False, not failure])
+            )
+            abilities |= {SHARED_PATHS}
         return Job(
             f"{number + 1}.0", owner, need, script, route, choice([0, 2]), missing, abilities=abilities
         )
@@ -220,6 +235,7 @@ class Scenario:
             act.CreateInbox,
             act.StageInput,
             act.Collect,
+            *([act.AnswerPathQuestion, act.DeliverChanges] if self.shares else []),
         ]
         call, refused = self.random.choice(calls), self.world.refused
         may_be_denied = call is not act.ListInstances or not self.lost_database
@@ -248,6 +264,12 @@ class Scenario:
         owner, hung = self.random.choice(["alice", "bob"]), self.world.files.hung
         hung.add(owner)
         self.world.later(self.random.choice([2, 10, 60]), hung.discard, owner)
+
+    def fault_shared_files_fail(self):
+        if self.random.random() < 0.5:
+            self._for_a_while(self.world.shared_files, "helper_dies", True)
+        else:
+            self._for_a_while(self.world.shared_files, "read_failure", Cause.SHARED_LIMIT)
 
     def fault_clock_is_set(self):
         self.world.step_clock(self.random.choice([-3600, -5, 5, 3600]))
@@ -310,6 +332,8 @@ class Scenario:
         histories = world.records.histories.values()
         kept = {world.names.result(history.kept) for history in histories}
         kept |= {world.names.checkpoint(attempt) for history in histories for attempt in history.checkpoints}
+        changes = tuple(world.names.changes(history.kept) for history in histories)
+        kept |= {key for key in world.leftovers if key.startswith(changes)}
         return (
             held and set(world.records.histories) <= set(world.schedd.queue) and set(world.leftovers) <= kept
         )

@@ -23,7 +23,7 @@ from ec2e.protocol.source import (
     Totals,
     Verdict,
 )
-from ec2e.protocol.work import Files, Resources, Work
+from ec2e.protocol.work import Files, Resources, SharedPaths, Work
 from tests.fakes.machine import Script
 
 
@@ -43,6 +43,8 @@ class Job:
     ad: dict = field(default_factory=lambda: {"JobStatus": 1, "NumHolds": 0})
     events: list = field(default_factory=list)  # the numbers in its log
     delivered: list = field(default_factory=list)  # the attempts whose output reached it
+    ran: list = field(default_factory=list)  # the attempt of each run of its process
+    applied: list = field(default_factory=list)  # its sets of changes to the shared paths: attempt and number
     completions: int = 0
     stolen: bool = False  # its owner has taken a claim away from the broker
     is_local: bool = False  # a local slot is running it
@@ -171,7 +173,8 @@ class FakeSchedd:
                 return self.describe_failure
             case Describe():
                 terms = job.script.terms
-                files = Files("/home", stream_stdout=terms.streams)
+                shared = SharedPaths(("/home",), (), job.owner, "/home") if terms.shared_paths else None
+                files = Files("/home", stream_stdout=terms.streams, shared_paths=shared)
                 return Work(
                     job.id, job.owner, job.need, files, "job", checkpoint_on_evict=terms.checkpoint_on_evict
                 )

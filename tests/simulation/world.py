@@ -17,6 +17,7 @@ from ec2e.protocol.names import Names
 from tests.fakes.store import MemoryStore
 from tests.simulation.cloud import FakeEc2, FakeFiles, FakeQueues
 from tests.simulation.schedd import FakeSchedd
+from tests.simulation.shared_paths import FakeSharedFiles
 
 START = 1_768_000_000.0  # the middle of a month
 OUTAGE = Failure(Cause.OUTAGE, "timed out")
@@ -51,6 +52,7 @@ class World:
         self.names = Names("sim")
         self.schedd, self.store = FakeSchedd(), MemoryStore()
         self.ec2, self.queues, self.files = FakeEc2(self), FakeQueues(self), FakeFiles(self)
+        self.shared_files = FakeSharedFiles(self)
         self.outage = False  # the broker and the instances cannot reach AWS
         self.refused = {}  # the Failure of each of the broker's calls to AWS, by the action's type
         self.lost_replies = 0.0  # the chance that a call to AWS works and seems to fail
@@ -68,6 +70,7 @@ class World:
             self.files,
             dict,
             self.schedd.match_locally,
+            self.shared_files,
             removals=self.schedd.removals,
         )
         self._agenda, self._order, self._ids = [], itertools.count(), itertools.count()
@@ -187,7 +190,7 @@ class World:
             self._receiving = action
             self.later(action.wait + 0.01, self._end_poll, action)
         else:
-            slow = isinstance(action, act.StageInput | act.Collect | act.CreateFleet)
+            slow = isinstance(action, act.StageInput | act.Collect | act.DeliverChanges | act.CreateFleet)
             seconds = self.random.uniform(0.001, 0.9 if slow else 0.05)
             if isinstance(action, act.StageInput):
                 seconds += self.schedd.all[action.work.job].stage_seconds

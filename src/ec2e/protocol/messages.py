@@ -90,6 +90,7 @@ class Usage(Struct, frozen=True, omit_defaults=True):
     output_bytes: Count = 0
     shared_read_bytes: Count = 0  # fetched from the shared paths
     shared_written_bytes: Count = 0
+    shared_round_trips: Count = 0  # to the submit host
     change_sets: Count = 0  # how many sets of changes to the shared paths are in S3
     awaited: Annotated[str, Meta(max_length=MAX_DETAIL)] = ""  # a shared file that is slow to come
 

@@ -65,6 +65,7 @@ def of_usage(claim: Claim, attempt: Attempt, usage: Usage) -> Attributes:
     if attempt.shared_paths:
         figures["EC2SharedBytesRead"] = usage.shared_read_bytes
         figures["EC2SharedBytesWritten"] = usage.shared_written_bytes
+        figures["EC2SharedRoundTrips"] = usage.shared_round_trips
     return figures
 
 

@@ -7,6 +7,7 @@ from ec2e.broker.actions import DeleteObjects, ListObjects, StageInput
 from ec2e.broker.context import Context
 from ec2e.broker.records import JobHistory
 from ec2e.loop import Done
+from ec2e.protocol.names import PACK_SUFFIX
 
 KEYS_PER_SECOND = 500  # a long listing is repeated less often
 
@@ -108,14 +109,15 @@ class Sweeper:
         used |= {key for attempt in c.records.attempts.values() for key in attempt.shared}
         self._last_needed = {key: c.now if key in used else self._last_needed.get(key, c.now) for key in keys}
         # Which shared inputs a waiting job uses is not known until it is staged.
-        # A job with shared paths may yet ask for any of its owner's packs.
-        sharing = (claim.files.shared_paths for claim in c.records.claims.values() if claim.files)
-        waiting = self._waiting_owners() | {shared.user for shared in sharing if shared}
+        waiting = self._waiting_owners()
 
         def may_go(key: str) -> bool:
-            owner = c.names.owner_of(key)
+            # Any instance may yet run a job that asks for a pack, such as a workflow's next step.
+            may_be_wanted = (
+                c.records.instances if key.endswith(PACK_SUFFIX) else c.names.owner_of(key) in waiting
+            )
             rested = c.now > self._last_needed[key] + timings.SHARED_INPUT_REST
-            return key not in used and (rested or owner not in waiting)
+            return key not in used and (rested or not may_be_wanted)
 
         if any(key not in used and not may_go(key) for key in keys):
             self._due = c.now + timings.RESEND

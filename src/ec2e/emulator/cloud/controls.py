@@ -52,6 +52,10 @@ class Controls:
     def calls(self, start: int = 0) -> list[Call]:
         return self._gateway.calls[start:]
 
+    def bytes_moved(self) -> int:
+        """In the bodies of those calls and of their answers."""
+        return sum(self._gateway.sizes)
+
     def happenings(self, start: int = 0) -> list[Happening]:
         return self._instances.happenings[start:]
 

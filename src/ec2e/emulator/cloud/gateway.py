@@ -61,6 +61,7 @@ class Gateway:
         self._services = services
         self._ec2_lock = ec2_lock
         self.calls: list[Call] = []
+        self.sizes: list[int] = []  # of each answered call's two bodies
 
     def __call__(self, request: Request) -> Reply | None:
         call = wire.identify(request)
@@ -78,6 +79,8 @@ class Gateway:
         except Exception as error:
             log.exception("%s:%s failed", call.service, call.operation)
             return wire.refuse(call, Refusal("InternalFailure", f"The emulator failed: {error!r}", 500))
+        if faulty:
+            self.sizes.append(len(request.body) + len(reply.body))
         return None if faulty and self._faults.strikes("lost-replies", *call.subjects) else reply
 
     def _hinder(self, call: ApiCall) -> None:

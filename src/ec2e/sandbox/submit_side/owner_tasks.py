@@ -1,5 +1,6 @@
 """What the helper does on the submit host, as a job's owner."""
 
+import contextlib
 import errno
 import os
 import pwd
@@ -65,7 +66,7 @@ class PackInput(Struct, frozen=True, tag=True):
     """Sends an InputSurvey, is told which of the large files are shared, and sends an archive of the rest."""
 
     files: Files
-    programs: tuple[str, ...]  # names in the sandbox
+    programs: tuple[str, ...]  # names in the sandbox, or absolute paths
 
     def run(self, channel: Channel) -> None:
         with blame(Cause.IWD, path=self.files.iwd):
@@ -78,11 +79,22 @@ class PackInput(Struct, frozen=True, tag=True):
         with blame(Cause.INPUT, READING):
             large = tuple(_large(item) for item in items.values() if item.size >= LARGE_BYTES)
             programs = tuple(Version.of(items[name].source) for name in self.programs if name in items)
-            channel.send(InputSurvey(total, large, programs))
+            channel.send(InputSurvey(total, large, (*programs, *self._shared_versions())))
             for name in channel.receive(list[bytes]):
                 del items[os.fsdecode(name)]
             with channel.writing() as sink:
                 archive.write(sink, items.values())
+
+    def _shared_versions(self) -> Iterator[Version]:
+        """Of what the job needs from the shared paths in order to start. Mending one earns it another try."""
+        if shared := self.files.shared_paths:
+            streams = self.files.untransferred
+            # Each try changes the output files, so only whether their directories are there can count.
+            directories = [os.path.dirname(path) for stream, path in streams.items() if stream != "stdin"]
+            for path in filter(shared.covers, (*self.programs, streams.get("stdin", ""), *directories)):
+                with contextlib.suppress(OSError):
+                    found = Version.of(path)
+                    yield Version(found.device, found.inode, 0, 0, 0) if path in directories else found
 
     def _list(self) -> dict[str, Item]:
         files = self.files

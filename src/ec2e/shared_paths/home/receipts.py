@@ -11,6 +11,7 @@ from msgspec import Struct
 from ec2e.protocol.structs import replace
 
 _MAX_CONFLICTS = 10  # that are named
+_TAIL_BYTES = 2**21  # room for several of the longest lines
 
 
 class Appending(Struct, frozen=True):
@@ -61,8 +62,9 @@ class Receipts:
                 self._appending[path.stem] = mark
 
     def last(self, attempt: str) -> Mark:
-        with contextlib.suppress(FileNotFoundError):
-            for line in reversed(self._path(attempt).read_bytes().splitlines()):
+        with contextlib.suppress(FileNotFoundError), self._path(attempt).open("rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL_BYTES))
+            for line in reversed(file.read().splitlines()):
                 with contextlib.suppress(msgspec.DecodeError):  # a line that a crash or a full disk cut short
                     return msgspec.json.decode(line, type=Mark)
         return Mark()

@@ -32,7 +32,8 @@ class HomePaths:
     def answer(self, request: JobRequest, job: JobId, shared: SharedPaths, progress: Progress) -> bytes:
         _, server, _ = self._start()
         # After a checkpoint, a job reads back what it wrote before.
-        if self._receipts.last(request.attempt).change_set < request.question.change_sets:
+        owed = request.question.change_sets
+        if owed and self._receipts.last(request.attempt).change_set < owed:
             self._apply(request.attempt, shared, progress, has_result=False)
         return server.answer(request, job, shared, progress)
 

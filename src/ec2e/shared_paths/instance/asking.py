@@ -17,7 +17,7 @@ class Asker:
 
     def __init__(self, requester: Requester, owner: str, packs: Packs, likely: tuple[bytes, ...]) -> None:
         self.halted = requester.halted
-        self.fetched_bytes = 0
+        self.fetched_bytes = self.round_trips = 0
         self._requester, self._owner, self._packs, self._likely = requester, owner, packs, likely
         self._change_sets = 0  # in S3; answers must take them into account
         self._asked = 0
@@ -31,6 +31,7 @@ class Asker:
         self._asked += not (isinstance(want, ReadPiece) and want.index)
         effort = max(0, min(MAX_EFFORT, 2 * (self._asked - _EASY_QUESTIONS)))
         question = PathQuestion(want, effort, first, self._likely if first else (), lost, self._change_sets)
+        self.round_trips += 1
         body = self._requester.ask(question, os.fsdecode(want.path))
         findings = msgspec.msgpack.decode(zstandard.decompress(body), type=Findings)
         for pack, packed in findings.packs.items():

@@ -117,6 +117,7 @@ class JobPaths:
             usage,
             shared_read_bytes=self._asker.fetched_bytes,
             shared_written_bytes=self._written_bytes,
+            shared_round_trips=self._asker.round_trips,
             change_sets=self._change_sets,
         )
 

@@ -1,0 +1,203 @@
+"""Jobs with shared paths meet spot notices, holds, faults, containers and other owners."""
+
+import errno
+import os
+import shutil
+import signal
+import subprocess
+
+from tests.pool.rig import SHARE_ALL, routes
+from tests.waiting import wait_for
+
+CONFIG = f"""{SHARE_ALL}{routes("spill")}
+EC2E_BROKER_ID = test
+EC2E_INSTANCE_TYPES = m7i.xlarge
+EC2E_MARKET = spot
+EC2E_HEARTBEAT_TIMEOUT = 40
+EC2E_ROUTE_spill_OVERFLOW = true
+MASTER_BACKOFF_CONSTANT = 1
+"""
+
+
+def asleep(rig, job):
+    """Gives the job's instance, once the job has reached its `sleep`."""
+    instance = job.running()["EC2InstanceId"]
+    wait_for(lambda: rig.cloud.pids(instance, "sleep"), "the job to sleep")
+    return instance
+
+
+def wake(rig, job):
+    rig.cloud.kill(asleep(rig, job), "sleep")
+
+
+def test_a_dag_of_scripts_passes_files_by_absolute_path(rig):
+    data = rig.directory({"in": "3\n1\n2\n"})
+    node = "executable = $(JOB).sh\n+WantAWS = True\nqueue\n"
+    files = {
+        "the.dag": "JOB sort node.sub\nJOB first node.sub\nPARENT sort CHILD first\n",
+        "node.sub": node,
+        "sort.sh": f"#!/bin/sh\n/usr/bin/sort {data}/in > {data}/sorted\n",
+        "first.sh": f"#!/bin/sh\n/usr/bin/head -1 {data}/sorted > {data}/first\n",
+    }
+    assert rig.submit_dag(files).finished(120)["ExitCode"] == 0
+    assert (data / "first").read_text() == "1\n"
+
+
+def test_the_ad_counts_the_bytes_and_submit_does_not_warn(rig):
+    directory = rig.directory({"in": os.urandom(300_000), "job.sh": "#!/bin/sh\ncat in in > twice\n"})
+    text = "executable = job.sh\n+WantAWS = True\nhold = true\nqueue\n"
+    assert rig.run(["condor_submit", "-"], rig.user, directory, input=text).stderr == ""
+    ad = rig.submit("executable = job.sh", directory=directory).finished()
+    assert 300_000 <= ad["EC2SharedBytesRead"] < 310_000
+    assert ad["EC2SharedBytesWritten"] == 600_000
+
+
+def test_writes_to_the_shared_paths_do_not_count_against_request_disk(rig):
+    job = rig.submit("request_disk = 2MB", script="head -c 50000000 /dev/zero > large; sleep 1")
+    assert job.finished()["DiskUsage"] < 2048
+    assert (job.directory / "large").stat().st_size == 50_000_000
+
+
+def test_a_held_job_can_be_read_and_its_writes_are_delivered(rig):
+    job = rig.submit(script="echo hello; echo half > partial; exec sleep 600")
+    asleep(rig, job)
+    assert rig.run(["ec2e", "tail", job.id], job.user).stdout == "hello\n"
+    assert not (job.directory / "partial").exists()
+    job.run("condor_hold")
+    assert (job.streamed(name="partial"), job.streamed()) == ("half\n", "hello\n")
+
+
+def test_a_job_that_waits_for_the_broker_says_so_and_one_that_has_its_files_runs_on(rig):
+    far = rig.directory({"file": "far\n"})
+    needy = rig.submit(script=f"sleep 600; cat {far}/file")
+    content = rig.submit(script="sleep 600; echo done > made")
+    instances = {job: job.running()["EC2InstanceId"] for job in (needy, content)}
+    wait_for(lambda: sum(len(rig.cloud.pids(each, "sleep")) for each in {*instances.values()}) == 2)
+    pid, start = rig.broker_pid(), len(rig.cloud.calls())
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        for instance in {*instances.values()}:
+            rig.cloud.kill(instance, "sleep")
+        wait_for(lambda: any("/out/" in call.resource for call in rig.cloud.calls(start)), "a result")
+        said = f"waits for the submit host to send {far}"
+        wait_for(lambda: said in rig.instance_log(instances[needy], "EC2EAgentLog"), said)
+    finally:
+        os.kill(pid, signal.SIGKILL)
+    assert [job.finished()["EC2RunAttempts"] for job in (needy, content)] == [1, 1]
+    assert (needy.read("out"), content.read("made")) == ("far\n", "done\n")
+
+
+def test_a_job_that_waits_for_a_file_names_it_and_can_be_removed(rig):
+    data = rig.directory({"large": os.urandom(200_000)})
+    job = rig.submit(script=f"sleep 600; cat {data}/large")
+    instance = asleep(rig, job)
+    with rig.fault("outage=s3:PutObject"):
+        rig.cloud.kill(instance, "sleep")
+        job.wait(EC2WaitReason=f"Waiting for the submit host to send {data}/large")
+        job.run("condor_rm")
+        wait_for(lambda: not rig.cloud.pids(instance, "cat"), "its process to end")
+    job.gone()
+
+
+def test_a_write_that_cannot_be_applied_is_kept_until_the_job_is_released(rig):
+    job = rig.submit(
+        script="echo run >> runs; echo made > results/made; sleep 600; :", files={"results/a": ""}
+    )
+    asleep(rig, job)
+    (job.directory / "results").chmod(0o555)
+    wake(rig, job)
+    ad = job.held()
+    assert (ad["HoldReasonCode"], ad["HoldReasonSubCode"]) == (12, errno.EACCES)
+    assert f"{job.directory}/results/made" in ad["HoldReason"]
+    (job.directory / "results").chmod(0o755)
+    job.run("condor_release")
+    job.finished()
+    assert (job.read("runs"), job.read("results/made")) == ("run\n", "made\n")
+
+
+def test_an_edit_of_a_file_that_changed_at_home_keeps_both(rig):
+    job = rig.submit(script="printf X 1<> table; sleep 600; :", files={"table": "old\n"})
+    asleep(rig, job)
+    (job.directory / "table").write_text("new\n")
+    wake(rig, job)
+    ad = job.held()
+    (kept,) = job.directory.glob("table.ec2e-*")
+    assert (ad["HoldReasonCode"], kept.name in ad["HoldReason"]) == (12, True)
+    job.run("condor_release")
+    job.finished()
+    assert (job.read("table"), kept.read_text()) == ("new\n", "Xld\n")
+
+
+def test_a_script_that_could_not_start_runs_once_it_is_mended(rig):
+    job = rig.submit("executable = job.sh", files={"job.sh": "#!/no/such/shell\necho mended\n"})
+    for holds in range(1, 5):
+        assert job.wait(NumHolds=holds, JobStatus=5)["HoldReasonCode"] == 6
+        if holds == 4:
+            (job.directory / "job.sh").write_text("#!/bin/sh\necho mended\n")
+        job.run("condor_release")
+    job.finished()
+    assert job.read("out") == "mended\n"
+
+
+def test_a_container_runs_in_place_from_a_shared_image_and_one_in_a_sandbox_sees_the_paths(rig):
+    busybox = shutil.which("busybox")
+    files = {
+        "root/marker": "inside\n",
+        "data": "shared\n",
+        "job.sh": "#!/bin/sh\ncat /marker $1data > $1$2\n",
+    }
+    directory = rig.directory(files)
+    for name in ("bin", "dev", "etc", "proc", "sys", "tmp", "var/tmp"):
+        (directory / "root" / name).mkdir(parents=True)
+    for name in ("sh", "cat"):
+        shutil.copy(busybox, directory / "root/bin" / name)
+    subprocess.run(["apptainer", "-q", "build", directory / "image.sif", directory / "root"], check=True)
+    inside = "universe = container\ncontainer_image = image.sif\nexecutable = job.sh\n"
+    sandboxed = f"should_transfer_files = YES\narguments = {directory}/ sandboxed"
+    jobs = [rig.submit(inside + more, directory=directory) for more in ("arguments = ./ in-place", sandboxed)]
+    assert [job.finished()["ExitCode"] for job in jobs] == [0, 0], jobs[0].read("err")
+    assert [jobs[0].read(name) for name in ("in-place", "sandboxed")] == ["inside\nshared\n"] * 2
+
+
+def test_a_job_gets_nothing_of_anothers_files_even_from_the_cache(rig):
+    alice, bob = rig.users
+    private = rig.directory({"secret": "alice's", ".ssh/key": "alice's key"})
+    (private / "secret").chmod(0o600)
+    own = rig.submit(script=f"cat {private}/secret {private}/.ssh/key")
+    instance = own.finished()["EC2InstanceId"]
+    assert own.read("out") == "alice's"
+    script = f"""ln -s {private}/secret link; ln {private}/secret hard
+        cat link hard ../{private.name}/secret {private}/.ssh/key; ls {alice.home}
+        echo bob > link; echo bob > {private}/new; rm -f {private}/secret; echo end"""
+    other = rig.submit(script=script, user=bob)
+    assert (other.finished()["EC2InstanceId"], other.read("out")) == (instance, "end\n")
+    assert sorted(os.listdir(private)) == [".ssh", "secret"]
+    assert (private / "secret").read_text() == "alice's"
+    assert (other.directory / "link").lstat().st_uid == bob.uid
+
+
+def test_a_job_that_saves_its_state_on_sigterm_resumes_after_a_spot_notice(rig):
+    script = "test -e state && exec cat state\ntrap 'echo saved > state; exit 1' TERM; sleep 600 & wait"
+    job = rig.submit(script=script)
+    rig.cloud.spot_notice(asleep(rig, job))
+    assert (job.finished()["EC2RunAttempts"], job.read("out")) == (2, "saved\n")
+
+
+def test_a_lost_attempt_changes_nothing(rig):
+    job = rig.submit(script="echo try >> tries; test -e go || sleep 600")
+    instance = asleep(rig, job)
+    (job.directory / "go").touch()
+    rig.cloud.kill(instance, "condor_startd")
+    assert (job.finished()["EC2RunAttempts"], job.read("tries")) == (2, "try\n")
+
+
+def test_an_overflow_route_takes_a_job_whose_directory_is_shared(rig):
+    job = rig.submit('+Route = "spill"\n+WantAWS = undefined', script="cat in", files={"in": "read\n"})
+    assert (job.finished()["EC2Route"], job.read("out")) == ("spill", "read\n")
+
+
+def test_check_tests_the_paths_and_nothing_is_left_in_the_cloud(rig):
+    assert "Jobs of route ec2 see" in rig.run(["ec2e", "check"]).stdout
+    rig.run(["condor_rm", "-all"], check=False)
+    rig.run(["ec2e", "drain", "--wait"])
+    rig.wait_until_clean()

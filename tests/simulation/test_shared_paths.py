@@ -1,0 +1,158 @@
+"""Jobs with shared paths, and what becomes of their requests and their writes."""
+
+import errno
+
+import pytest
+
+from ec2e.agent.actions import Notices, StartdDied, Terms
+from ec2e.protocol.abilities import SHARED_PATHS
+from ec2e.protocol.failures import Cause, Failure
+from ec2e.protocol.messages import MAX_REQUESTS
+from ec2e.protocol.source import Status
+from tests.fakes.machine import Script
+from tests.simulation import shared_paths
+from tests.simulation.scenario import check_promises
+from tests.simulation.steps import run_to, settle, submit
+from tests.simulation.world import World
+
+
+@pytest.fixture
+def world():
+    world = World(MARKET="spot")
+    world.checks.append(check_promises)
+    return world
+
+
+def sharing(world, seconds=0.0, **script):
+    terms = Terms(shared_paths=True, checkpoint_exit_code=85)
+    return submit(world, script=Script(seconds, terms=terms, **script), abilities=frozenset([SHARED_PATHS]))
+
+
+def test_a_job_that_needs_a_file_waits_for_the_broker_and_one_that_has_all_runs_on(world):
+    needy, content = sharing(world, prepare_seconds=20, reads_shared=True), sharing(world, 30)
+    run_to(world, content, Status.RUNNING)
+    world.kill_broker(down_for=600)
+    world.run_for(599)
+    assert world.names.result(content.ran[0]) in world.store.objects
+    assert any(needy.ran[0] in instance.machine.running for instance in world.ec2.alive.values())
+    settle(world)
+    assert [(job.completions, job.applied) for job in (needy, content)] == [
+        (1, [(job.ran[0], 0)]) for job in (needy, content)
+    ]
+
+
+def test_a_job_that_waits_for_a_file_server_names_the_file_until_it_comes(world):
+    job = sharing(world, 100, prepare_seconds=5, reads_shared=True)
+    world.run_until(lambda: world.records.attempts)
+    world.files.hung.add(job.owner)
+    world.run_until(lambda: shared_paths.FILE in (job.ad.get("EC2WaitReason") or ""))
+    world.files.hung.clear()
+    world.run_until(lambda: not job.ad["EC2WaitReason"], limit=30)
+    assert job.status is Status.RUNNING
+
+
+@pytest.mark.parametrize("steps", range(0, 24, 2))
+def test_writes_are_applied_once_whenever_the_broker_is_killed(world, steps):
+    job = sharing(world, 1, codes=(85, 0))
+    run_to(world, job, Status.RUNNING)
+    world.shared_files.helper_dies = True
+    world.run_for(steps / 4)
+    world.kill_broker(down_for=1)
+    settle(world)
+    assert (job.completions, job.applied) == (1, [(job.ran[0], 0), (job.ran[0], 1)])
+
+
+@pytest.mark.parametrize("loss", ["vanishes", "loses its startd"])
+def test_a_lost_attempt_changes_nothing(world, loss):
+    job = sharing(world, 60)
+    instance = run_to(world, job, Status.RUNNING)
+    if loss == "vanishes":
+        world.ec2.end(instance)
+    else:
+        instance.machine.post(StartdDied("was killed"))
+    settle(world)
+    assert (len(job.ran), job.applied) == (2, [(job.ran[1], 0)])
+
+
+def test_a_job_whose_file_changed_under_it_runs_again_and_its_writes_are_dropped(world):
+    job = sharing(world, run_failure=Failure(Cause.SHARED_FILE_CHANGED, shared_paths.FILE))
+    run_to(world, job, Status.HELD)
+    assert (len(job.ran), job.applied, len(world.ec2.all)) == (3, [], 1)
+    assert shared_paths.FILE in job.ad["HoldReason"]
+
+
+def test_what_a_job_wrote_before_a_spot_notice_is_there_for_its_next_attempt(world):
+    job = sharing(world, 60, on_signal=1)
+    run_to(world, job, Status.RUNNING).machine.notices = Notices(reclaim="terminate")
+    settle(world)
+    assert job.applied == [(attempt, 0) for attempt in job.ran] and len(job.ran) == 2
+
+
+@pytest.mark.parametrize(("verb", "status"), [("hold", Status.HELD), ("remove", Status.REMOVED)])
+def test_a_job_that_its_owner_stops_keeps_its_writes(world, verb, status):
+    job = sharing(world, 600, upload_seconds=30)
+    run_to(world, job, Status.RUNNING)
+    getattr(world.schedd, verb)(job)
+    world.run_until(lambda: not world.leftovers)
+    assert (job.status, job.applied) == (status, [(job.ran[0], 0)])
+
+
+def test_a_write_that_cannot_be_applied_holds_the_job_and_is_kept_for_its_release(world):
+    world.files.disk_full = True
+    job = sharing(world)
+    run_to(world, job, Status.HELD)
+    assert (job.ad["HoldReasonCode"], job.ad["HoldReasonSubCode"]) == (12, errno.ENOSPC)
+    world.kill_broker(down_for=1)
+    world.run_for(7200)
+    world.files.disk_full = False
+    world.schedd.release(job)
+    settle(world)
+    assert (job.completions, len(job.ran), job.applied) == (1, 1, [(job.ran[0], 0)])
+
+
+def test_writes_that_could_not_be_applied_at_its_owners_hold_come_before_its_next_attempt(world):
+    job = sharing(world, 60)
+    run_to(world, job, Status.RUNNING)
+    world.files.disk_full = True
+    world.schedd.hold(job)
+    world.run_for(600)
+    world.files.disk_full = False
+    world.schedd.release(job)
+    settle(world)
+    assert job.applied == [(attempt, 0) for attempt in job.ran] and len(job.ran) == 2
+
+
+def test_a_job_that_reads_past_a_limit_is_held(world):
+    world.shared_files.read_failure = Cause.SHARED_LIMIT
+    job = sharing(world, reads_shared=True)
+    run_to(world, job, Status.HELD)
+    assert (job.ad["HoldReasonCode"], job.ad["HoldReasonSubCode"]) == (37, 6)
+
+
+def test_an_image_that_cannot_share_is_named_in_a_hold(world):
+    world.ec2.old_images = {"ami-1"}
+    job = sharing(world)
+    run_to(world, job, Status.HELD)
+    assert all(word in job.ad["HoldReason"] for word in ("ami-1", SHARED_PATHS)) and not job.ran
+
+
+def test_only_a_running_attempt_with_shared_paths_is_answered_and_only_at_its_own_instance(world):
+    ended, plain, running = sharing(world, 1), submit(world, 600), sharing(world, 600)
+    world.run_until(lambda: ended.completions and plain.ran and running.ran)
+    own = {job.id: job.ad["EC2InstanceId"] for job in (ended, plain, running)}
+    requests = [(own[job.id], job.ran[0], job.id) for job in (ended, plain, running)]
+    for request in [*requests, ("i-other", running.ran[0], "elsewhere"), (own[running.id], "made-up", "1")]:
+        world.queues.report(shared_paths.request(request[0], request[1], request[2].replace(".", "-")))
+    world.run_for(5)
+    answered = [(request.instance, request.attempt) for request in world.shared_files.answered]
+    assert answered == [(own[running.id], running.ran[0])]
+
+
+def test_a_chatty_job_has_few_requests_in_hand_and_its_neighbour_is_answered(world):
+    chatty = sharing(world, 600)
+    instance = run_to(world, chatty, Status.RUNNING).info.id
+    for number in range(10):
+        world.queues.report(shared_paths.request(instance, chatty.ran[0], f"flood{number}"))
+    world.run_for(5)
+    assert len(world.shared_files.answered) == MAX_REQUESTS
+    run_to(world, sharing(world, reads_shared=True), Status.COMPLETED)

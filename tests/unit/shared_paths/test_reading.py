@@ -1,0 +1,149 @@
+"""What a job sees, and how many round trips it takes."""
+
+import hashlib
+import os
+
+import pytest
+
+from ec2e import job_requests
+from ec2e.protocol import shared_paths as limits
+from ec2e.protocol.failures import Cause
+from ec2e.protocol.shared_paths import PIECE_BYTES
+from tests.unit.sandbox.rig import OWNER
+from tests.waiting import wait_for
+
+PACKAGE = """
+for d in $(seq 30); do
+    mkdir -p lib/$d/sub
+    for f in 1 2 3; do head -c 9000 /dev/urandom > lib/$d/sub/$f; done
+done
+"""
+READ_ALL = "cat lib/*/sub/* | md5sum"
+
+
+def uploads(site):
+    return sum(
+        count for (method, key), count in site.store.calls.items() if method == "put" and ".pack" in key
+    )
+
+
+def test_the_owners_files_and_name_are_the_jobs(site):
+    site.at_home("echo hello > mine; ln -s mine link; mkdir sub")
+    seen = site.run(f"test -O mine; id -un; cat ~{OWNER}/link; ls -a; stat -c '%U %a' mine")
+    assert seen == f"{OWNER}\nhello\n.\n..\nlink\nmine\nsub\n{OWNER} 644\n"
+
+
+def test_a_job_that_touches_nothing_asks_and_uploads_nothing(site):
+    run = site.start()
+    assert run.paths.call_inside(lambda: os.system("true")) == 0
+    run.upload()
+    assert not run.questions
+    assert not site.store.calls
+
+
+def test_a_large_file_is_read_by_pieces(site):
+    site.at_home(f"head -c {3 * PIECE_BYTES + 5} /dev/urandom > large")
+    data = (site.share / "large").read_bytes()
+    assert site.run("md5sum < large").split()[0] == hashlib.md5(data).hexdigest()
+    assert site.run("tail -c 9 large | md5sum").split()[0] == hashlib.md5(data[-9:]).hexdigest()
+
+
+def test_one_file_of_a_large_directory_comes_alone(site):
+    site.at_home("mkdir many; cd many; seq 3000 | xargs touch; echo found > 77")
+    run = site.start()
+    assert run.shell("cat many/77; test ! -e many/none") == "found\n"
+    assert (run.usage.shared_read_bytes, len(run.questions)) == (6, 3)
+    assert run.shell("ls many | wc -l") == "3000\n"
+
+
+def test_later_jobs_of_a_cluster_ask_once_and_cause_no_upload(site):
+    site.at_home(PACKAGE)
+    expected = site.at_home(READ_ALL)
+    runs = [site.start(job=f"5.{number}") for number in range(3)]
+    assert [run.shell(READ_ALL) for run in runs[:2]] == [expected] * 2
+    before = uploads(site)
+    assert runs[2].shell(READ_ALL) == expected
+    assert [len(run.questions) for run in runs[1:]] == [1, 1]
+    assert (uploads(site), runs[2].usage.shared_read_bytes) == (before, 0)
+
+
+def test_a_later_job_sees_a_change_that_keeps_the_size_and_the_time(site):
+    site.at_home("head -c 200000 /dev/urandom > data; touch -d 2020-01-01 data")
+    site.run("cat data > /dev/null", job="6.0")
+    site.at_home("head -c 200000 /dev/urandom 1<> data; touch -d 2020-01-01 data")
+    assert site.run("md5sum data", job="6.1") == site.at_home("md5sum data")
+
+
+def test_a_pack_that_was_swept_from_s3_is_sent_again(site, instance):
+    site.at_home("head -c 200000 /dev/urandom > data")
+    first = site.start(job="7.0")
+    first.ask(limits.PathQuestion(limits.ReadPiece(bytes(site.share / "data"), 0)))
+    first.ask(limits.PathQuestion(limits.ReadPiece(bytes(site.share / "data"), 0)))
+    assert uploads(site) == 1
+    site.store.objects.clear()
+    assert site.run("md5sum data", job="7.1") == site.at_home("md5sum data")
+
+
+def test_a_file_stays_as_it_was_once_it_has_been_read(site):
+    site.at_home("echo old > data")
+    run = site.start()
+    run.shell("cat data")
+    site.at_home("echo newer > data")
+    assert run.shell("cat data") == "old\n"
+
+
+@pytest.mark.parametrize("new", ["echo short", "seq 100000"])
+def test_a_file_that_changes_between_its_listing_and_its_reading_comes_whole(site, new):
+    site.at_home("seq 5 20000 > data")
+    run = site.start()
+    run.shell("ls -l")
+    site.at_home(f"{new} > data")
+    assert run.shell("md5sum data; wc -c < data") == site.at_home("md5sum data; wc -c < data")
+
+
+def test_a_file_that_changes_while_it_is_read_is_never_mixed(site):
+    site.at_home(f"truncate -s {4 * PIECE_BYTES} data")
+    run = site.start()
+    run.shell("head -c 1 data > /dev/null; echo partial > result")
+    site.at_home(f"echo new | dd of=data bs=1 seek={4 * PIECE_BYTES - 4} conv=notrunc status=none")
+    assert "Input/output error" in run.shell("tail -c 4 data", status=1)
+    assert run.killed.is_set()
+    assert (run.paths.failure.cause, run.paths.failure.detail) == (
+        Cause.SHARED_FILE_CHANGED,
+        f"{site.share}/data",
+    )
+
+
+def test_a_job_waits_for_a_broker_that_is_down_and_its_neighbour_runs_on(site, monkeypatch):
+    monkeypatch.setattr(job_requests, "FIRST_RESEND_SECONDS", 0.2)
+    site.at_home("echo near > near; mkdir far; echo far > far/file")
+    waiting, neighbour = site.start(), site.start()
+    for run in (waiting, neighbour):
+        run.shell("cat near")
+    site.is_up = False
+    process = waiting.spawn("cat", "far/file")
+    assert wait_for(lambda: waiting.requester.awaited, "the wait to be told") == f"{site.share}/far/file"
+    assert neighbour.shell("cat near > copy; cat copy") == "near\n"
+    site.is_up = True
+    assert process.communicate()[0] == "far\n"
+    assert not waiting.requester.awaited
+
+
+def test_a_job_that_waits_can_be_stopped(site):
+    run = site.start()
+    site.is_up = False
+    process = run.spawn("true")
+    wait_for(lambda: run.questions, "a question")
+    process.kill()
+    run.requester.halted.set()
+    assert process.wait(30)
+
+
+@pytest.mark.parametrize(("limit", "words"), [("MAX_READ_BYTES", "bytes"), ("MAX_READ_FILES", "files")])
+def test_reading_past_a_limit_ends_the_attempt_by_name(site, monkeypatch, limit, words):
+    site.at_home(PACKAGE)
+    monkeypatch.setattr(limits, limit, 20)
+    run = site.start()
+    run.shell("cat lib/1/sub/* lib/2/sub/* > /dev/null", status=1)
+    assert run.paths.failure.cause is Cause.SHARED_LIMIT
+    assert f"more than 20 {words}" in run.paths.failure.reason
