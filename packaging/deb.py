@@ -13,7 +13,7 @@ SITE_PACKAGES = "/usr/lib/python3/dist-packages"
 
 def build(work: Path, version: str) -> list[Path]:
     contents.stage_common(work / COMMON, PYTHON, SITE_PACKAGES)
-    pairs = (requirement.split(">=") for requirement in contents.requirements())
+    pairs = (requirement.replace("pynacl", "nacl").split(">=") for requirement in contents.requirements())
     libraries = ", ".join(f"python3-{name} (>= {least})" for name, least in pairs)
     _control(work / COMMON, version, Depends=f"python3 (>= 3.11), condor (>= 23.9), {libraries}")
     _scripts(work / COMMON, postinst=f"py3compile -p {COMMON}\n", prerm=f"py3clean -p {COMMON}\n")

@@ -20,7 +20,7 @@ APT = "DEBIAN_FRONTEND=noninteractive nice -n 15 apt-get -qy --no-install-recomm
 _STOCK_PACKAGES = "systemd,systemd-sysv,dbus,cloud-init,ca-certificates,curl,procps,iproute2"
 _MIRRORED = "condor minicondor nftables " + " ".join(
     f"python3-{name}"
-    for name in ("boto3", "click", "msgspec", "prometheus-client", "psutil", "rich", "zstandard")
+    for name in ("boto3", "click", "msgspec", "nacl", "prometheus-client", "psutil", "rich", "zstandard")
 )
 _ENVIRONMENT = {"PATH": "/usr/sbin:/usr/bin", "LANG": "C.UTF-8", "HOME": "/root"}
 _OFFLINE = {
