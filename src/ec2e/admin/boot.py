@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 from ec2e import settings, shipped
+from ec2e.admin import instance_store
 from ec2e.aws.metadata import MetadataClient
 from ec2e.condor import config
 from ec2e.protocol.failures import Fault
@@ -40,7 +41,10 @@ def main() -> None:
     try:
         agent = settings.load_agent(config.read())
         user_data = MetadataClient(agent.metadata_url).user_data()
-        for command in commands(user_data, agent.job_account_prefix, os.cpu_count() or 1):
+        steps = commands(user_data, agent.job_account_prefix, os.cpu_count() or 1)
+        if steps and (scratch_mb := decode_boot(user_data).store_for_mb):
+            steps[-1:-1] = instance_store.commands(instance_store.blank_disks(), scratch_mb, agent.agent_dir)
+        for command in steps:
             subprocess.run(command, check=True)
     except BadMessage as error:
         sys.exit(f"ec2e: this image cannot read its broker's user data, so bake a new one: {error}")

@@ -4,10 +4,19 @@ from fnmatch import fnmatchcase
 
 from msgspec.structs import replace
 
+from ec2e.aws.errors import Stated
 from ec2e.aws.prices import OnDemandPrices, spot_prices
 from ec2e.aws.session import Reply, Service
+from ec2e.protocol import disks
 from ec2e.protocol.failures import Fault
-from ec2e.protocol.fleet import GPU_CAPABILITIES, Catalog, InstanceType, Market, usable_memory_mb
+from ec2e.protocol.fleet import (
+    GPU_CAPABILITIES,
+    MAX_SCRATCH_MB,
+    Catalog,
+    InstanceType,
+    Market,
+    usable_memory_mb,
+)
 from ec2e.settings import Route
 from ec2e.settings.knobs import ROUTE_KNOBS
 
@@ -86,8 +95,16 @@ def resolve(ec2: Service, ssm: Service, on_demand: OnDemandPrices, route: Route)
         image_gb=_root_gb(image),
         subnets=dict(sorted(by_zone.items())),
         types=tuple(find_types(ec2, route, image["Architecture"])),
+        max_scratch_mb=_max_scratch_mb(route, _root_gb(image)),
     )
     return _priced(catalog, ec2, on_demand, route)
+
+
+def _max_scratch_mb(route: Route, image_gb: int) -> int:
+    if route.max_disk_gb < (least := disks.root_gb(image_gb, 1024)):
+        cap = Stated(route.knob("MAX_DISK_GB"), str(route.max_disk_gb))
+        raise cap.wrong(f"the image, the caches and one small job need {least} GB")
+    return min(disks.scratch_in_volume(route.max_disk_gb, image_gb), MAX_SCRATCH_MB)
 
 
 def _priced(catalog: Catalog, ec2: Service, on_demand: OnDemandPrices, route: Route) -> Catalog:
@@ -130,12 +147,16 @@ def _matches(name: str, pattern: str) -> bool:
 
 def _instance_type(entry: Reply) -> InstanceType:
     memory = entry["MemoryInfo"]["SizeInMiB"]
+    store = entry.get("InstanceStorageInfo", {})
+    # Older disks, which are not NVMe, appear only if the launch maps them.
+    store_gb = store["TotalSizeInGB"] if store.get("NvmeSupport") == "required" else 0
     kind = InstanceType(
         name=entry["InstanceType"],
         cpus=entry["VCpuInfo"]["DefaultVCpus"],
         memory_mb=memory,
         usable_memory_mb=usable_memory_mb(memory),
         markets=frozenset(market for market in Market if market.value in entry["SupportedUsageClasses"]),
+        store_mb=disks.scratch_in_store(store_gb * 10**9),
     )
     for gpu in entry.get("GpuInfo", {}).get("Gpus", ()):
         if gpu["Manufacturer"] == "NVIDIA":

@@ -47,7 +47,7 @@ class Ec2Fleets:
         ec2 = self._service("ec2", stated_by(route), tries=1)
         sent = False
         try:
-            name = self._template(route, catalog, launch.room.disk_mb)
+            name = self._template(route, catalog, launch)
             sent = True
             reply = ec2.call(
                 "create_fleet", **fleet.request(self._names.broker, name, catalog, launch, token)
@@ -111,9 +111,11 @@ class Ec2Fleets:
             self._templates.discard((region, found["LaunchTemplateName"]))
             template.delete(ec2, found["LaunchTemplateName"])
 
-    def _template(self, route: Route, catalog: Catalog, scratch_mb: int) -> str:
+    def _template(self, route: Route, catalog: Catalog, launch: Launch) -> str:
         bundle = agent_bundle()
-        contents = template.contents(self._settings, route, catalog, scratch_mb, bundle.sha256)
+        contents = template.contents(
+            self._settings, route, catalog, launch.room.disk_mb, bundle.sha256, launch.volume
+        )
         name = self._names.prefix + hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:20]
         if (route.region, name) in self._templates:
             return name

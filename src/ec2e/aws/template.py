@@ -1,23 +1,17 @@
 """Launch templates: all about an instance but its type, subnet and market."""
 
 import base64
-import math
 import string
 
 from ec2e import shipped
 from ec2e.aws.errors import NO_SUCH_TEMPLATE, ignoring
 from ec2e.aws.session import Reply, Service
 from ec2e.protocol import abilities
+from ec2e.protocol.disks import Volume, root_gb
 from ec2e.protocol.fleet import Catalog
 from ec2e.protocol.messages import BOOT_MARK, Boot, encode
 from ec2e.protocol.names import BROKER_TAG, Names
 from ec2e.settings import Route, Settings
-from ec2e.settings.knobs import AGENT_KNOBS
-
-_CACHE_MB = int(AGENT_KNOBS["CACHE_MB"].default)  # an image's own setting cannot be known here
-_PROVISIONING_MB = 3072
-_FILE_SYSTEM_SHARE = 1.075  # inodes, the journal and root's reserve
-_LARGEST_VOLUME_GB = 16384
 
 
 class _Script(string.Template):
@@ -28,7 +22,7 @@ def tag_specification(resource: str, tags: dict[str, str]) -> Reply:
     return {"ResourceType": resource, "Tags": [{"Key": key, "Value": value} for key, value in tags.items()]}
 
 
-def user_data(settings: Settings, route: Route, bundle_sha256: str) -> str:
+def user_data(settings: Settings, route: Route, bundle_sha256: str, scratch_mb: int = 0) -> str:
     """The knobs' patterns allow nothing that a shell would interpret."""
     boot = Boot(
         broker=settings.broker_id,
@@ -40,6 +34,7 @@ def user_data(settings: Settings, route: Route, bundle_sha256: str) -> str:
         heartbeat_interval=min(60, route.heartbeat_timeout / 4),
         boot_timeout=route.boot_timeout,
         abilities=abilities.OF_BROKER,
+        store_for_mb=scratch_mb if route.instance_store else 0,
     )
     return _Script((shipped.AMI / "user-data.sh").read_text()).substitute(
         boot_line=BOOT_MARK + encode(boot),
@@ -51,25 +46,28 @@ def user_data(settings: Settings, route: Route, bundle_sha256: str) -> str:
     )
 
 
-def root_gb(image_gb: int, scratch_mb: int) -> int:
-    added = math.ceil((_CACHE_MB + _PROVISIONING_MB + scratch_mb) * _FILE_SYSTEM_SHARE / 1024)
-    return min(image_gb + added, _LARGEST_VOLUME_GB)
-
-
 def contents(
-    settings: Settings, route: Route, catalog: Catalog, scratch_mb: int, bundle_sha256: str
+    settings: Settings,
+    route: Route,
+    catalog: Catalog,
+    scratch_mb: int,
+    bundle_sha256: str,
+    volume: Volume | None = None,
 ) -> Reply:
     profile = route.instance_profile
+    volume = volume or Volume(root_gb(catalog.image_gb, scratch_mb))
     disk = {
         "VolumeType": "gp3",
-        "VolumeSize": root_gb(catalog.image_gb, scratch_mb),
+        "VolumeSize": volume.gb,
+        "Throughput": volume.throughput,
+        "Iops": volume.iops,
         "Encrypted": True,
         "DeleteOnTermination": True,
     }
     groups = {"SecurityGroupIds": list(route.security_groups)} if route.security_groups else {}
     return groups | {
         "ImageId": catalog.image,
-        "UserData": base64.b64encode(user_data(settings, route, bundle_sha256).encode()).decode(),
+        "UserData": base64.b64encode(user_data(settings, route, bundle_sha256, scratch_mb).encode()).decode(),
         "IamInstanceProfile": {"Arn" if profile.startswith("arn:") else "Name": profile},
         "MetadataOptions": {
             "HttpEndpoint": "enabled",

@@ -8,7 +8,11 @@ from ec2e.protocol.work import Work
 FIRST_RELEASE = "0.1.0"
 
 MOUNT_UNDER_SCRATCH = "mount-under-scratch"
-OF_AGENT = (MOUNT_UNDER_SCRATCH,)
+INSTANCE_STORE = "instance-store"
+OF_AGENT = (
+    MOUNT_UNDER_SCRATCH,
+    INSTANCE_STORE,
+)
 SHARED_PATHS = "shared-paths"  # an agent has it only where its image has FUSE
 
 # The first release drops a whole report for one failure cause that it does not know.

@@ -4,6 +4,7 @@ import enum
 
 from msgspec import Struct
 
+from ec2e.protocol.disks import Volume
 from ec2e.protocol.failures import Failure
 from ec2e.protocol.work import Resources
 
@@ -45,6 +46,7 @@ class InstanceType(Struct, frozen=True):
     on_demand_price: float | None = None  # dollars an hour
     spot_prices: dict[str, float] = {}  # by zone
     markets: frozenset[Market] = frozenset(Market)
+    store_mb: int = 0  # the scratch space that its instance-store disks give
 
     def room(self, disk_mb: int = MAX_SCRATCH_MB) -> Resources:
         return Resources(self.cpus, self.usable_memory_mb, disk_mb, self.gpus)
@@ -65,6 +67,8 @@ class Catalog(Struct, frozen=True):
     subnets: dict[str, str]  # one for each zone, by zone
     types: tuple[InstanceType, ...]
     price_problem: str = ""  # why prices are missing, if they are
+    max_scratch_mb: int = MAX_SCRATCH_MB  # what the route's largest disk leaves for jobs
+    boot_script: str = ""  # the SHA-256 of the site's, if there is one
 
 
 class CapacityPool(Struct, frozen=True):
@@ -83,6 +87,7 @@ class Launch(Struct, frozen=True):
     count: int
     room: Resources  # the least that any of the types gives; disk_mb is the scratch space to attach
     price: float | None  # of one instance in the dearest pool
+    volume: Volume | None = None  # of each instance; None in a launch that the first release recorded
 
 
 class CloudInstance(Struct, frozen=True):
@@ -105,3 +110,4 @@ class Launched(Struct, frozen=True):
     instances: tuple[CloudInstance, ...]
     failure: Failure | None = None
     exhausted: tuple[CapacityPool, ...] = ()  # had no capacity, or are not offered
+    stale_catalog: bool = False  # the answer shows that the route must be inspected again

@@ -41,6 +41,7 @@ class Boot(Struct, frozen=True):
     boot_timeout: float
     version: int = VERSION
     abilities: tuple[str, ...] = ()  # the broker's
+    store_for_mb: int = 0  # instance-store disks are used if they give this much scratch space; 0 is never
 
 
 class Placement(Struct, frozen=True, omit_defaults=True):

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from ec2e.protocol.disks import LARGEST_VOLUME_GB
 from ec2e.protocol.fleet import Market
 from ec2e.settings.knobs import AGENT_KNOBS, BROKER_KNOBS, LIMIT_KNOBS, ROUTE_KNOBS, SHIPPED_MACROS, Knob
 from ec2e.settings.syntax import MISPLACED_COMMENT, without_comments
@@ -55,6 +56,13 @@ class Route(Struct, frozen=True):
     local_wait: int = 90
     shared_paths: tuple[str, ...] = ()
     shared_exclude: tuple[str, ...] = ()
+    max_disk_gb: int = LARGEST_VOLUME_GB
+    instance_store: bool = True
+
+    @property
+    def has_stock_image(self) -> bool:
+        """Stock Debian has no agent of its own, so it installs the broker's as it boots."""
+        return self.image.startswith("/aws/service/debian/")
 
     def knob(self, name: str) -> str:
         """The full name of the knob that decides `name` here."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ec2e.protocol import disks
 from ec2e.settings.syntax import (
     at_least,
     boolean,
@@ -62,6 +63,8 @@ ROUTE_KNOBS = {
     "SUBNETS": Knob(list_of(r"subnet-\w+", "subnet ids"), ""),
     "SECURITY_GROUPS": Knob(list_of(r"sg-\w+", "security group ids"), ""),
     "INSTANCE_PROFILE": Knob(matching(r"[\w+=,.@:/-]+", "an instance profile's name or ARN", fold=False), ""),
+    "MAX_DISK_GB": Knob(at_least(1, "gigabytes"), str(disks.LARGEST_VOLUME_GB)),
+    "INSTANCE_STORE": Knob(boolean, "true"),
     "ALLOW": Knob(str.strip, "true"),
     "OVERFLOW": Knob(boolean, "false"),
     "IDLE_TIMEOUT": Knob(at_least(0, "seconds"), "120"),
@@ -82,7 +85,7 @@ AGENT_KNOBS = {
     "JOB_ACCOUNT_PREFIX": Knob(unquote, "ec2e-job"),
     "AGENT_DIR": Knob(unquote, "/var/lib/ec2e"),
     "SCRATCH_MB": Knob(at_least(0, "megabytes"), "0"),
-    "CACHE_MB": Knob(at_least(0, "megabytes"), "4096"),
+    "CACHE_MB": Knob(at_least(0, "megabytes"), str(disks.CACHE_MB)),
     "CHECK_METADATA_FIREWALL": Knob(boolean, "true"),
     "GPU_DISCOVERY": Knob(command, ""),
     "APPTAINER": Knob(command, "apptainer"),

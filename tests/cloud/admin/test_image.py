@@ -1,11 +1,12 @@
 import configparser
+import json
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from ec2e import shipped
-from ec2e.admin import boot
+from ec2e.admin import boot, instance_store
 from ec2e.aws.template import user_data
 from tests.cloud.aws.cloud import configured
 
@@ -35,3 +36,20 @@ def test_the_agents_end_powers_off_but_it_never_starts_by_itself():
 @pytest.mark.parametrize("script", ["configure.sh", "provision.sh", "user-data.sh"])
 def test_the_scripts_parse(script):
     assert subprocess.run(["sh", "-n", shipped.AMI / script]).returncode == 0
+
+
+def listing(*disks):
+    blank = {"model": "Amazon EC2 NVMe Instance Storage  ", "size": 118 * 10**9}
+    blank |= dict.fromkeys(["fstype", "pttype", "mountpoint"])
+    return json.dumps({"blockdevices": [blank | {"path": f"/dev/d{n}"} | d for n, d in enumerate(disks)]})
+
+
+def test_only_blank_instance_store_disks_are_striped_and_only_if_the_jobs_fit():
+    disks = instance_store.parse(
+        listing({"model": "Amazon Elastic Block Store"}, {}, {"fstype": "LVM2_member"}, {}, {"model": None})
+    )
+    stripe, make, mount = instance_store.commands(disks, 150_000, "/var/lib/ec2e")
+    assert stripe[-3:] == ["--raid-devices=2", "/dev/d1", "/dev/d3"]
+    assert [make[-1], "/var/lib/ec2e"] == [stripe[2], mount[-1]] == mount[-2:]
+    assert instance_store.commands(disks[:1], 150_000, "/var/lib/ec2e") == []
+    assert [step[0] for step in instance_store.commands(disks[:1], 1, "/x")] == ["mkfs.ext4", "mount"]

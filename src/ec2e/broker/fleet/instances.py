@@ -53,6 +53,7 @@ class Instances:
             boot_timeout=route.boot_timeout,
             heartbeat_timeout=route.heartbeat_timeout,
             launched_by=launching.launched_by,
+            volume=launching.launch.volume,
         )
         self._make_inbox(found.id)
 
@@ -249,7 +250,10 @@ def _shortfall(found: Resources, planned: Resources) -> str:
     if found.gpus < planned.gpus:
         return f"it found {found.gpus} of its {planned.gpus} GPUs: the image lacks a working driver"
     if found.disk_mb < planned.disk_mb:
-        return f"it has {found.disk_mb} MB of scratch space, and was given {planned.disk_mb}"
+        return (
+            f"it has {found.disk_mb} MB of scratch space, and was given {planned.disk_mb} "
+            "(if the image uses the instance-store disks itself, set EC2E_INSTANCE_STORE = false)"
+        )
     # What one instance measures is taken to hold for its whole type.
     if found.cpus < 1 or not planned.memory_mb // 2 < found.memory_mb < MAX_MEMORY_MB:
         return (

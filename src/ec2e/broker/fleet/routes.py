@@ -15,6 +15,7 @@ from ec2e.broker.plan.model import Offer
 from ec2e.broker.records import AgentRelease, Boots, Instance, Life
 from ec2e.broker.schedd.link import ScheddLink
 from ec2e.loop import Done
+from ec2e.protocol.abilities import INSTANCE_STORE
 from ec2e.protocol.failures import Cause, Failure, Response
 from ec2e.protocol.fleet import CapacityPool, Catalog, Launch, Launched, Market
 from ec2e.protocol.source import Shape
@@ -202,6 +203,13 @@ class Routes:
             markets,
             max_launch,
             max_untried=None if self._agent_of(name) else one,
+            mounts_store=self._mounts_store(route),
+        )
+
+    def _mounts_store(self, route: Route) -> bool:
+        agent = self._agent_of(route.name)
+        return route.instance_store and (
+            INSTANCE_STORE in agent.abilities if agent else route.has_stock_image
         )
 
     def _probe_cpus(self, state: _State, trouble: Trouble) -> int | None:

@@ -4,14 +4,14 @@ import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 
+from ec2e.broker.plan import scratch
 from ec2e.broker.plan.limits import Allowance, Scope
 from ec2e.broker.plan.model import Readiness, Wait, WaitKind
 from ec2e.broker.plan.sizing import Demand, Draft, size
 from ec2e.broker.plan.turns import Lane
 from ec2e.broker.plan.type_options import Option, TypeOptions
-from ec2e.protocol.fleet import MAX_SCRATCH_MB, Launch, Market
+from ec2e.protocol.fleet import Launch, Market
 from ec2e.protocol.structs import replace
-from ec2e.protocol.work import Resources
 
 # These bound the work of one pass. The next pass carries on where it stopped.
 MAX_DEMANDS = 4096
@@ -21,10 +21,6 @@ MAX_CALLS = 4
 MAX_TYPES = 60
 # How much dearer than the chosen type another may be. Spot allows more, since more types mean more capacity.
 SPREAD = {Market.SPOT: 1.5, Market.ON_DEMAND: 1.2}
-
-MIN_SCRATCH_MB = 16 * 1024
-SCRATCH_MB_PER_CPU = 2 * 1024
-SCRATCH_HEADROOM = 1.1  # for the file system's own use
 
 NEXT_PASS = Wait(WaitKind.BOOTING, "Waiting for an instance to start")
 
@@ -123,7 +119,8 @@ class LaunchPlanner:
         scopes = self._allowance.scopes[route]
         share = max(self._worth[scope] / max(1.0, scope.instances / 2) for scope in scopes)
         draft = size(self._demands, options, share)
-        while len(draft.jobs) > 1 and _disk_mb(draft) * SCRATCH_HEADROOM > MAX_SCRATCH_MB:
+        most_mb = self._type_options[route].offer.catalog.max_scratch_mb
+        while len(draft.jobs) > 1 and _disk_mb(draft) > most_mb:
             draft = size(draft.jobs[:-1], options, share)
         return draft
 
@@ -135,7 +132,7 @@ class LaunchPlanner:
 
     def _reserve(self, route: str, draft: Draft) -> Launch:
         """Offers every type that would do as well at a similar price, and sets aside the dearest."""
-        chosen = draft.option
+        chosen, offer = draft.option, self._type_options[route].offer
         dollars, cpus = self._left(route)
         ceiling = min(dollars, chosen.price * SPREAD[chosen.market])
         stand_ins = [
@@ -153,8 +150,9 @@ class LaunchPlanner:
         for scope in self._allowance.scopes[route]:
             scope.charge(1, max(known, default=0.0))
         self._drafted_cpus[route] += max(option.room.cpus for option in options)
-        room = replace(chosen.room, disk_mb=_scratch_mb(_disk_mb(draft), chosen.room))
-        return Launch(route, tuple(pools), 1, room, max(known) if len(known) == len(pools) else None)
+        scratch_mb, volume = scratch.disks_for(_disk_mb(draft), [option.type for option in options], offer)
+        price = max(known) if len(known) == len(pools) else None
+        return Launch(route, tuple(pools), 1, replace(chosen.room, disk_mb=scratch_mb), price, volume)
 
     def _drop(self, jobs: list[Demand]) -> None:
         for job in jobs:
@@ -165,9 +163,3 @@ class LaunchPlanner:
 
 def _disk_mb(draft: Draft) -> int:
     return sum(job.lane.group.shape.need.disk_mb for job in draft.jobs)
-
-
-def _scratch_mb(requested: int, room: Resources) -> int:
-    """A power of two, since each size needs its own launch template."""
-    wanted = max(math.ceil(requested * SCRATCH_HEADROOM), MIN_SCRATCH_MB, SCRATCH_MB_PER_CPU * room.cpus)
-    return min(1 << (wanted - 1).bit_length(), MAX_SCRATCH_MB)

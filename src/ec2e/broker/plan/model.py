@@ -60,6 +60,7 @@ class Offer(Struct, frozen=True):
     max_cpus: int | None = None  # new vCPUs now, where a quota is known to be near
     # While the image's abilities are unknown, this limits new instances for jobs that need one.
     max_untried: int | None = None
+    mounts_store: bool = False  # its instances are known to put scratch space on instance-store disks
 
 
 class Situation(Struct, frozen=True):

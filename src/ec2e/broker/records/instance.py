@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from ec2e.broker.records.table import StateTable, Transitions
 from ec2e.protocol.abilities import FIRST_RELEASE
+from ec2e.protocol.disks import Volume
 from ec2e.protocol.failures import Failure
 from ec2e.protocol.fleet import CapacityPool
 from ec2e.protocol.messages import OLDEST_VERSION
@@ -64,6 +65,7 @@ class Instance(Struct, frozen=True, omit_defaults=True):
     failure: Failure | None = None  # why it closed or is being terminated
     launched_by: str = FIRST_RELEASE  # the broker's release, whose agent a stock image installs
     agent: AgentRelease = AgentRelease()
+    volume: Volume | None = None  # None for an orphan, and for an instance of the first release
 
 
 class InstanceFields(TypedDict, total=False):
@@ -78,6 +80,7 @@ class InstanceFields(TypedDict, total=False):
     failure: Failure
     launched_by: str
     agent: AgentRelease
+    volume: Volume | None
 
 
 class InstanceTable(StateTable[Instance, Life]):

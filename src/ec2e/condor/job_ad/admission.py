@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from ec2e.condor.expressions import Ad, is_true, parse
 from ec2e.condor.job_ad import describe, need, sharing, slot, unsupported
 from ec2e.protocol.failures import Cause, Failure, Fault, fault
-from ec2e.protocol.fleet import MAX_SCRATCH_MB, Catalog, InstanceType, Market
+from ec2e.protocol.fleet import Catalog, InstanceType, Market
 from ec2e.protocol.source import Shape
 from ec2e.protocol.structs import replace
 from ec2e.protocol.work import Resources
@@ -83,6 +83,10 @@ class Gate:
         return bool(market)
 
     def _match(self, job: Ad, wanted: Shape, types: Sequence[InstanceType], by_type: bool) -> Shape | Failure:
+        if self._catalog and wanted.need.disk_mb > (most_mb := self._catalog.max_scratch_mb):
+            cap = f"{self.route.knob('MAX_DISK_GB')} = {self.route.max_disk_gb}"
+            detail = f"it needs {wanted.need.disk_mb} MB of disk, and the most is {most_mb} MB ({cap})"
+            return Failure(Cause.TOO_LARGE, detail)
         offered = [kind for kind in types if not wanted.on_demand or Market.ON_DEMAND in kind.markets]
         fitting = [kind for kind in offered if wanted.need.fits_in(kind.room())]
         if not fitting:
@@ -125,8 +129,6 @@ def _unmet(job: Ad, sources: slot.Sources, wanted: Resources) -> str:
 
 
 def _shortfall(wanted: Resources, types: Sequence[InstanceType], route: Route) -> str:
-    if wanted.disk_mb > MAX_SCRATCH_MB:
-        return f"it needs {wanted.disk_mb} MB of disk, and the most is {MAX_SCRATCH_MB} MB"
     knob = route.knob("INSTANCE_TYPES")
     if not types:
         return f"{knob} has no type in its market"

@@ -142,6 +142,10 @@ class InstantFleet:
         for disk in choice.settings.get("BlockDeviceMappings", []):
             if disk["DeviceName"] == image.root_device_name and disk["Ebs"].get("VolumeSize", least) < least:
                 raise Refusal("InvalidBlockDeviceMapping", f"The root volume is smaller than {least}GB")
+            throughput, iops = disk["Ebs"].get("Throughput", 125), disk["Ebs"].get("Iops", 3000)
+            if throughput > iops / 4:
+                message = f"Throughput (MiBps) to iops ratio of {throughput / iops:f} is too high"
+                raise Refusal("InvalidParameterValue", f"{message}; maximum is 0.250000 MiBps per iops.")
         return subnet
 
     def _rank(self, choice: _Choice, subnet: Any) -> tuple[float, float]:

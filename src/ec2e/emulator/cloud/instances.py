@@ -130,8 +130,9 @@ class EmulatedInstances:
                 instance.ec2_backend.get_volume(d.volume_id).size
                 for _, d in instance.get_block_device_mapping
             ]
+            store_for_mb = 0 if self.image.package else messages.decode_boot(user_data).store_for_mb
             hardware = Hardware.of(
-                INSTANCE_TYPES[record.type], max(sizes), not self._faults.get("no-gpu-driver")
+                INSTANCE_TYPES[record.type], max(sizes), not self._faults.get("no-gpu-driver"), store_for_mb
             )
             _after(self._faults.seconds("slow-boot"), self._run, record.id, hardware)
 

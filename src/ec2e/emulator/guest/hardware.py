@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from ec2e.protocol.disks import scratch_in_store
 from ec2e.protocol.fleet import GPU_CAPABILITIES
 
 MEMORY_LEFT_BY_KERNEL = 0.96
@@ -20,14 +21,18 @@ class Hardware:
     gpus: tuple[tuple[str, int], ...]  # each one's name, and its memory in MB
 
     @classmethod
-    def of(cls, about: Mapping[str, Any], disk_gb: int, gpu_driver: bool) -> Self:
+    def of(cls, about: Mapping[str, Any], disk_gb: int, gpu_driver: bool, store_for_mb: int = 0) -> Self:
         """`about` is what DescribeInstanceTypes says."""
         kinds = [gpu for gpu in about.get("GpuInfo", {}).get("Gpus", []) if gpu["Manufacturer"] == "NVIDIA"]
         gpus = [(gpu["Name"], gpu["MemoryInfo"]["SizeInMiB"]) for gpu in kinds for _ in range(gpu["Count"])]
+        store = about.get("InstanceStorageInfo", {})
+        store_mb = scratch_in_store(
+            store["TotalSizeInGB"] * 10**9 if store.get("NvmeSupport") == "required" else 0
+        )
         return cls(
             cpus=about["VCpuInfo"]["DefaultVCpus"],
             memory_mb=int(about["MemoryInfo"]["SizeInMiB"] * MEMORY_LEFT_BY_KERNEL),
-            scratch_mb=max(1, disk_gb - SYSTEM_DISK_GB) * 1024,
+            scratch_mb=store_mb if 0 < store_for_mb <= store_mb else max(1, disk_gb - SYSTEM_DISK_GB) * 1024,
             gpus=tuple(gpus) if gpu_driver else (),
         )
 

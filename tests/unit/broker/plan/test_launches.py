@@ -1,8 +1,10 @@
 import pytest
+from msgspec.structs import replace
 
 from ec2e.broker.plan import launches
 from ec2e.broker.plan.model import HostState, WaitKind
 from ec2e.broker.plan.prices import price_of
+from ec2e.protocol.disks import scratch_in_volume
 from ec2e.protocol.fleet import MAX_SCRATCH_MB, CapacityPool
 from tests.unit.broker.plan.world import (
     GB,
@@ -148,11 +150,44 @@ def test_a_cpu_job_stays_off_gpu_instances_unless_nothing_else_fits(jobs):
 
 @pytest.mark.parametrize(
     ("count", "disk_gb", "scratch_mb"),
-    [(1, 0, 16 * GB), (1, 16, 32 * GB), (2, 100, 256 * GB), (1, 15_000, MAX_SCRATCH_MB)],
+    [
+        (1, 0, 16 * GB),
+        (1, 16, 17 * GB),
+        (2, 100, 204 * GB),
+        (1, 8000, 8192 * GB),
+        (1, 15_000, MAX_SCRATCH_MB),
+    ],
 )
-def test_scratch_is_sized_from_the_requests_in_coarse_steps(jobs, count, disk_gb, scratch_mb):
+def test_scratch_is_sized_from_the_requests_closely(jobs, count, disk_gb, scratch_mb):
     jobs.add(count, disk_gb=disk_gb)
     assert [launch.room.disk_mb for launch in jobs.plan().launch] == [scratch_mb]
+
+
+@pytest.mark.parametrize(("cpus", "throughput", "iops"), [(2, 125, 3000), (32, 500, 3000), (64, 1000, 4000)])
+def test_throughput_is_bought_in_step_with_the_cpus(jobs, cpus, throughput, iops):
+    jobs.add(cpus=cpus)
+    (launch,) = jobs.plan().launch
+    assert (launch.volume.throughput, launch.volume.iops) == (throughput, iops)
+
+
+@pytest.mark.parametrize(
+    ("disk_gb", "mounts_store", "on_store"), [(50, True, True), (150, True, False), (50, False, False)]
+)
+def test_the_volume_is_small_only_where_the_instance_store_will_hold_the_jobs(
+    jobs, disk_gb, mounts_store, on_store
+):
+    jobs.add(disk_gb=disk_gb)
+    with_store = offer(types=[replace(TYPES["m.2"], store_mb=100 * GB)])
+    (launch,) = jobs.plan(offers=[replace(with_store, mounts_store=mounts_store)]).launch
+    assert (launch.room.disk_mb == 100 * GB, launch.volume.gb < disk_gb) == (on_store, on_store)
+
+
+def test_a_cap_on_disks_spreads_jobs_over_instances(jobs):
+    jobs.add(4, disk_gb=30)
+    capped = offer()
+    capped = replace(capped, catalog=replace(capped.catalog, max_scratch_mb=scratch_in_volume(82, 8)))
+    (launch,) = jobs.plan(offers=[capped]).launch
+    assert (launch.count, launch.volume.gb) == (2, 82)
 
 
 def test_jobs_whose_disks_exceed_one_volume_get_separate_instances(jobs):
