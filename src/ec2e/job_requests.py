@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from ec2e.protocol.charges import charged_to
 from ec2e.protocol.failures import Cause, Fault, Response, fault, one_line
 from ec2e.protocol.messages import MAX_REPLY_BYTES, MAX_REQUESTS, VERSION, JobQuestion, JobReply, JobRequest
 from ec2e.protocol.names import Names
@@ -116,7 +117,7 @@ class Requester:
     def patiently(self, call: Callable[[], T], subject: str) -> T:
         """Makes a call to AWS, and waits out an outage."""
         pause = 0.5
-        with self._waiting(subject):
+        with self._waiting(subject), charged_to(self.attempt):
             while not self.halted.is_set():
                 try:
                     return call()

@@ -5,6 +5,8 @@ import shutil
 import threading
 from io import BytesIO
 
+from ec2e.protocol.ports import Stored
+
 
 class MemoryStore:
     def __init__(self):
@@ -39,6 +41,10 @@ class MemoryStore:
     def keys(self, prefix):
         self._count("keys", prefix)
         return sorted(key for key in list(self.objects) if key.startswith(prefix))
+
+    def objects_below(self, prefix):
+        bodies = {key: self.objects.get(key) for key in self.keys(prefix)}
+        return {key: Stored(len(body) if isinstance(body, bytes) else 0, 0.0) for key, body in bodies.items()}
 
     def delete(self, keys):
         for key in keys:

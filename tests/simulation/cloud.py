@@ -95,10 +95,13 @@ class Instance:
     listed_from: float
     machine: Machine | None = None  # None until it has booted, and once it hangs or ends
     ended: float | None = None
+    volume_gb: int = 0
 
     @property
     def price(self):
-        return TYPES[self.info.pool.type].on_demand_price / (3 if self.info.pool.market is Market.SPOT else 1)
+        """With its disk and its address."""
+        own = TYPES[self.info.pool.type].on_demand_price / (3 if self.info.pool.market is Market.SPOT else 1)
+        return own + self.volume_gb * 0.08 / 730 + 0.005
 
 
 class FakeEc2:
@@ -142,6 +145,7 @@ class FakeEc2:
             f"i-{len(self.all)}", route.region, pool, route.name, token, catalog.image, world.now
         )
         instance = Instance(info, route, launch.room.disk_mb, world.now + self.describe_lag)
+        instance.volume_gb = launch.volume.gb
         self.all[info.id] = self.alive[info.id] = instance
         if self.dead_boots:
             self.dead_boots -= 1

@@ -338,6 +338,22 @@ class Scenario:
             held and set(world.records.histories) <= set(world.schedd.queue) and set(world.leftovers) <= kept
         )
 
+    def _check_costs(self):
+        world = self.world
+        world.run_for(3)  # for the last edit of a held job's cost
+        jobs = world.schedd.all.values()
+        # A job that leaves the queue with no word from the broker cannot be told its last cost.
+        if self.lost_database or any(job.stolen or job.status is Status.REMOVED for job in jobs):
+            return
+        booked = sum(row.dollars for row in world.records.spend.values() if row.owner)
+        in_ads = sum(job.ad.get("EC2Cost", 0) for job in jobs)
+        assert abs(booked - in_ads) <= booked * 0.002 + 1e-8, f"ads have ${in_ads}, and the ledger ${booked}"
+
+    def fault_owner_caps_a_job(self):
+        if job := self._some_job(claimed=self.random.choice([False, True])):
+            setattr(job, self.random.choice(["max_cost", "max_cluster_cost"]), self.random.choice([0, 1e-4]))
+            self.world.schedd.set(job)
+
     def run(self):
         world = self.world
         world.run_for(STORM + 6)
@@ -358,4 +374,5 @@ class Scenario:
                 assert word != "hold" and job.completions == 1, f"job {job.id} is neither complete nor held"
                 assert not logged or events[-1] == 5, f"job {job.id} has no terminate event"
         assert not world.records.attempts, "an attempt outlived its instance"
+        self._check_costs()
         return world

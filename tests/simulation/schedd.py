@@ -49,6 +49,9 @@ class Job:
     stolen: bool = False  # its owner has taken a claim away from the broker
     is_local: bool = False  # a local slot is running it
     hold_logged: bool = False  # it was held while claimed and idle
+    project: str = ""
+    max_cost: float | None = None
+    max_cluster_cost: float | None = None
 
     @property
     def status(self):
@@ -230,6 +233,9 @@ class FakeSchedd:
             ),
             logs=(Log(job.id),),
             release=self.version,
+            project=job.project,
+            max_cost=job.max_cost,
+            max_cluster_cost=job.max_cluster_cost,
             retry_memory={"RequestMemory": job.retry_memory_mb}
             if job.retry_memory_mb > job.need.memory_mb
             else {},

@@ -30,4 +30,4 @@ def alter_reports(world, alter):
 
 
 def billed(world):
-    return sum((i.ended - i.info.launched) * i.price / 3600 for i in world.ec2.all.values())
+    return sum(max(60, i.ended - i.info.launched) * i.price / 3600 for i in world.ec2.all.values())

@@ -104,7 +104,7 @@ def test_a_sick_instance_costs_its_jobs_no_try():
 
 
 def test_an_old_agent_that_fails_one_job_after_another_is_taken_out_of_service():
-    world = World(MAX_INSTANCES=1, MAX_HOURLY_COST=0.04)
+    world = World(MAX_INSTANCES=1, MAX_HOURLY_COST=0.05)
     fail_attempts(world, Cause.INTERNAL, on=lambda instance: instance == "i-0")
     jobs = [submit(world, 1, need=Resources(1, 100, 1)) for _ in range(30)]
     world.run_until(lambda: all(job.completions or job.status is Status.HELD for job in jobs))

@@ -16,7 +16,7 @@ SHORT = Script(0.3, prepare_seconds=0.1, upload_seconds=0.1)
 @pytest.fixture
 def world():
     """With one instance of two cpus at most."""
-    return World(MAX_INSTANCES=1, MAX_HOURLY_COST=0.1, MARKET="on-demand")
+    return World(MAX_INSTANCES=1, MAX_HOURLY_COST=0.11, MARKET="on-demand")
 
 
 def machine_of(world):

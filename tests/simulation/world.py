@@ -211,7 +211,7 @@ class World:
             self._act(self.broker, action)
 
     def _act(self, broker, action):
-        on_aws = not isinstance(action, act.Sync | act.WriteEvents | act.MatchLocally | act.ListRemovals)
+        on_aws = action.lane in act.AWS_LANES
         failure = OUTAGE if on_aws and self.outage else self.refused.get(type(action))
         try:
             done = Done(action, failure=failure) if failure else Done(action, self._perform(action))

@@ -48,6 +48,7 @@ class TakenAttempt:
         self._files_unsound = False
         self._changes_owed = False  # it has run since an UploadChanges was last planned
         self._streams = Timer()
+        self._streaming_since = NEVER
         self._usage = Timer()
         self._urgent: list[act.Action] = []
 
@@ -150,7 +151,7 @@ class TakenAttempt:
     def on_done(self, done: Done[object], now: float) -> None:
         match done.action:
             case act.PushStreams() as push:
-                self._streams.done(now + timings.STREAM_INTERVAL)
+                self._streams.done(now + self._stream_pause(bool(done.result), now))
                 self._count_stream(act.result_of(push, done))
             case act.MeasureUsage() as measure:
                 pause = min(max(now - self._started, timings.FIRST_USAGE), self._boot.heartbeat_interval)
@@ -181,6 +182,7 @@ class TakenAttempt:
         self.status = replace(self.status, stage=Stage.RUNNING, slot=self.slot)
         self._usage.by(now + timings.FIRST_USAGE)
         if self.terms.streams:
+            self._streaming_since = min(self._streaming_since, now)
             self._streams.by(now + timings.STREAM_INTERVAL)
 
     def _worth_retrying(self, failure: Failure, now: float) -> bool:
@@ -271,6 +273,10 @@ class TakenAttempt:
         if not self.stopped:
             self.stopped = True
             self.status = replace(self.status, failure=failure)
+
+    def _stream_pause(self, sent: bool, now: float) -> float:
+        pause = timings.STREAM_PAUSE * (now - self._streaming_since) if sent else 0.0
+        return min(max(pause, timings.STREAM_INTERVAL), timings.LONGEST_STREAM_PAUSE)
 
     def _count_stream(self, more: bool | None) -> None:
         if more:

@@ -14,9 +14,12 @@ from ec2e.agent.disk_watch import DiskWatch
 from ec2e.agent.job import JobRunner
 from ec2e.agent.process import InstanceFacts, Seat
 from ec2e.agent.slots import Slots
+from ec2e.agent.traffic import TrafficTotals
 from ec2e.aws.metadata import MetadataClient
+from ec2e.aws.meter import Meter
 from ec2e.job_requests import RequestChannel, Requester
 from ec2e.protocol import abilities
+from ec2e.protocol.charges import charged_to
 from ec2e.protocol.failures import Cause, Fault, fault
 from ec2e.protocol.manifest import MB
 from ec2e.protocol.messages import VERSION, JobRequest, Report, TailReply, TailRequest, encode
@@ -44,7 +47,9 @@ class AgentPerformer:
         helper: Helper,
         slots: Slots,
         facilities: Facilities | None = None,
+        meter: Meter | None = None,
     ) -> None:
+        self._traffic = TrafficTotals(meter or Meter())
         self._settings = settings
         self._config = config
         self._names = names
@@ -72,6 +77,10 @@ class AgentPerformer:
         self.disk = DiskWatch(written, settings.cache_mb, self._jobs, self._empty_caches)
 
     def perform(self, action: act.Action) -> object:
+        with charged_to(action.attempt if isinstance(action, act.OnAttempt) else ""):
+            return self._perform(action)
+
+    def _perform(self, action: act.Action) -> object:
         try:
             if isinstance(action, act.AttemptStep):
                 return self._take_step(action)
@@ -117,7 +126,7 @@ class AgentPerformer:
             case act.DeleteFromInbox(receipts):
                 self._queues.acknowledge(self._inbox, receipts)
             case act.SendReport(report):
-                self._send(report)
+                self._send(self._traffic.added_to(report))
             case act.Tail(request):
                 self._send(self._tail(request))
             case act.PassReply(reply):

@@ -23,7 +23,10 @@ DISK_INTERVAL = 0.25  # between looks at the free space; a fast writer takes thi
 DISK_TRIAL_INTERVAL = 5.0  # between trial writes, which find a disk that is read-only or failing
 DISK_SURVEY_INTERVAL = 10.0  # between surveys of the jobs' files, while the free space hardly changes
 DISK_REST = 20  # times as long as the last survey took: a job may have a million files
-STREAM_INTERVAL = 1.0
+STREAM_INTERVAL = 1.0  # between looks for new output, which cost nothing
+# Each piece of streamed output costs four requests. So after one is sent, the next waits for this part of the
+# job's run time so far, up to the longest pause.
+STREAM_PAUSE, LONGEST_STREAM_PAUSE = 0.1, 30.0
 FIRST_USAGE = 5.0  # then twice as long each time, up to the heartbeat interval
 
 # Between kill_sig and SIGKILL: the default, and the most that a job may ask for.

@@ -96,6 +96,11 @@ def resolve(ec2: Service, ssm: Service, on_demand: OnDemandPrices, route: Route)
         subnets=dict(sorted(by_zone.items())),
         types=tuple(find_types(ec2, route, image["Architecture"])),
         max_scratch_mb=_max_scratch_mb(route, _root_gb(image)),
+        private_zones=frozenset(
+            subnet["AvailabilityZone"]
+            for subnet in subnets
+            if subnet["SubnetId"] in by_zone.values() and not subnet.get("MapPublicIpOnLaunch")
+        ),
     )
     return _priced(catalog, ec2, on_demand, route)
 

@@ -4,7 +4,9 @@ import functools
 import hashlib
 import io
 import json
+import re
 from collections.abc import Iterable
+from datetime import UTC, datetime
 
 from ec2e.aws import catalog as catalogs
 from ec2e.aws import fleet, template
@@ -160,4 +162,12 @@ def _instance(entry: Reply, region: str) -> CloudInstance:
         stopped=state in ("stopping", "stopped"),
         reclaimed=reason.get("Code") in ("Server.SpotInstanceTermination", "Server.SpotInstanceShutdown"),
         state_reason=reason.get("Message", ""),
+        ended=_date_in(entry.get("StateTransitionReason", "")),
     )
+
+
+def _date_in(transition: str) -> float | None:
+    """The text is like "User initiated (2026-01-31 12:00:00 GMT)", and may have no date."""
+    found = re.search(r"\((\d{4}-\d\d-\d\d \d\d:\d\d:\d\d) (GMT|UTC)\)", transition)
+    # It is cut to whole seconds.
+    return datetime.fromisoformat(found[1]).replace(tzinfo=UTC).timestamp() + 0.5 if found else None

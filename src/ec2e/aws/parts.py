@@ -1,6 +1,7 @@
 """The parts of an S3 transfer: how large they are, where they wait, and how many are under way."""
 
 import contextlib
+import contextvars
 import io
 import mmap
 import tempfile
@@ -31,7 +32,7 @@ def overlapped(tasks: Iterable[Callable[[], T]]) -> Generator[T, None, None]:
     running: deque[Future[T]] = deque()
     with contextlib.ExitStack() as borrowed, ThreadPoolExecutor(_SPARE_PARTS + 1, "s3") as pool:
         for task in tasks:
-            running.append(pool.submit(task))
+            running.append(pool.submit(contextvars.copy_context().run, task))  # the meter reads the context
             if _spare.acquire(blocking=False):
                 borrowed.callback(_spare.release)
             else:

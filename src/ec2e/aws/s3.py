@@ -15,6 +15,7 @@ from ec2e.aws.parts import Buffers
 from ec2e.aws.session import AwsAccount, Reply
 from ec2e.protocol.failures import Cause, Fault, fault
 from ec2e.protocol.manifest import BLOCK_BYTES
+from ec2e.protocol.ports import Stored
 
 _MAX_PARTS = 10_000
 _MAX_DELETES = 1000
@@ -59,8 +60,11 @@ class Bucket:
         return any(entry["Key"] == key for entry in listed.get("Contents", ()))
 
     def keys(self, prefix: str) -> list[str]:
+        return list(self.objects_below(prefix))
+
+    def objects_below(self, prefix: str) -> dict[str, Stored]:
         listed = self._s3.all("list_objects_v2", "Contents", Bucket=self._name, Prefix=prefix)
-        return [entry["Key"] for entry in listed]
+        return {entry["Key"]: Stored(entry["Size"], entry["LastModified"].timestamp()) for entry in listed}
 
     def delete(self, keys: Iterable[str]) -> None:
         remaining = ({"Key": key} for key in keys)

@@ -14,6 +14,7 @@ from botocore.loaders import create_loader
 from ec2e.aws import errors
 from ec2e.aws.errors import AwsFault, AwsRefusal, Circumstances, Stated
 from ec2e.aws.metadata import MetadataClient
+from ec2e.aws.meter import Meter
 from ec2e.protocol.failures import Fault
 
 Reply = dict[str, Any]
@@ -44,8 +45,9 @@ class _Unusable(Exception):
 class _Login:
     """The credentials as they were when it was first used, and the clients that sign with them."""
 
-    def __init__(self, metadata: MetadataClient | None) -> None:
+    def __init__(self, metadata: MetadataClient | None, meter: Meter) -> None:
         self._session = botocore.session.Session()
+        meter.watch(self._session)
         self._session.register_component("data_loader", _MODELS)
         if metadata:
             provider = CredentialResolver([InstanceMetadataProvider(metadata)])
@@ -92,8 +94,9 @@ class AwsAccount:
 
     def __init__(self, region: str, metadata_url: str | None = None) -> None:
         self.region = region
+        self.meter = Meter()
         self._metadata = MetadataClient(metadata_url) if metadata_url else None
-        self._login = _Login(self._metadata)
+        self._login = _Login(self._metadata, self.meter)
         self.answered: dict[str, set[str]] = {}  # the services that have accepted it, by region
 
     def service(self, name: str, knobs: Mapping[str, Stated] | None = None, tries: int = _TRIES) -> "Service":
@@ -106,11 +109,11 @@ class AwsAccount:
         try:
             return act(login.client(service, region, tries))
         except _Unusable:
-            renewed = _Login(self._metadata)
+            renewed = _Login(self._metadata, self.meter)
         except ClientError as error:
             if errors.refusal_of(error).code not in errors.ABOUT_CREDENTIALS:
                 raise
-            renewed = _Login(self._metadata)
+            renewed = _Login(self._metadata, self.meter)
             if renewed.keys() == login.keys():
                 raise
         self._login = renewed

@@ -16,7 +16,8 @@ from ec2e.aws.ec2 import Ec2Fleets
 from ec2e.aws.s3 import Bucket
 from ec2e.aws.session import AwsAccount
 from ec2e.aws.sqs import SqsQueues
-from ec2e.broker.actions import LANES, Reconfigured, Stop
+from ec2e.broker.actions import LANES, Metered, Reconfigured, Stop
+from ec2e.broker.commands.cost_archive import CostArchive
 from ec2e.broker.commands.server import CommandServer
 from ec2e.broker.core import Broker
 from ec2e.broker.database import CannotOpen, Database
@@ -60,10 +61,25 @@ class Daemon:
         shared = HomePaths(store, names, Path(f"{start.database}.applied"))
         queues, ec2 = SqsQueues(account), Ec2Fleets(account, start)
         performer = Performer(
-            names, schedd, queues, store, ec2, files, lambda: self._config, shared_files=shared
+            names,
+            schedd,
+            queues,
+            store,
+            ec2,
+            files,
+            lambda: self._config,
+            shared_files=shared,
+            archive=CostArchive(f"{start.database}.costs"),
         )
+
+        def perform(action: object) -> object:
+            try:
+                return performer(action)
+            finally:
+                account.meter.hand_over(lambda traffic: self._loop.post(Metered(traffic)))
+
         self._core = Broker(start, self._database.records, lambda: secrets.token_hex(12), steady_time())
-        self._loop = Loop(self._core, performer, LANES)
+        self._loop = Loop(self._core, perform, LANES)
         threading.Thread(target=self._serve_hangups, name="config", daemon=True).start()
         signal.signal(signal.SIGHUP, lambda *_: self._hangups.put(None))
         for number in (signal.SIGTERM, signal.SIGQUIT, signal.SIGINT):

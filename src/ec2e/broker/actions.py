@@ -3,18 +3,21 @@
 from collections.abc import Callable
 from typing import ClassVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ec2e.broker.records import Entry, Launching, Spend
+from ec2e.broker.records.costs import Bill
 from ec2e.loop import Gives
+from ec2e.protocol.charges import Traffic
 from ec2e.protocol.commands import Answer, Question
 from ec2e.protocol.failures import Failure
 from ec2e.protocol.fleet import Catalog, CloudInstance, Launched
 from ec2e.protocol.messages import JobRequest, Orders
-from ec2e.protocol.ports import Collected, Progress, Received, Staged
+from ec2e.protocol.ports import Collected, Progress, Received, Staged, Stored
 from ec2e.protocol.source import Removals, Request, Synced
 from ec2e.protocol.work import Files, JobId, SharedPaths, Work
 from ec2e.settings import Route, Settings
+from ec2e.settings.projects import Project
 
 # Workers for each lane.
 LANES = {
@@ -29,7 +32,11 @@ LANES = {
     "logs": 32,
     "collector": 1,
     "history": 1,
+    "archive": 1,
 }
+
+
+AWS_LANES = ("status", "queues", "ec2", "store", "stage", "requests", "collect")
 
 
 class Sync(Gives[Synced], frozen=True):
@@ -37,6 +44,8 @@ class Sync(Gives[Synced], frozen=True):
     requests: tuple[Request, ...]
     routes: dict[str, Route] | None  # None while these and the catalogs are as they were last sent
     catalogs: dict[str, Catalog]
+    projects: dict[str, Project] = field(default_factory=dict)
+    require_project: bool = False
 
 
 class MatchLocally(Gives[frozenset[JobId]], frozen=True):
@@ -180,8 +189,8 @@ class WriteEvents(Gives[dict[int, Failure]], frozen=True):
     patience: float | None = None  # for a log that does not answer
 
 
-class ListObjects(Gives[list[str]], frozen=True):
-    """Gives the keys of all jobs' objects."""
+class ListObjects(Gives[dict[str, Stored]], frozen=True):
+    """Gives all jobs' objects, by key."""
 
     lane: ClassVar[str] = "store"
 
@@ -202,6 +211,14 @@ class SaveLedger(Gives[None], frozen=True):
     lane: ClassVar[str] = "store"
     month: str
     rows: tuple[Spend, ...]
+
+
+class ArchiveBills(Gives[None], frozen=True):
+    """It also deletes the bills that ended before `oldest_day`."""
+
+    lane: ClassVar[str] = "archive"
+    bills: tuple[Bill, ...]
+    oldest_day: str
 
 
 class ReadLogs(Gives[str | None], frozen=True):
@@ -226,6 +243,12 @@ class Command(Struct, frozen=True):
     user: str
     admin: bool
     reply: Callable[[Answer], None]  # does not block
+
+
+class Metered(Struct, frozen=True):
+    """An event: the broker's calls to S3 and SQS. It comes before the end of the action that made them."""
+
+    by_attempt: dict[str, Traffic]
 
 
 class Reconfigured(Struct, frozen=True):

@@ -8,12 +8,13 @@ import logging
 from collections.abc import Callable, Sequence
 
 from ec2e.broker import timings
-from ec2e.broker.actions import Command, Reconfigured, Stop
+from ec2e.broker.actions import Command, Metered, Reconfigured, Stop
 from ec2e.broker.commands.answers import Answers
 from ec2e.broker.context import Context
 from ec2e.broker.fleet.assembly import Fleet
 from ec2e.broker.fleet.status_queue import Message
 from ec2e.broker.jobs.claims import Claims
+from ec2e.broker.jobs.cost_caps import CapWatch
 from ec2e.broker.jobs.dispatch import Dispatcher
 from ec2e.broker.jobs.running_requests import JobRequests
 from ec2e.broker.jobs.shadow import Shadow
@@ -34,7 +35,7 @@ log = logging.getLogger(__name__)
 
 FIXED_AT_START = ("broker_id", "region", "bucket", "socket", "database", "broker_log")
 
-Event = Done[object] | Command | Reconfigured | ClockStepped | Stop
+Event = Done[object] | Command | Metered | Reconfigured | ClockStepped | Stop
 
 
 class Broker:
@@ -52,7 +53,8 @@ class Broker:
         self._dispatcher = dispatcher = Dispatcher(c, fleet, claims)
         reasons = Reasons(c, fleet, transfers, dispatcher)
         self._wait_publisher = WaitPublisher(c, link, event_writer, claims, reasons)
-        self._sweeper = Sweeper(c, dispatcher.waiting_owners)
+        self._sweeper = Sweeper(c, dispatcher.waiting_owners, fleet.billing.traffic.listed)
+        self._cap_watch = CapWatch(c, fleet)
         self._answers = Answers(c, link, fleet, transfers, reasons, self._sweeper)
         c.touched.update(dict.fromkeys(fleet.attempts.of_job))
         c.later(0, self._tick)
@@ -70,6 +72,8 @@ class Broker:
                 case Done():
                     c.finish(event)
                     self._sweeper.finished(event)
+                case Metered(by_attempt):
+                    self._fleet.billing.traffic.of_broker(by_attempt)
                 case ClockStepped(skew):
                     c.clock.stepped(skew)
                 case Command():
@@ -110,6 +114,7 @@ class Broker:
             c.records.histories.drop(job_id)
         if attempt := self._fleet.attempts.of_job.get(job_id):
             self._transfers.tend(c.records.attempts[attempt])
+        self._claims.publish_late_cost(job_id)
         self._dispatcher.consider(job_id)
         self._wait_publisher.consider(job_id)
 
@@ -133,6 +138,8 @@ class Broker:
                 self._sweeper.tick()
         if self._link.synced:
             self._wait_publisher.tick()
+            self._cap_watch.tick()
+            self._fleet.billing.bills.tick()
         out = records.claims or records.owed_events or records.instances or records.launches
         if self._restart_due and not out:
             self.finished = True  # condor_master starts the next broker

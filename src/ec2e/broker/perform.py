@@ -11,12 +11,14 @@ import msgspec
 
 from ec2e.aws.ec2 import Ec2Fleets
 from ec2e.broker import actions as act
+from ec2e.broker.commands.cost_archive import CostArchive
 from ec2e.broker.records import Entry, Spend
 from ec2e.condor import eventlog, mail
 from ec2e.condor.job_ad.rules import Rules
 from ec2e.condor.schedd import questions
 from ec2e.condor.schedd.client import Schedd
 from ec2e.job_requests import reply_to
+from ec2e.protocol.charges import charged_to
 from ec2e.protocol.events import Executed, Guard, Held, Terminated
 from ec2e.protocol.failures import Cause, Failure, Fault, fault
 from ec2e.protocol.messages import JobRequest, Orders, encode
@@ -44,6 +46,12 @@ class _Head(io.BytesIO):
         return len(data)
 
 
+def _attempt_of(action: object) -> str:
+    """The attempt that pays for an action's calls to AWS. An action names it, or names its request."""
+    attempt: str = getattr(getattr(action, "request", action), "attempt", "")
+    return attempt
+
+
 class Performer:
     def __init__(
         self,
@@ -57,7 +65,9 @@ class Performer:
         match_locally: Callable[[Sequence[JobId]], frozenset[JobId]] = questions.match_locally,
         shared_files: SharedFiles | None = None,
         removals: Callable[[int], Removals] = questions.removals,
+        archive: CostArchive | None = None,
     ) -> None:
+        self._archive = archive or CostArchive()
         self._names = names
         self._schedd = schedd
         self._queues = queues
@@ -71,15 +81,17 @@ class Performer:
 
     def __call__(self, action: object) -> Any:
         try:
-            return self._perform(action)
+            with charged_to(_attempt_of(action)):
+                return self._perform(action)
         except Cancelled:
             return None
 
     def _perform(self, action: object) -> Any:
         names, queues, store, ec2, files = self._names, self._queues, self._store, self._ec2, self._files
         match action:
-            case act.Sync(requests, routes, catalogs):
-                return self._schedd.sync(requests, None if routes is None else Rules(routes, catalogs))
+            case act.Sync(requests, routes, catalogs, projects, required):
+                rules = None if routes is None else Rules(routes, catalogs, projects, required)
+                return self._schedd.sync(requests, rules)
             case act.MatchLocally(jobs):
                 return self._match_locally(jobs)
             case act.ListRemovals(since):
@@ -121,7 +133,7 @@ class Performer:
             case act.WriteEvents():
                 return self._write_events(action)
             case act.ListObjects():
-                return store.keys(names.jobs)
+                return store.objects_below(names.jobs)
             case act.DeleteObjects(keys, shared):
                 store.delete(keys)
                 files.delete_shared(shared)
@@ -133,6 +145,8 @@ class Performer:
                 store.put(
                     names.ledger(month), io.BytesIO(msgspec.json.encode(_LedgerCopy(LEDGER_VERSION, rows)))
                 )
+            case act.ArchiveBills(bills, oldest_day):
+                self._archive.add(bills, oldest_day)
             case act.ReadLogs(instance):
                 text = _Head()
                 return (

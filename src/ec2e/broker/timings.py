@@ -51,3 +51,7 @@ SWEEP_IDLE = 300.0
 SHARED_INPUT_REST = 3600.0  # an unused large input stays this long while its owner has other jobs waiting
 LEDGER_COPY = 300.0
 ANSWER_WAIT = 10.0  # for an instance to answer ec2e tail or ec2e logs
+OVERHEAD_COPY = 3600.0  # for a ledger in which only the broker's own polling is new
+ARCHIVE = 10.0  # between moves of finished bills to the archive
+CAP_CHECK = 2.0  # between billings of the instances that run jobs with a cap
+POWERING_OFF = 2.0  # what an instance is billed beyond its last report, where EC2 gives no date for its end

@@ -87,6 +87,35 @@ class Unfinished(Struct, frozen=True):
     what: str
 
 
+class Budget(Struct, frozen=True):
+    scope: str  # site, route, project or owner
+    name: str  # empty for the site
+    period: str  # month or lifetime
+    knob: str
+    spent: float
+    limit: float | None
+    route: str = ""  # the only route that it bounds, if it is a route's
+    waiting: int = 0  # jobs that it stops
+
+    @property
+    def is_spent(self) -> bool:
+        return self.limit is not None and self.spent >= self.limit
+
+    @property
+    def title(self) -> str:
+        whose = f"{self.scope} {self.name}" if self.name else "the site"
+        where = f" on route {self.route}" if self.route and self.scope == "owner" else ""
+        return f"{'monthly' if self.period == 'month' else self.period} budget of {whose}{where}"
+
+    @property
+    def setting(self) -> str:
+        return f"{self.knob} = {'none' if self.limit is None else format(self.limit, '.10g')}"
+
+    def covers(self, route: str, owner: str, project: str) -> bool:
+        name = {"site": "", "route": route, "owner": owner, "project": project}[self.scope]
+        return self.name == name and self.route in ("", route)
+
+
 class Overview(_Tagged, frozen=True):
     broker: str
     routes: tuple[RouteRow, ...]

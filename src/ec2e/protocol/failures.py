@@ -56,6 +56,8 @@ class Cause(enum.Enum):
     GROUP = "group"
     SHARED_LIMIT = "shared-limit"
     SHARED_FILE_CHANGED = "shared-file-changed"
+    PROJECT = "project"
+    COST_CAP = "cost-cap"
 
     @classmethod
     def _missing_(cls, value: object) -> "Cause":
@@ -97,6 +99,8 @@ TABLE: dict[Cause, Row] = {
     Cause.RUNTIME: Row(HOLD, 37, 5, "The job ran longer than EC2E_MAX_RUNTIME: {}"),
     Cause.SHARED_LIMIT: Row(HOLD, 37, 6, "The job went over a limit of the shared paths: {}"),
     Cause.SHARED_FILE_CHANGED: Row(RETRY, 37, 7, "A shared file changed while the job was reading it: {}"),
+    Cause.PROJECT: Row(HOLD, 37, 20, "The job cannot be charged to a project: {}"),
+    Cause.COST_CAP: Row(HOLD, 37, 21, "The job has reached its owner's cap, by estimate: {}"),
     # 38: EC2E itself.
     Cause.BAD_RESULT: Row(RETRY, 38, 1, "Data in transit was damaged or not valid: {}"),
     Cause.INTERNAL: Row(RETRY, 38, 2, "EC2E failed unexpectedly: {}"),

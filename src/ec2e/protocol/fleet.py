@@ -4,6 +4,7 @@ import enum
 
 from msgspec import Struct
 
+from ec2e.protocol.charges import Extras, Shares
 from ec2e.protocol.disks import Volume
 from ec2e.protocol.failures import Failure
 from ec2e.protocol.work import Resources
@@ -69,6 +70,7 @@ class Catalog(Struct, frozen=True):
     price_problem: str = ""  # why prices are missing, if they are
     max_scratch_mb: int = MAX_SCRATCH_MB  # what the route's largest disk leaves for jobs
     boot_script: str = ""  # the SHA-256 of the site's, if there is one
+    private_zones: frozenset[str] = frozenset()  # their subnets give an instance no public address
 
 
 class CapacityPool(Struct, frozen=True):
@@ -88,6 +90,8 @@ class Launch(Struct, frozen=True):
     room: Resources  # the least that any of the types gives; disk_mb is the scratch space to attach
     price: float | None  # of one instance in the dearest pool
     volume: Volume | None = None  # of each instance; None in a launch that the first release recorded
+    extras: Extras = Extras()  # `price` includes them
+    payers: Shares = ()  # whose jobs it is for
 
 
 class CloudInstance(Struct, frozen=True):
@@ -102,6 +106,7 @@ class CloudInstance(Struct, frozen=True):
     stopped: bool = False  # not alive, but it still has to be terminated
     reclaimed: bool = False
     state_reason: str = ""
+    ended: float | None = None  # the date, where EC2 gives it
 
 
 class Launched(Struct, frozen=True):

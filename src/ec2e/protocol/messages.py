@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ec2e.protocol.abilities import FIRST_RELEASE
+from ec2e.protocol.charges import Traffic
 from ec2e.protocol.failures import MAX_DETAIL, Failure
 from ec2e.protocol.shared_paths import PathQuestion
 from ec2e.protocol.work import Resources
@@ -121,6 +122,7 @@ class AttemptStatus(Struct, frozen=True, omit_defaults=True):
     failure: Failure | None = None
     checkpoints: Count = 0  # how many are complete in S3
     streamed: Count = 0  # rises whenever more stdout or stderr is in S3
+    traffic: Traffic = Traffic()  # its part of the report's
 
 
 class Report(Struct, frozen=True, omit_defaults=True, kw_only=True, tag="report"):
@@ -141,6 +143,7 @@ class Report(Struct, frozen=True, omit_defaults=True, kw_only=True, tag="report"
     time: Seconds = 0.0  # by the instance's clock; it ends the bill when a report is read late
     release: Annotated[str, Meta(max_length=64)] = FIRST_RELEASE
     abilities: Annotated[tuple[Name, ...], Meta(max_length=256)] = ()
+    traffic: Traffic | None = None  # all since the agent started; None from one that counts nothing
 
 
 class TailReply(Struct, frozen=True, kw_only=True, tag="tail"):

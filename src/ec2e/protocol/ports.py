@@ -13,6 +13,11 @@ from ec2e.protocol.messages import Exit, JobRequest
 from ec2e.protocol.work import Files, JobId, SharedPaths, Work
 
 
+class Stored(NamedTuple):
+    size: int
+    written: float  # the date
+
+
 class Store(Protocol):
     """The bucket. Streams need not seek, and memory stays bounded whatever their size."""
 
@@ -26,6 +31,9 @@ class Store(Protocol):
 
     def keys(self, prefix: str) -> list[str]:
         """In order."""
+
+    def objects_below(self, prefix: str) -> dict[str, Stored]:
+        """By key, in order."""
 
     def delete(self, keys: Iterable[str]) -> None: ...
 

@@ -121,6 +121,9 @@ class SourceJob(Struct, frozen=True):
     retry_disk: dict[str, int] = {}
     hold_logged: bool = False  # it is claimed and held, and it is the schedd that logs this hold
     removed_at: int = 0  # EnteredCurrentStatus, once it is removed
+    project: str = ""  # the one that pays, of which its owner is a member
+    max_cost: float | None = None  # EC2MaxCost
+    max_cluster_cost: float | None = None  # EC2MaxClusterCost
 
 
 class RemovedJob(Struct, frozen=True):

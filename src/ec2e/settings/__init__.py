@@ -9,10 +9,20 @@ from typing import Any
 
 from msgspec import Struct
 
+from ec2e.protocol.charges import Rates
 from ec2e.protocol.disks import LARGEST_VOLUME_GB
 from ec2e.protocol.fleet import Market
-from ec2e.settings.knobs import AGENT_KNOBS, BROKER_KNOBS, LIMIT_KNOBS, ROUTE_KNOBS, SHIPPED_MACROS, Knob
-from ec2e.settings.syntax import MISPLACED_COMMENT, without_comments
+from ec2e.settings.knobs import (
+    AGENT_KNOBS,
+    BROKER_KNOBS,
+    LIMIT_KNOBS,
+    PROJECT_KNOBS,
+    ROUTE_KNOBS,
+    SHIPPED_MACROS,
+    Knob,
+)
+from ec2e.settings.projects import Project, knob_prefix
+from ec2e.settings.syntax import MISPLACED_COMMENT, without_comments, words
 
 
 class Problem(Struct, frozen=True):
@@ -58,6 +68,7 @@ class Route(Struct, frozen=True):
     shared_exclude: tuple[str, ...] = ()
     max_disk_gb: int = LARGEST_VOLUME_GB
     instance_store: bool = True
+    rates: Rates = Rates()
 
     @property
     def has_stock_image(self) -> bool:
@@ -82,6 +93,11 @@ class Settings(Struct, frozen=True):
     routes: dict[str, Route]
     problems: tuple[Problem, ...]
     stall_timeout: int = 30
+    rates: Rates = Rates()
+    projects: dict[str, Project] = {}  # by name, in the admin's order
+    require_project: bool = False
+    cost_detail_days: int = 100
+    metrics_file: str = ""
 
 
 class AgentSettings(Struct, frozen=True):
@@ -149,6 +165,19 @@ def _route(config: Mapping[str, str], name: str, site_problems: list[Problem]) -
     ), problems
 
 
+def _projects(config: Mapping[str, str], names: tuple[str, ...]) -> tuple[dict[str, Project], list[Problem]]:
+    projects: dict[str, Project] = {}
+    problems: list[Problem] = []
+    for name in names:
+        values, bad = _read(config, PROJECT_KNOBS, knob_prefix(name))
+        values["members"] = tuple(values["members"])
+        projects[name] = Project(name, **values)
+        if not config.get((knob := projects[name].knob("MEMBERS")).upper(), "").strip():
+            bad["members"] = Problem(knob, f"{knob} is not set: name users and Unix groups, like alice %lab")
+        problems += bad.values()
+    return projects, problems
+
+
 def _default_broker_id(config: Mapping[str, str]) -> str:
     schedd = f"{config.get('SCHEDD_NAME', '')}@{config.get('FULL_HOSTNAME', '')}".lower()
     readable = re.sub(r"[^a-z0-9]+", "-", schedd.partition(".")[0]).strip("-")[:30]
@@ -159,7 +188,8 @@ def load(config: Mapping[str, str]) -> Settings:
     """`config` has HTCondor's expanded values, by upper-case name. Bad values become `problems`."""
     values, bad = _read(config, BROKER_KNOBS)
     limits, bad_limits = _read(config, LIMIT_KNOBS)
-    site_problems = [*bad.values(), *bad_limits.values()]
+    values["projects"], bad_projects = _projects(config, values["projects"])
+    site_problems = [*bad.values(), *bad_limits.values(), *bad_projects]
     values["broker_id"] = values["broker_id"] or _default_broker_id(config)
     routes, problems = {}, list(site_problems)
     for name in route_names(config).values():
@@ -182,10 +212,14 @@ def unknown_knobs(config: Mapping[str, str]) -> list[Problem]:
     known = [f"EC2E_{k}" for k in (*BROKER_KNOBS, *LIMIT_KNOBS, *ROUTE_KNOBS, *AGENT_KNOBS, *SHIPPED_MACROS)]
     for route in route_names(config).values():
         known += [f"EC2E_ROUTE_{route.upper()}_{k}" for k in (*ROUTE_KNOBS, *LIMIT_KNOBS)]
+    for project in words(config.get("EC2E_PROJECTS", "")):
+        known += [knob_prefix(project).upper() + k for k in PROJECT_KNOBS]
     problems = []
     for name in sorted(config):
         if name.startswith("EC2E_") and name not in known and config[name]:
             close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
             advice = f"did you mean {close[0]}?" if close else "remove it"
+            if not_listed := re.fullmatch(f"EC2E_PROJECT_(.+)_({'|'.join(PROJECT_KNOBS)})", name):
+                advice = f"is {not_listed[1].lower()} missing from EC2E_PROJECTS, or misspelt?"
             problems.append(Problem(name, f"{name} is not a knob of EC2E or of an active route: {advice}"))
     return problems

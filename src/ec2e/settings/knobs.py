@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ec2e.protocol import disks
 from ec2e.settings.syntax import (
+    absolute_path,
     at_least,
     boolean,
     command,
@@ -12,9 +13,12 @@ from ec2e.settings.syntax import (
     list_of,
     markets,
     matching,
+    members,
     money_limit,
     path_patterns,
     prices,
+    project_names,
+    rates,
     shared_directories,
     unquote,
     user_names,
@@ -40,6 +44,11 @@ BROKER_KNOBS = {
     "ADMINS": Knob(user_names, "condor", if_bad=""),
     "WATCHDOG_TIMEOUT": Knob(_seconds, "300"),
     "STALL_TIMEOUT": Knob(_seconds, "30"),
+    "RATES": Knob(rates, ""),
+    "PROJECTS": Knob(project_names, ""),
+    "REQUIRE_PROJECT": Knob(boolean, "false", if_bad="true"),
+    "COST_DETAIL_DAYS": Knob(at_least(1, "days"), "100", if_bad="10000"),
+    "METRICS_FILE": Knob(absolute_path, ""),
 }
 # EC2E_<KNOB> bounds all routes together, and EC2E_ROUTE_<route>_<KNOB> one route as well.
 LIMIT_KNOBS = {
@@ -49,6 +58,13 @@ LIMIT_KNOBS = {
     "MONTHLY_BUDGET": Knob(money_limit, "200"),
     "OWNER_MONTHLY_BUDGET": Knob(money_limit, "none"),
 }
+# EC2E_PROJECT_<project>_<KNOB>, for each of EC2E_PROJECTS.
+PROJECT_KNOBS = {
+    "MEMBERS": Knob(members, ""),
+    "MONTHLY_BUDGET": Knob(money_limit, "none", if_bad="0"),
+    "LIFETIME_BUDGET": Knob(money_limit, "none", if_bad="0"),
+}
+
 # EC2E_ROUTE_<route>_<KNOB> replaces EC2E_<KNOB> for one route.
 ROUTE_KNOBS = {
     "REGION": _REGION,
@@ -60,6 +76,7 @@ ROUTE_KNOBS = {
     ),
     "MARKET": Knob(markets, "spot-first"),
     "PRICES": Knob(prices, ""),
+    "RATES": Knob(rates, ""),
     "SUBNETS": Knob(list_of(r"subnet-\w+", "subnet ids"), ""),
     "SECURITY_GROUPS": Knob(list_of(r"sg-\w+", "security group ids"), ""),
     "INSTANCE_PROFILE": Knob(matching(r"[\w+=,.@:/-]+", "an instance profile's name or ARN", fold=False), ""),

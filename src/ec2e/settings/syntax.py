@@ -6,7 +6,9 @@ import re
 import shlex
 from collections.abc import Callable
 
+from ec2e.protocol.charges import Rates
 from ec2e.protocol.fleet import Market
+from ec2e.settings.projects import knob_prefix
 
 _SYSTEM_DIRECTORY = re.compile(
     r"/|/(usr|etc|run|var|var/lib)|/(usr/)?(s?bin|lib|lib64)|/(dev|proc|sys|var/lib/(ec2e|condor))(/.*)?"
@@ -94,6 +96,37 @@ def prices(text: str) -> dict[str, float]:
     if not all(equals for _, equals, _ in pairs):
         raise ValueError("expected TYPE=DOLLARS pairs, like m7i.large=0.10")
     return {name: _dollars(price) for name, _, price in pairs}
+
+
+def rates(text: str) -> Rates:
+    """Those that are not named keep their defaults."""
+    pairs = [word.partition("=") for word in words(re.sub(r"\s*=\s*", "=", text.lower()))]
+    names = Rates.__struct_fields__
+    if not all(equals and name.replace("-", "_") in names for name, equals, _ in pairs):
+        listed = " ".join(names).replace("_", "-")
+        raise ValueError(f"expected NAME=DOLLARS pairs, like disk=0.088, with names among: {listed}")
+    return Rates(**{name.replace("-", "_"): _dollars(price) for name, _, price in pairs})
+
+
+def project_names(text: str) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(words(text)))
+    if not all(re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", name) for name in names):
+        raise ValueError("expected names made of letters, digits, hyphens, dots and underscores")
+    if len({knob_prefix(name).upper() for name in names}) < len(names):
+        raise ValueError("two of the names would share their knobs, which ignore case, hyphens and dots")
+    return names
+
+
+def members(text: str) -> tuple[str, ...]:
+    """A Unix group has % in front, as in sudoers, or @, as in limits.conf."""
+    found = tuple(re.sub("^@", "%", word) for word in words(text))
+    if not found or not all(re.fullmatch(r"%?\w[\w.$\\-]*", word) for word in found):
+        raise ValueError("expected users with no domain, and Unix groups with % in front, like alice %lab")
+    return found
+
+
+def absolute_path(text: str) -> str:
+    return matching(r"(/.*[^/])?", "a file's absolute path", fold=False)(text)
 
 
 def command(text: str) -> tuple[str, ...]:

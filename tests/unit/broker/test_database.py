@@ -28,7 +28,7 @@ def test_format_1_opens_whole(tmp_path):
     with closing(Database(tmp_path / "db")) as database:
         tables = database.records.tables
         assert {(kind, key) for kind, table in tables.items() for key in table} == set(stored)
-        assert all(tables.values())
+        assert len({kind for kind, _ in stored}) == 10
 
 
 def test_a_newer_format_is_refused_by_name_and_left_alone(tmp_path):

@@ -94,7 +94,7 @@ class Answers:
                 cpus=instance.room.cpus,
                 used_cpus=min(instance.room.cpus, self._attempts.used(instance.id).cpus),
                 age=int(c.now - instance.launched),
-                dollars_per_hour=instance.price,
+                dollars_per_hour=instance.hourly,
             )
             for instance in c.records.instances.values()
         )

@@ -12,6 +12,7 @@ from ec2e.broker.fleet.launches import Launches
 from ec2e.broker.fleet.routes import Routes
 from ec2e.broker.fleet.status_queue import Message, StatusQueue
 from ec2e.broker.fleet.survey import Surveyor
+from ec2e.broker.plan import budgets
 from ec2e.broker.plan.model import Host, HostState, Offer, Situation
 from ec2e.broker.records import Instance, Life
 from ec2e.broker.schedd.link import ScheddLink
@@ -82,6 +83,7 @@ class Fleet:
             spent=self.billing.ledger.this_month(c.date),
             turnover=self.attempts.completion_rate.by_route(c.now),
             last_served=last_served,
+            project_budgets=budgets.of_projects(c.settings, self.billing.ledger, c.date),
         )
 
     def _host(self, instance: Instance, ahead: Resources | None) -> Host:
@@ -89,7 +91,9 @@ class Fleet:
         state = HostState.CLOSED if instance.draining else HOST_STATES.get(instance.life, HostState.CLOSED)
         kind = (instance.id, instance.route, instance.pool.type, instance.pool.market)
         abilities = None if instance.life is Life.BOOTING else instance.agent.abilities
-        host = Host(*kind, room, room - used, instance.price, state, used == Resources(), abilities=abilities)
+        host = Host(
+            *kind, room, room - used, instance.hourly, state, used == Resources(), abilities=abilities
+        )
         if not ahead:
             return host
         return replace(

@@ -30,7 +30,7 @@ class Attempts:
     def __init__(self, context: Context, routes: Routes, billing: Billing) -> None:
         self._c = context
         self._routes = routes
-        self._billing = billing
+        self.billing = billing
         self._table = context.records.attempts
         self._on_instance: dict[str, dict[str, None]] = {}
         self._used: dict[str, Resources] = {}
@@ -56,7 +56,7 @@ class Attempts:
         return self._used.get(instance, Resources())
 
     def bill(self, instance: str, until: float) -> None:
-        self._billing.bill(instance, self.on(instance), until)
+        self.billing.bill(instance, self.on(instance), until)
 
     def _occupy(self, attempt: Attempt) -> None:
         self._on_instance.setdefault(attempt.instance, {})[attempt.id] = None
@@ -66,7 +66,8 @@ class Attempts:
     def place(self, attempt: Attempt) -> None:
         log.info("job %s: attempt %s placed on %s", attempt.job, attempt.id, attempt.instance)
         self.bill(attempt.instance, self._c.now)
-        self._table.put(attempt.id, attempt)
+        staging = self._c.records.bills.get(attempt.id)
+        self._table.put(attempt.id, replace(attempt, cost=staging.dollars) if staging else attempt)
         self.of_job[attempt.job] = attempt.id
         self._occupy(attempt)
         self._tell(attempt)

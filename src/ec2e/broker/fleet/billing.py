@@ -1,17 +1,24 @@
 """Books instance time in the ledger, and keeps a copy of the ledger in S3."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
 from ec2e.broker import timings
 from ec2e.broker.actions import LoadLedger, SaveLedger
 from ec2e.broker.context import Context
+from ec2e.broker.fleet.bills import Bills
 from ec2e.broker.fleet.routes import AwsCall, Routes
-from ec2e.broker.plan.ledger import Ledger, days_between, shares
-from ec2e.broker.records import Attempt, Flag, Life, Spend
+from ec2e.broker.fleet.traffic_billing import TrafficBilling
+from ec2e.broker.plan.ledger import DAY, Ledger, day_of, days_between, shares
+from ec2e.broker.records import Attempt, Flag, Instance, Life, Spend
+from ec2e.broker.records.costs import BOOT, IDLE
 from ec2e.loop import Done
+from ec2e.protocol.charges import MONTH_HOURS, Amount, Amounts, Charge, Payer, Shares, scaled
 
 RESTORED = "ledger restored"
+_ROUNDING = 1e-9
+MINIMUM_SECONDS = 60  # of an instance, its disk and its address
 
 
 class Billing:
@@ -19,8 +26,11 @@ class Billing:
         self._c = context
         self._routes = routes
         self.ledger = Ledger(context.records.spend)
+        self.bills = Bills(context, self.ledger)
+        self.traffic = TrafficBilling(context, self.bills)
+        self._roll_up_at = 0.0
         self._busy = 0
-        self._copied = 0.0
+        self._copied = context.now - timings.LEDGER_COPY
         self._failed = False
 
     @property
@@ -42,27 +52,57 @@ class Billing:
         instance = records.instances[instance_id]
         if until <= instance.billed_until:
             return
-        records.instances.update(instance_id, billed_until=until)
-        per_second = (instance.price or 0.0) / 3600
-        fractions = shares([attempt.need for attempt in attempts], instance.room)
-        unused = "boot" if instance.life is Life.BOOTING else "idle"
-        payers = [(a.owner, a.group, fraction) for a, fraction in zip(attempts, fractions, strict=True)]
-        dates = map(self._c.clock.date_of, (instance.billed_until, until))
-        days = list(days_between(*dates))
-        for owner, group, fraction in [*payers, ("", unused, 1 - sum(fractions))]:
-            for day, seconds in days:
-                if fraction > 0:
-                    self.ledger.book(
-                        Spend(day, instance.route, owner, group, per_second * seconds * fraction)
-                    )
-        for attempt, fraction in zip(attempts, fractions, strict=True):
-            cost = per_second * (until - instance.billed_until) * fraction
-            records.attempts.update(attempt.id, cost=attempt.cost + cost)
+        # An attempt that is being stopped may outlive its job, and then its room is idle.
+        paying = [attempt for attempt in attempts if self.bills.is_open(attempt.id)]
+        fractions = shares([attempt.need for attempt in paying], instance.room)
+        requested = max(1, instance.extras.requested_mb, sum(attempt.need.disk_mb for attempt in paying))
+        disks = [attempt.need.disk_mb / requested for attempt in paying]
+        causes = self._causes(attempts, instance) or instance.payers
+        records.instances.update(instance_id, billed_until=until, payers=causes)
+        unused = BOOT if instance.life is Life.BOOTING or instance.sequence < 0 else IDLE
+        for day, seconds in days_between(*map(self._c.clock.date_of, (instance.billed_until, until))):
+            for attempt, fraction, disk in zip(paying, fractions, disks, strict=True):
+                self.bills.charge(attempt.id, day, _time(instance, seconds, fraction, disk))
+            rest, disk = max(0.0, 1 - sum(fractions)), max(0.0, 1 - sum(disks))
+            if rest > _ROUNDING or disk * instance.extras.requested_disk > _ROUNDING:
+                self._share_out(instance, unused, day, _time(instance, seconds, rest, disk), causes)
+
+    def settle(self, instance: Instance) -> None:
+        """Books what AWS bills beyond the life of an instance that has gone."""
+        seconds = instance.launched + MINIMUM_SECONDS - instance.billed_until
+        # An orphan's record is younger than the instance.
+        if seconds > 0 and instance.room.cpus:
+            dollars = sum(amount.dollars for amount in _time(instance, seconds, 1, 1).values())
+            amounts: Amounts = {Charge.MINIMUM: Amount(dollars, seconds / 3600)}
+            self._share_out(instance, IDLE, day_of(self._c.date), amounts, instance.payers)
+
+    def _causes(self, attempts: Sequence[Attempt], instance: Instance) -> Shares:
+        """The jobs on an instance keep it up, so they are the cause of the room that it does not use."""
+        weights: defaultdict[Payer, float] = defaultdict(float)
+        for attempt, fraction in zip(
+            attempts, shares([a.need for a in attempts], instance.room), strict=True
+        ):
+            weights[self.bills.payer_of(attempt)] += fraction
+        return tuple((payer, weight) for payer, weight in weights.items() if weight)
+
+    def _share_out(self, instance: Instance, group: str, day: str, amounts: Amounts, causes: Shares) -> None:
+        total = sum(weight for _, weight in causes)
+        for cause, weight in causes:
+            self.bills.charge_instance(instance, group, day, scaled(amounts, weight / total), cause)
+        if not causes:
+            self.bills.charge_instance(instance, group, day, amounts, None)
 
     def tick(self) -> None:
         c = self._c
+        self.traffic.tick()
         if self._busy:
             return
+        if self.restored and c.now >= self._roll_up_at:
+            self._roll_up_at = c.now + DAY
+            self.ledger.roll_up(day_of(c.date - c.settings.cost_detail_days * DAY))
+        if self.ledger.uncopied or c.now >= self._copied + timings.OVERHEAD_COPY:
+            self.ledger.uncopied |= self.ledger.lagging
+            self.ledger.lagging.clear()
         interval = timings.LEDGER_COPY if c.records.instances else timings.RETRY
         if not self.restored:
             if self._routes.may_try(AwsCall.LEDGER):
@@ -90,3 +130,15 @@ class Billing:
         self._failed = bool(done.failure)
         if done.failure:
             self.ledger.uncopied.add(month)
+
+
+def _time(instance: Instance, seconds: float, fraction: float, of_requested_disk: float) -> Amounts:
+    """Prices a part of an instance. The disk that was added for request_disk is shared by that request."""
+    hours, extras = seconds / 3600, instance.extras
+    amounts: Amounts = {Charge.INSTANCE: Amount((instance.price or 0.0) * hours * fraction, hours * fraction)}
+    if extras.disk:
+        disk = (extras.disk - extras.requested_disk) * fraction + extras.requested_disk * of_requested_disk
+        amounts[Charge.DISK] = Amount(disk * hours, extras.disk_gb * disk / extras.disk * hours / MONTH_HOURS)
+    if extras.address:
+        amounts[Charge.ADDRESS] = Amount(extras.address * hours * fraction, hours * fraction)
+    return amounts

@@ -42,8 +42,10 @@ class Instances:
             return
         kind = _type_of(found, launching.catalog)
         room = kind.room(launching.launch.room.disk_mb) if kind else launching.launch.room
-        price = price_of(kind, found.pool) if kind else launching.launch.price
-        pool = found.pool
+        pool, extras, dearest = found.pool, launching.launch.extras, launching.launch.price
+        price = price_of(kind, pool) if kind else dearest and dearest - extras.hourly
+        if pool.zone in launching.catalog.private_zones:
+            extras = replace(extras, address=0.0)
         log.info("instance %s: launched, %s %s in %s", found.id, pool.market.value, pool.type, pool.zone)
         launched = max(self._c.clock.time_of(found.launched), launching.first_try)
         self._record(found, room, price, min(launched, self._c.now))
@@ -53,6 +55,8 @@ class Instances:
             boot_timeout=route.boot_timeout,
             heartbeat_timeout=route.heartbeat_timeout,
             launched_by=launching.launched_by,
+            extras=extras,
+            payers=launching.launch.payers,
             volume=launching.launch.volume,
         )
         self._make_inbox(found.id)
@@ -97,7 +101,10 @@ class Instances:
             return
         report = replace(report, failure=vetted(report.failure))
         self.heard[instance.id] = c.now
-        self._attempts.bill(instance.id, min(c.clock.time_of(report.time), c.now) if report.time else c.now)
+        sent = c.clock.time_of(report.time)
+        # A report from before the launch shows that the two clocks disagree.
+        self._attempts.bill(instance.id, sent if instance.launched < sent < c.now else c.now)
+        self._attempts.billing.traffic.reported(instance, report)
         self._table.update(instance.id, sequence=report.sequence)
         if instance.life is Life.BOOTING and not self._hello(instance, report):
             return
@@ -173,7 +180,7 @@ class Instances:
         instance = self._table.get(instance_id)
         if not instance:
             return
-        self._bill_to_end(instance)
+        self._bill_to_end(instance, found.ended if found else None)
         if instance.life is Life.TERMINATING:
             if not (found and found.stopped):  # the broker may not be allowed to terminate it
                 self._forget(instance.id)
@@ -190,9 +197,14 @@ class Instances:
         else:
             self.give_up(instance.id)
 
-    def _bill_to_end(self, instance: Instance) -> None:
-        """Bills an instance up to its likely end, which may be long ago if the broker was down."""
-        self._attempts.bill(instance.id, min(self._c.now, instance.billed_until + timings.UNSEEN_BILLING))
+    def _bill_to_end(self, instance: Instance, date: float | None) -> None:
+        """Bills an instance up to its end, or its likely end, which is long ago if the broker was down."""
+        if date:
+            end = self._c.clock.time_of(date)
+        else:
+            unseen = timings.POWERING_OFF if instance.life is Life.LEAVING else timings.UNSEEN_BILLING
+            end = instance.billed_until + unseen
+        self._attempts.bill(instance.id, min(self._c.now, end))
 
     def _is_unwanted(self, instance: Instance) -> bool:
         catalog = self._routes.catalogs.get(instance.route)
@@ -227,12 +239,13 @@ class Instances:
             return
         for instance in instances:
             if instance in self._table:
-                self._bill_to_end(self._table[instance])
+                self._bill_to_end(self._table[instance], None)
                 self._forget(instance)
 
     def _forget(self, instance: str) -> None:
         c = self._c
         log.info("instance %s: gone", instance)
+        self._attempts.billing.settle(self._table[instance])
         self._table.drop(instance)
         self.ended[instance] = c.now
         self.heard.pop(instance, None)

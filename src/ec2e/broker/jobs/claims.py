@@ -19,11 +19,23 @@ from ec2e.protocol import missing_share
 from ec2e.protocol.events import Evicted, Held
 from ec2e.protocol.failures import Failure
 from ec2e.protocol.messages import Exit
-from ec2e.protocol.source import Annotate, Answer, Attributes, Edit, FinishRemoval, Request, SourceJob, Status
+from ec2e.protocol.source import (
+    Act,
+    Annotate,
+    Answer,
+    Attributes,
+    Edit,
+    FinishRemoval,
+    Request,
+    SourceJob,
+    Status,
+)
 from ec2e.protocol.structs import replace
 from ec2e.protocol.work import JobId, Work
 
 log = logging.getLogger(__name__)
+
+LATE_COST_STEP = 1.002  # a smaller rise is not worth an edit
 
 
 class Claims:
@@ -38,6 +50,8 @@ class Claims:
         self._c = context
         self._link = link
         self._attempts = attempts
+        self.bills = attempts.billing.bills
+        self._late_costs: dict[JobId, float] = {}  # as last written
         self._event_writer = event_writer
         self._transfers = transfers
         self._lost_aborts = LostAborts(context, event_writer)
@@ -98,6 +112,15 @@ class Claims:
             self._published[claim.job] = usage
             self._link.ask(Annotate(claim.job, usage))
 
+    def publish_late_cost(self, job_id: JobId) -> None:
+        """A job that was given back still pays for an attempt that is stopping, and for what S3 keeps."""
+        job, cost = self._c.jobs.get(job_id), self.bills.cost_of(job_id)
+        if not job or job_id in self._table:
+            self._late_costs.pop(job_id, None)
+        elif cost > max(job.totals.cost, self._late_costs.get(job_id, 0.0)) * LATE_COST_STEP:
+            self._late_costs[job_id] = cost
+            self._link.ask(Annotate(job_id, {"EC2Cost": cost}))
+
     def publish_outcome(self, claim: Claim, exit: Exit) -> None:
         """A local job that is held for its output shows how it exited, and periodic_release may ask."""
         self._link.ask(Annotate(claim.job, ad_attributes.of_outcome(exit)))
@@ -137,7 +160,15 @@ class Claims:
             self._transfers.cancel(claim)
         dated = replace(claim, started=c.clock.date_of(claim.started)) if claim.started else claim
         change = endings.closing(dated, c.jobs[claim.job], attempt, ending, c.stamp, c.date)
-        self.intend(claim.job, replace(change, past=history))
+        self.intend(claim.job, replace(self._with_cost(claim, change, ending), past=history))
+
+    def _with_cost(self, claim: Claim, change: Change, ending: Ending) -> Change:
+        """An attempt that no instance took leaves nothing else in the ad, but it has held room."""
+        final = ending.verdict.act in (Act.COMPLETE, Act.REMOVE)
+        self.bills.close(claim, final, "" if ending.exit else ending.verdict.reason or "It was held")
+        if cost := self.bills.cost_of(claim.job):
+            return replace(change, edit=replace(change.edit, figures=change.edit.figures | {"EC2Cost": cost}))
+        return change
 
     def give_back(self, claim: Claim, job: SourceJob) -> None:
         c = self._c

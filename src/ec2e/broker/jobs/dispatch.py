@@ -3,7 +3,7 @@
 from ec2e.broker import timings
 from ec2e.broker.context import Context
 from ec2e.broker.fleet.assembly import STARTING, Fleet
-from ec2e.broker.jobs import retries
+from ec2e.broker.jobs import cost_caps, retries
 from ec2e.broker.jobs.claims import Claims
 from ec2e.broker.jobs.local_pool import LocalPool
 from ec2e.broker.plan.model import Group, Plan, Readiness, Situation, Wait, WaitKind
@@ -30,6 +30,7 @@ class Dispatcher:
         self._c = context
         self._fleet = fleet
         self._claims = claims
+        self._bills = fleet.billing.bills
         self._local_pool = LocalPool(context)
         self.queue = Queue()
         self.groups: dict[JobId, Group] = {}
@@ -82,6 +83,7 @@ class Dispatcher:
         self._local_pool.forget(job_id)
         if self.groups.pop(job_id, None):
             self.queue.discard(job_id)
+            self._bills.queued.pop(job_id, None)
 
     def _enqueue(self, job: SourceJob, shape: Shape, readiness: Readiness) -> None:
         c = self._c
@@ -93,7 +95,8 @@ class Dispatcher:
             shape = replace(shape, free_room_only=True)
         if self._local_pool.is_expected(job.id):
             shape = replace(shape, warm_only=True)
-        self.groups[job.id] = Group(job.route, job.owner, shape)
+        self.groups[job.id] = Group(job.route, job.owner, shape, job.project, job.group)
+        self._bills.queued.setdefault(job.id, c.date)
         order = (-job.priority, job.submitted, *map(int, job.id.split(".")))
         self.queue.put(job.id, self.groups[job.id], order, readiness)
 
@@ -105,6 +108,7 @@ class Dispatcher:
                 c.records.update_history(job.id, stall=None)
             return None
         failure = job.refusal or self._fleet.routes.refusal(job.route, job.shape)
+        failure = failure or cost_caps.reached(job, self._bills)
         if c.now < history.barred_until:
             c.touch_at(history.barred_until, job.id)
         elif history.kept and job.shape:
@@ -195,6 +199,9 @@ class Dispatcher:
     def _place(self, job: SourceJob, instance: Instance) -> None:
         c = self._c
         if self._claims.is_busy(job.id) or c.records.claims[job.id].phase in PROVISIONAL:
+            return
+        if cost_caps.reached(job, self._bills):  # another job of its cluster has just spent the rest
+            c.touch(job.id)
             return
         claim = c.records.claims.place(job.id)
         resume = c.records.history(job.id).checkpoints if claim.checkpoints else ()

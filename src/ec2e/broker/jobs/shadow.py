@@ -10,7 +10,7 @@ from functools import partial
 from ec2e.broker import timings
 from ec2e.broker.context import Context
 from ec2e.broker.fleet.routes import Routes
-from ec2e.broker.jobs import endings, retries
+from ec2e.broker.jobs import cost_caps, endings, retries
 from ec2e.broker.jobs.claims import Claims
 from ec2e.broker.jobs.endings import Ending
 from ec2e.broker.records import Attempt, AttemptState, Claim, Phase
@@ -75,12 +75,7 @@ class Shadow:
     def _prepare(self, claim: Claim, job: SourceJob | None) -> None:
         """A failure can be written only in an ad that is claimed, so it confirms the claim."""
         untouched = job and job.claimable and (job.holds, job.totals) == (claim.holds, claim.totals)
-        if (
-            not job
-            or not untouched
-            or self._is_outdated(claim, job)
-            or self._routes.refusal(claim.route, claim.shape)
-        ):
+        if not job or not untouched or self._is_outdated(claim, job) or self._refusal(claim, job):
             self._claims.release(claim)
         elif claim.phase is Phase.PREPARING:
             if self._upload(claim):
@@ -95,10 +90,13 @@ class Shadow:
             claims.close(claim, *retries.without_a_try(claim.failure, history, route, c.now))
         elif self._is_outdated(claim, job):
             claims.release(claim)
-        elif failure := self._routes.refusal(claim.route, claim.shape) or (
+        elif failure := self._refusal(claim, job) or (
             self._upload(claim) if claim.phase is Phase.STAGING else self._hopeless(claim)
         ):
             claims.fail(claim, failure)
+
+    def _refusal(self, claim: Claim, job: SourceJob) -> Failure | None:
+        return self._routes.refusal(claim.route, claim.shape) or cost_caps.reached(job, self._claims.bills)
 
     def _is_outdated(self, claim: Claim, job: SourceJob) -> bool:
         closed = claim.route not in self._c.settings.routes or self._routes.drained(claim.route)
@@ -135,6 +133,8 @@ class Shadow:
             self._collect(claim, attempt)
         elif attempt.ended:
             self._without_result(claim, attempt)
+        elif failure := cost_caps.reached(c.jobs[claim.job], self._claims.bills):
+            self._claims.fail(claim, failure)
         elif attempt.taken:
             self._claims.publish_usage(claim, attempt)
         elif failure := self._routes.broken(claim.route):
@@ -243,4 +243,5 @@ class Shadow:
 
 def _was_edited(claim: Claim, job: SourceJob) -> bool:
     reshaped = job.shape is not None and job.shape != claim.shape
-    return reshaped or job.route != claim.route or job.fingerprint != claim.fingerprint
+    moved = (job.route, job.project) != (claim.route, claim.project)
+    return reshaped or moved or job.fingerprint != claim.fingerprint

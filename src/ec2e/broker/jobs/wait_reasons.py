@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ec2e.broker.context import Context
 from ec2e.broker.fleet.assembly import Fleet
+from ec2e.broker.jobs import cost_caps
 from ec2e.broker.jobs.dispatch import Dispatcher
 from ec2e.broker.plan.model import Group, Wait, WaitKind
 from ec2e.broker.records import Claim, Phase, Stall
@@ -19,7 +20,7 @@ LOCAL = "It can still run on a local slot."
 CHECK = "Ask the admin to run ec2e check."
 NEXT_STEPS = {
     WaitKind.FLEET_FULL: "Wait for a running job to end, or ask the admin to raise that limit.",
-    WaitKind.BUDGET: "Wait for next month, or ask the admin to raise that budget.",
+    WaitKind.BUDGET: "Ask the admin to raise that budget. A monthly one starts afresh next month.",
     WaitKind.NO_PRICE: CHECK,
     WaitKind.LOCAL_SLOT: "Wait: if no slot takes it within EC2E_LOCAL_WAIT, it goes to EC2.",
 }
@@ -45,6 +46,7 @@ class Reasons:
     def __init__(self, context: Context, fleet: Fleet, transfers: Transfers, dispatcher: Dispatcher) -> None:
         self._c = context
         self._routes = fleet.routes
+        self._bills = fleet.billing.bills
         self._attempts = fleet.attempts
         self._transfers = transfers
         self._dispatcher = dispatcher
@@ -72,6 +74,7 @@ class Reasons:
             return Reason(UNCLAIMABLE)
         history = c.records.history(job.id)
         refusal = job.refusal or self._routes.refusal(job.route, job.shape)
+        refusal = refusal or cost_caps.reached(job, self._bills)
         if refusal or c.now < history.barred_until:
             text = f"Left to the local pool. {refusal.reason if refusal else history.barred}"
             return Reason(Why("left local", text, LOCAL))

@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from ec2e.broker.plan import scratch
 from ec2e.broker.plan.limits import Allowance, Scope
 from ec2e.broker.plan.model import Readiness, Wait, WaitKind
+from ec2e.broker.plan.prices import extras_for
 from ec2e.broker.plan.sizing import Demand, Draft, size
 from ec2e.broker.plan.turns import Lane
 from ec2e.broker.plan.type_options import Option, TypeOptions
+from ec2e.protocol.charges import Payer
 from ec2e.protocol.fleet import Launch, Market
 from ec2e.protocol.structs import replace
 
@@ -70,7 +72,7 @@ class LaunchPlanner:
 
     def pack(self) -> list[Launch]:
         """Gives the launches to make. Jobs that turn out to have no room go back to their lanes."""
-        counts: Counter[Launch] = Counter()
+        causes: defaultdict[Launch, list[Draft]] = defaultdict(list)
         refused: dict[Lane, Wait] = {}
         while self._demands:
             lane = self._demands[0].lane
@@ -85,14 +87,16 @@ class LaunchPlanner:
             ready = any(job.lane.readiness is Readiness.READY for job in draft.jobs)
             self._drafted[launch.route, ready] += 1
             if ready:
-                counts[launch] += 1
-        return [replace(launch, count=count) for launch, count in counts.items()][:MAX_CALLS]
+                # Instances that differ only in what their jobs requested share one call.
+                causes[replace(launch, extras=replace(launch.extras, requested_mb=0))].append(draft)
+        return [_for_drafts(launch, drafts) for launch, drafts in causes.items()][:MAX_CALLS]
 
     def _refusal(self, lane: Lane, option: Option) -> Wait | None:
         route = lane.group.route
-        if refusal := self._allowance.too_dear(route, option.price):
+        price = self._type_options[route].least_price(lane.group.shape)
+        if refusal := self._allowance.too_dear(route, price):
             return self._type_options[route].no_capacity() if self._type_options[route].is_short else refusal
-        if refusal := self._allowance.refusal(route, option.price):
+        if refusal := self._allowance.refusal(route, price):
             return refusal
         offer = self._type_options[route].offer
         # An instance that is still waiting for its jobs' input does not use up a ready job's probe.
@@ -114,13 +118,18 @@ class LaunchPlanner:
         if self._drafted.total() >= MAX_DRAFTS:
             return NEXT_PASS
         dollars, cpus = self._left(route)
-        options = [option for option in fitting if option.price <= dollars and option.room.cpus <= cpus]
+        whole_price, disk_mb = self._type_options[route].whole_price, first.lane.group.shape.need.disk_mb
+        options = [o for o in fitting if o.room.cpus <= cpus and whole_price(o, disk_mb) <= dollars]
+        if not options:
+            return self._type_options[route].no_capacity()
         # Aim to use half of the instances that are left, which keeps some for work that comes later.
         scopes = self._allowance.scopes[route]
         share = max(self._worth[scope] / max(1.0, scope.instances / 2) for scope in scopes)
         draft = size(self._demands, options, share)
         most_mb = self._type_options[route].offer.catalog.max_scratch_mb
-        while len(draft.jobs) > 1 and _disk_mb(draft) > most_mb:
+        while len(draft.jobs) > 1 and (
+            _disk_mb(draft) > most_mb or whole_price(draft.option, _disk_mb(draft)) > dollars
+        ):
             draft = size(draft.jobs[:-1], options, share)
         return draft
 
@@ -145,20 +154,38 @@ class LaunchPlanner:
             and chosen.room.fits_in(option.room)
         ]
         options = [chosen, *stand_ins][:MAX_TYPES]
-        pools = {pool: price for o in options for pool, price in o.pools.items() if (price or 0.0) <= dollars}
-        known = [price for price in pools.values() if price is not None]
+        extras = extras_for(_disk_mb(draft), [option.type for option in options], offer)
+        if chosen.price + extras.hourly > dollars:  # a stand-in with no disk of its own needs a large volume
+            options, extras = [chosen], extras_for(_disk_mb(draft), [chosen.type], offer)
+        pools = {
+            pool: price
+            for o in options
+            for pool, price in o.pools.items()
+            if (price or 0.0) + extras.hourly <= dollars
+        }
+        known = [price + extras.hourly for price in pools.values() if price is not None]
         for scope in self._allowance.scopes[route]:
             scope.charge(1, max(known, default=0.0))
         self._drafted_cpus[route] += max(option.room.cpus for option in options)
         scratch_mb, volume = scratch.disks_for(_disk_mb(draft), [option.type for option in options], offer)
         price = max(known) if len(known) == len(pools) else None
-        return Launch(route, tuple(pools), 1, replace(chosen.room, disk_mb=scratch_mb), price, volume)
+        return Launch(route, tuple(pools), 1, replace(chosen.room, disk_mb=scratch_mb), price, volume, extras)
 
     def _drop(self, jobs: list[Demand]) -> None:
         for job in jobs:
             self._demands.remove(job)
             for scope in self._allowance.scopes[job.lane.group.route]:
                 self._worth[scope] -= job.choice.worth
+
+
+def _for_drafts(launch: Launch, drafts: list[Draft]) -> Launch:
+    worth: defaultdict[Payer, float] = defaultdict(float)
+    for draft in drafts:
+        for job in draft.jobs:
+            group = job.lane.group
+            worth[Payer(group.owner, group.project, group.accounting_group)] += job.choice.worth or 1.0
+    extras = replace(launch.extras, requested_mb=min(map(_disk_mb, drafts)))
+    return replace(launch, count=len(drafts), extras=extras, payers=tuple(worth.items()))
 
 
 def _disk_mb(draft: Draft) -> int:

@@ -60,6 +60,9 @@ def _or_infinite(limit: float | None) -> float:
 class Allowance:
     def __init__(self, situation: Situation) -> None:
         site = Scope(None, situation.limits)
+        limited = [budget for budget in situation.project_budgets if budget.limit is not None]
+        self.project_limit = limited[0].setting if limited else None  # it needs prices, on every route
+        self._spent_projects = {budget.name: budget for budget in limited if budget.is_spent}
         self.scopes = {name: (Scope(name, o.route.limits), site) for name, o in situation.offers.items()}
         counts: Counter[str] = Counter()
         prices: defaultdict[str, float] = defaultdict(float)
@@ -79,6 +82,8 @@ class Allowance:
                 scope.total_spent += dollars
 
     def over_budget(self, group: Group) -> Wait | None:
+        if budget := self._spent_projects.get(group.project):
+            return Wait(WaitKind.BUDGET, f"The {budget.title} is spent, by estimate: {budget.setting}")
         for scope in self.scopes[group.route]:
             if scope.total_spent >= _or_infinite(scope.limits.monthly_budget):
                 whose, knob = "This month's", "MONTHLY_BUDGET"
@@ -106,5 +111,6 @@ class Allowance:
         for scope in self.scopes[route]:
             if price > _or_infinite(scope.limits.max_hourly_cost) + _ROUNDING:
                 text = f"Every instance that fits the job costs more than {scope.setting('MAX_HOURLY_COST')}"
+                text += ", with its disk"
                 return Wait(WaitKind.FLEET_FULL, text)
         return None

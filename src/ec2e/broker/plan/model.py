@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
+from ec2e.protocol.commands import Budget
 from ec2e.protocol.fleet import CapacityPool, Catalog, Launch, Market
 from ec2e.protocol.source import Shape
 from ec2e.protocol.work import JobId, Resources
@@ -17,6 +18,8 @@ class Group(Struct, frozen=True, cache_hash=True):
     route: str
     owner: str
     shape: Shape
+    project: str = ""
+    accounting_group: str = ""
 
 
 class Readiness(enum.IntEnum):
@@ -71,6 +74,7 @@ class Situation(Struct, frozen=True):
     spent: Mapping[tuple[str, str], float]  # this month's dollars, likewise; owner "" is boot and idle time
     turnover: Mapping[str, int]  # jobs that ended in the last two seconds, by route
     last_served: Mapping[str, float] = {}  # when each owner last had a job placed; it settles ties
+    project_budgets: Sequence[Budget] = ()
 
 
 class WaitKind(enum.Enum):

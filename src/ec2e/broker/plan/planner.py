@@ -44,7 +44,8 @@ class _Pass:
         for route in needs:
             own, site = self._allowance.scopes[route]
             self._type_options[route] = TypeOptions(
-                situation.offers[route], own.money_limit() or site.money_limit()
+                situation.offers[route],
+                own.money_limit() or site.money_limit() or self._allowance.project_limit,
             )
             self._hosts[route] = Hosts(open_hosts[route], self._type_options[route], needs[route])
         self._launches = LaunchPlanner(self._allowance, self._type_options)
@@ -120,7 +121,9 @@ class _Pass:
         group, hosts = lane.group, self._hosts[lane.group.route]
         scopes = self._allowance.scopes[group.route]
         cheapest = self._type_options[group.route].cheapest(group.shape)
-        price = None if isinstance(cheapest, Wait) else cheapest.price
+        price = (
+            None if isinstance(cheapest, Wait) else self._type_options[group.route].least_price(group.shape)
+        )
         binding = [] if price is None else [scope for scope in scopes if not scope.allows(price)]
         first = bool(binding) and self._contested.isdisjoint(binding)
         if hosts.could_fit(group.shape):

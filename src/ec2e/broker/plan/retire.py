@@ -52,7 +52,10 @@ def outgrown(hosts: Sequence[Host], scopes: Sequence[Scope], types: TypeOptions,
         and any(scope.instances < 1 for scope in scopes)
         and any(
             option.holds(shape.need) * cpus >= wanted
-            and all(scope.allows(option.price, [smallest]) for scope in scopes)
+            and all(
+                scope.allows(types.whole_price(option, wanted // cpus * shape.need.disk_mb), [smallest])
+                for scope in scopes
+            )
             for option in types.choice(shape).options
         )
     )

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ec2e.broker.plan.model import Offer, Wait, WaitKind
-from ec2e.broker.plan.prices import price_of
+from ec2e.broker.plan.prices import extras_for, price_of
+from ec2e.broker.plan.scratch import MIN_SCRATCH_MB
 from ec2e.protocol.fleet import CapacityPool, InstanceType, Market
 from ec2e.protocol.source import Shape
 from ec2e.protocol.work import Resources
@@ -59,6 +60,8 @@ class TypeOptions:
         self._shuns: dict[Shape, bool] = {}
         self._cheapest: dict[Shape, Option | Wait] = {}
         self._choices: dict[Shape, Choice] = {}
+        self._whole_prices: dict[tuple[Option, int], float] = {}
+        self._least_prices: dict[Shape, float] = {}
 
     @cached_property
     def options(self) -> list[Option]:
@@ -114,6 +117,24 @@ class TypeOptions:
             worth = min(option.price / jobs for option, jobs in held.items())
             self._choices[shape] = Choice(frozenset(held), worth, 1 / max(held.values()))
         return self._choices[shape]
+
+    def whole_price(self, option: Option, requested_mb: int) -> float:
+        """Dollars an hour with the address, and the disk for jobs that request this much."""
+        key = option, requested_mb
+        if key not in self._whole_prices:
+            self._whole_prices[key] = (
+                option.price + extras_for(requested_mb, [option.type], self.offer).hourly
+            )
+        return self._whole_prices[key]
+
+    def least_price(self, shape: Shape) -> float:
+        """The lowest whole price for one job alone. The shape must have a cheapest option."""
+        if shape not in self._least_prices:
+            disk = shape.need.disk_mb
+            # A dearer type with a disk of its own may spare a large volume.
+            options = self.choice(shape).options if disk > MIN_SCRATCH_MB else [next(self._fitting(shape))]
+            self._least_prices[shape] = min(self.whole_price(option, disk) for option in options)
+        return self._least_prices[shape]
 
     def no_capacity(self) -> Wait:
         route = self.offer.route

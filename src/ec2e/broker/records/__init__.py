@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from ec2e.broker.records.attempt import Attempt, AttemptState, AttemptTable
 from ec2e.broker.records.claim import PROVISIONAL, Change, Claim, ClaimTable, Phase
+from ec2e.broker.records.costs import BillTable, ClusterSpend, Spend
 from ec2e.broker.records.history import HistoryFields, JobHistory, Stall
 from ec2e.broker.records.instance import AgentRelease, Instance, InstanceTable, Life
 from ec2e.broker.records.table import Table
@@ -83,14 +84,6 @@ class Boots(Struct, frozen=True):
     time: float
 
 
-class Spend(Struct, frozen=True):
-    day: str  # UTC, like 2026-01-31
-    route: str
-    owner: str  # empty for time that no job used
-    group: str  # the accounting group; with no owner, "boot" or "idle"
-    dollars: float
-
-
 class Flag(Struct, frozen=True):
     time: float
 
@@ -114,6 +107,9 @@ class Records:
         self.launches = Table(Launching)
         self.boots = Table(Boots)  # by route
         self.spend = Table(Spend)
+        self.bills = BillTable()
+        self.clusters = Table(ClusterSpend)
+        self.billed_until = Table(Flag)  # by what is billed
         self.drained = Table(Flag)  # by route; "" is every route
         self.flags = Table(Flag)
 

@@ -79,6 +79,7 @@ class Claim(Struct, frozen=True, omit_defaults=True):
     container: Container | None = None
     account: str | None = None
     primary_group: str | None = None
+    project: str = ""
 
 
 class ClaimFields(TypedDict, total=False):
@@ -120,6 +121,7 @@ class ClaimTable(StateTable[Claim, Phase]):
             fingerprint=job.fingerprint,
             account=job.account,
             primary_group=job.primary_group,
+            project=job.project,
         )
         return self.put(job.id, claim)
 

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from ec2e.broker.records.table import StateTable, Transitions
 from ec2e.protocol.abilities import FIRST_RELEASE
+from ec2e.protocol.charges import Extras, Shares, Traffic
 from ec2e.protocol.disks import Volume
 from ec2e.protocol.failures import Failure
 from ec2e.protocol.fleet import CapacityPool
@@ -66,6 +67,14 @@ class Instance(Struct, frozen=True, omit_defaults=True):
     launched_by: str = FIRST_RELEASE  # the broker's release, whose agent a stock image installs
     agent: AgentRelease = AgentRelease()
     volume: Volume | None = None  # None for an orphan, and for an instance of the first release
+    extras: Extras = Extras()
+    payers: Shares = ()  # whose jobs it was launched for, or last ran
+    traffic: Traffic = Traffic()  # what has been billed of its calls
+
+    @property
+    def hourly(self) -> float | None:
+        """Dollars an hour, with its disk and its address."""
+        return None if self.price is None else self.price + self.extras.hourly
 
 
 class InstanceFields(TypedDict, total=False):
@@ -81,6 +90,9 @@ class InstanceFields(TypedDict, total=False):
     launched_by: str
     agent: AgentRelease
     volume: Volume | None
+    extras: Extras
+    payers: Shares
+    traffic: Traffic
 
 
 class InstanceTable(StateTable[Instance, Life]):

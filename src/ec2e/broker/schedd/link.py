@@ -50,7 +50,8 @@ class ScheddLink:
         requests = tuple(request for request, _ in self._sent)
         routes = c.settings.routes if self._rules_changed else None
         self._rules_changed = False
-        c.do(Sync(requests, routes, dict(self.catalogs)), partial(self._answered, routes is not None))
+        sync = Sync(requests, routes, dict(self.catalogs), c.settings.projects, c.settings.require_project)
+        c.do(sync, partial(self._answered, routes is not None))
 
     def _next_batch(self) -> list[Asked]:
         """Takes the next batch of requests.

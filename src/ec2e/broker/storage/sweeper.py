@@ -8,12 +8,19 @@ from ec2e.broker.context import Context
 from ec2e.broker.records import JobHistory
 from ec2e.loop import Done
 from ec2e.protocol.names import PACK_SUFFIX
+from ec2e.protocol.ports import Stored
 
 KEYS_PER_SECOND = 500  # a long listing is repeated less often
 
 
 class Sweeper:
-    def __init__(self, context: Context, waiting_owners: Callable[[], set[str]]) -> None:
+    def __init__(
+        self,
+        context: Context,
+        waiting_owners: Callable[[], set[str]],
+        bill_storage: Callable[[dict[str, Stored]], None],
+    ) -> None:
+        self._bill_storage = bill_storage
         self._c = context
         self._waiting_owners = waiting_owners
         self._busy = self._failed = False
@@ -53,9 +60,10 @@ class Sweeper:
             self._busy, self._garbage = True, False
             c.do(ListObjects(), self._listed)
 
-    def _listed(self, done: Done[list[str]]) -> None:
+    def _listed(self, done: Done[dict[str, Stored]]) -> None:
         c = self._c
-        keys = done.result or []
+        keys = done.result or {}
+        self._bill_storage(keys)
         self._not_before = c.now + max(timings.SWEEP_SOON, len(keys) / KEYS_PER_SECOND)
         self._due = c.now + timings.SWEEP_IDLE
         attempts = {key: c.names.attempt_of(key) for key in keys}

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Mapping
 
 from ec2e.condor.expressions import Ad
-from ec2e.condor.job_ad import describe, larger_retry, sharing, unsupported
+from ec2e.condor.job_ad import charging, describe, larger_retry, sharing, unsupported
 from ec2e.condor.job_ad import logs as job_logs
 from ec2e.condor.job_ad.admission import Gate
 from ec2e.condor.job_ad.policy import Policy
@@ -65,6 +65,7 @@ class Reader:
         }
         self._log_options = job_logs.format_options(config.get("DEFAULT_USERLOG_FORMAT_OPTIONS", ""))
         self.policy = Policy(config)
+        self._projects = charging.Projects(rules)
 
     def source_job(self, job_id: JobId, job: Ad, now: float) -> SourceJob | None:
         """None if it is no concern of EC2E's."""
@@ -73,6 +74,9 @@ class Reader:
             return None
         gate = self._gates.get(job.text("EC2Route").lower())
         admitted = gate.admit(job) if gate else None
+        project = self._projects.of(job)
+        if isinstance(project, Failure):
+            admitted, project = project, ""
         logs: tuple[Log, ...]
         account = self._account(job_id, job)
         if isinstance(account, Failure):
@@ -118,6 +122,9 @@ class Reader:
             primary_group=job.text("PrimaryUnixGroup") or None,
             retry_memory=larger_retry.after_memory(job),
             retry_disk=larger_retry.after_disk(job),
+            project=project,
+            max_cost=charging.cap(job, "EC2MaxCost"),
+            max_cluster_cost=charging.cap(job, "EC2MaxClusterCost"),
         )
         # These come last, since any of the readings above may have found a value that cannot be used.
         if claimed:

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from ec2e.protocol.fleet import Catalog
 from ec2e.settings import Route
+from ec2e.settings.projects import Project
 
 
 class Rules(Struct, frozen=True):
@@ -11,3 +12,5 @@ class Rules(Struct, frozen=True):
 
     routes: dict[str, Route]
     catalogs: dict[str, Catalog]
+    projects: dict[str, Project] = {}
+    require_project: bool = False

@@ -56,6 +56,11 @@ class Controls:
         """In the bodies of those calls and of their answers."""
         return sum(self._gateway.sizes)
 
+    def bill(self) -> dict[str, float]:
+        """Dollars so far by kind of charge, from what the cloud itself has seen."""
+        with self._instances.lock:
+            return self._gateway.meter.bill(self._instances.rentals)
+
     def happenings(self, start: int = 0) -> list[Happening]:
         return self._instances.happenings[start:]
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from ec2e.emulator.cloud import account, wire
 from ec2e.emulator.cloud.http import Reply, Request
+from ec2e.emulator.cloud.meter import Meter
 from ec2e.emulator.cloud.wire import ApiCall, Refusal
 from ec2e.emulator.faults import Faults
 from ec2e.emulator.records import Call
@@ -60,6 +61,7 @@ class Gateway:
         self._faults = faults
         self._services = services
         self._ec2_lock = ec2_lock
+        self.meter = Meter()
         self.calls: list[Call] = []
         self.sizes: list[int] = []  # of each answered call's two bodies
 
@@ -81,7 +83,10 @@ class Gateway:
             return wire.refuse(call, Refusal("InternalFailure", f"The emulator failed: {error!r}", 500))
         if faulty:
             self.sizes.append(len(request.body) + len(reply.body))
-        return None if faulty and self._faults.strikes("lost-replies", *call.subjects) else reply
+        lost = faulty and self._faults.strikes("lost-replies", *call.subjects)
+        if faulty:
+            self.meter.count(call, reply.status, 0 if lost else len(reply.body))
+        return None if lost else reply
 
     def _hinder(self, call: ApiCall) -> None:
         if (latency := self._faults.get("latency")) and latency.matches(*call.subjects):

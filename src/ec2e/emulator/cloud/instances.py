@@ -16,6 +16,7 @@ from ec2e.emulator import EmulatorError
 from ec2e.emulator.cloud.fleet import market_of
 from ec2e.emulator.cloud.http import Server
 from ec2e.emulator.cloud.metadata import Metadata
+from ec2e.emulator.cloud.meter import Rental
 from ec2e.emulator.cloud.sqs import Sqs
 from ec2e.emulator.faults import Faults
 from ec2e.emulator.guest.hardware import Hardware
@@ -52,6 +53,7 @@ class EmulatedInstances:
         self._sqs = sqs
         self._known: dict[str, Any] = {}  # moto's instances
         self._running: dict[str, _Running] = {}
+        self.rentals: dict[str, Rental] = {}
         self.image = image
         self.happenings: list[Happening] = []
         self.lock = threading.RLock()  # guards moto's EC2 too
@@ -110,6 +112,7 @@ class EmulatedInstances:
 
     def _launch(self, instance: Any) -> None:
         record = self._record(instance)
+        self.rentals[record.id] = Rental.of(instance, record.market)
         user_data = base64.b64decode(str(instance.user_data or "")).decode(errors="replace")
         metadata = Metadata(record, instance.region_name, user_data, bool(instance.iam_instance_profile))
         running = self._running[record.id] = _Running(Machine(record.directory), metadata, Server())
@@ -153,6 +156,7 @@ class EmulatedInstances:
 
     def _release(self, instance: str, what: str) -> None:
         running = self._running.pop(instance)
+        self.rentals[instance].ended = time.time()
         running.machine.destroy()
         running.server.close()
         self._note(instance, what)

@@ -1,0 +1,139 @@
+"""The kinds of charge on an AWS bill, their prices, and the use that is measured for them."""
+
+import contextlib
+import enum
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta, Struct
+from msgspec.structs import astuple
+
+GB = 2**30  # as AWS bills it
+MONTH_HOURS = 730
+
+
+class Charge(enum.StrEnum):
+    """The values are stored in the ledger, so they never change."""
+
+    INSTANCE = "instance"
+    MINIMUM = "minimum"  # what an instance's life lacked of one minute
+    DISK = "disk"
+    ADDRESS = "address"
+    DATA_OUT = "data-out"
+    INTER_REGION = "inter-region"
+    NAT = "nat"
+    S3_STORAGE = "s3-storage"
+    S3_REQUESTS = "s3-requests"
+    SQS_REQUESTS = "sqs-requests"
+
+
+# Those of AWS's invoices.
+UNITS = {
+    Charge.INSTANCE: "hours",
+    Charge.MINIMUM: "hours",
+    Charge.DISK: "GB-months",
+    Charge.ADDRESS: "hours",
+    Charge.DATA_OUT: "GB",
+    Charge.INTER_REGION: "GB",
+    Charge.NAT: "GB",
+    Charge.S3_STORAGE: "GB-months",
+    Charge.S3_REQUESTS: "requests",
+    Charge.SQS_REQUESTS: "requests",
+}
+
+
+class Amount(NamedTuple):
+    dollars: float = 0.0
+    quantity: float = 0.0  # in the charge's unit
+
+
+Amounts = dict[str, Amount]  # by Charge
+
+
+def added(one: Amounts, other: Amounts) -> Amounts:
+    total = dict(one)
+    for charge, amount in other.items():
+        old = total.get(charge)
+        total[charge] = Amount(old[0] + amount[0], old[1] + amount[1]) if old else amount
+    return total
+
+
+def scaled(amounts: Amounts, factor: float) -> Amounts:
+    return {charge: Amount(a.dollars * factor, a.quantity * factor) for charge, a in amounts.items()}
+
+
+class Rates(Struct, frozen=True):
+    """Dollars for all but instance time. The defaults are AWS's list prices in us-east-1."""
+
+    disk: float = 0.08  # a GB-month of gp3
+    disk_throughput: float = 0.04  # a MiB/s-month, beyond what gp3 includes
+    disk_iops: float = 0.005  # an IOPS-month, likewise
+    address: float = 0.005  # an hour of a public IPv4 address
+    data_out: float = 0.09  # a GB from AWS to the submit host
+    inter_region: float = 0.02  # a GB between an instance and the bucket's region
+    nat: float = 0.0  # a GB between an instance and S3 or SQS, where that passes a NAT gateway
+    s3_storage: float = 0.023  # a GB-month
+    s3_writes: float = 0.005  # 1,000 PUT, POST or LIST requests
+    s3_reads: float = 0.0004  # 1,000 other requests
+    sqs_requests: float = 0.40  # a million
+
+
+class Extras(Struct, frozen=True, omit_defaults=True):
+    """What one instance costs beside its own price, in dollars an hour."""
+
+    disk_gb: int = 0
+    disk: float = 0.0
+    address: float = 0.0
+    requested_mb: int = 0  # the request_disk of the jobs that it was launched for
+    requested_disk: float = 0.0  # the part of `disk` that it would not have without those requests
+
+    @property
+    def hourly(self) -> float:
+        return self.disk + self.address
+
+
+class Payer(Struct, frozen=True):
+    """Whom some spend is for."""
+
+    owner: str
+    project: str = ""
+    group: str = ""  # the accounting group
+
+
+Shares = tuple[tuple[Payer, float], ...]  # the weights need not add up to 1
+
+_Count = Annotated[int, Meta(ge=0, le=2**53)]
+
+
+class Traffic(Struct, frozen=True, omit_defaults=True):
+    """Calls to S3 and SQS, as AWS counts them."""
+
+    s3_writes: _Count = 0
+    s3_reads: _Count = 0
+    sqs_requests: _Count = 0
+    bytes_received: _Count = 0  # by the caller
+    bytes_sent: _Count = 0
+
+    def __add__(self, other: "Traffic") -> "Traffic":
+        return Traffic(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+    def __sub__(self, other: "Traffic") -> "Traffic":
+        """No count goes below zero."""
+        return Traffic(*(max(0, a - b) for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+    def __bool__(self) -> bool:
+        return any(astuple(self))
+
+
+CHARGED_ATTEMPT: ContextVar[str] = ContextVar("charged attempt", default="")
+
+
+@contextlib.contextmanager
+def charged_to(attempt: str) -> Iterator[None]:
+    """This thread's calls to AWS are counted as the attempt's. An empty id means no job's."""
+    token = CHARGED_ATTEMPT.set(attempt)
+    try:
+        yield
+    finally:
+        CHARGED_ATTEMPT.reset(token)
