@@ -6,7 +6,8 @@
 #   provision.sh --start    also start the worker now
 set -eu
 
-APPTAINER_VERSION=1.4.5
+APPTAINER_VERSION=1.5.5
+APPTAINER_SHA256=82a6e5ead21d3e19de522a9e0bbeb59958323e316dc9d019a128b0cc8e99d863
 HTCONDOR_RELEASE=https://htcss-downloads.chtc.wisc.edu/repo/25.0/htcondor-release-current.el9.noarch.rpm
 PREFIX=/opt/ec2e
 
@@ -17,11 +18,13 @@ apt_get() {
     DEBIAN_FRONTEND=noninteractive apt-get -qy -o Acquire::Retries=5 -o DPkg::Lock::Timeout=300 "$@"
 }
 
-# Debian 13 has no Apptainer, but its makers publish a package.
+# Debian 13 has no Apptainer, but its makers publish a package, for amd64 alone.
 debian_apptainer() {
-    deb=/var/tmp/apptainer_$APPTAINER_VERSION-trixie+_$(dpkg --print-architecture).deb
+    [ "$(dpkg --print-architecture)" = amd64 ] || return
+    deb=/var/tmp/apptainer_$APPTAINER_VERSION-trixie+_amd64.deb
     curl -fsSL --retry 2 --connect-timeout 10 --max-time 120 -o "$deb" \
         "https://github.com/apptainer/apptainer/releases/download/v$APPTAINER_VERSION/${deb##*/}" &&
+        echo "$APPTAINER_SHA256  $deb" | sha256sum --check &&
         apt_get install --no-install-recommends "$deb" squashfs-tools &&
         rm "$deb"
 }

@@ -43,12 +43,63 @@ Parameters:
     Type: String
     AllowedValues: ["Yes", "No"]
     Default: "Yes"
+  AddedRegions:
+    Description: The further regions that have a stack of their own, with spaces between
+    Type: String
+    Default: ""
+  Regions:
+    Description: Where the broker may launch. This and the lists below have commas between their items.
+    Type: String
+  SubnetArns:
+    Description: The subnets that it may launch in
+    Type: String
+  GroupArns:
+    Description: The security groups that it may launch with, besides those that ec2e setup made
+    Type: String
+    Default: ""
+  ImageOwners:
+    Description: The accounts whose images it may launch
+    Type: String
+  ChosenImageOwners:
+    Description: Those that were given with --image-owners
+    Type: String
+    Default: ""
+  ImageArns:
+    Description: Further images that it may launch
+    Type: String
+    Default: ""
+  DiskKeyArns:
+    Description: The customer keys that disks and images are encrypted with
+    Type: String
+    Default: ""
+  DataKeyArns:
+    Description: The customer keys that the bucket and the queues are or were encrypted with
+    Type: String
+    Default: ""
+  DiskKey:
+    Description: EC2E_DISK_KMS_KEY, or empty for the account's default
+    Type: String
+    Default: ""
+  BucketKey:
+    Description: EC2E_BUCKET_KMS_KEY, or empty for a key of S3's own
+    Type: String
+    Default: ""
+  QueueKey:
+    Description: EC2E_QUEUE_KMS_KEY, or empty for a key of SQS's own
+    Type: String
+    Default: ""
 
 Conditions:
   NewInstanceRole: !Equals [!Ref InstanceRoleName, ""]
   NewBrokerUser: !Equals [!Ref BrokerRoleName, ""]
   Unbounded: !Equals [!Ref PermissionsBoundary, ""]
   NewStatusQueue: !Equals [!Ref MakeStatusQueue, "Yes"]
+  NoGroups: !Equals [!Ref GroupArns, ""]
+  NoImages: !Equals [!Ref ImageArns, ""]
+  NoDiskKeys: !Equals [!Ref DiskKeyArns, ""]
+  NoDataKeys: !Equals [!Ref DataKeyArns, ""]
+  NoBucketKey: !Equals [!Ref BucketKey, ""]
+  NoQueueKey: !Equals [!Ref QueueKey, ""]
 
 Resources:
   Bucket:
@@ -57,18 +108,31 @@ Resources:
       BucketName: !Ref BucketName
       BucketEncryption:
         ServerSideEncryptionConfiguration:
-          - ServerSideEncryptionByDefault: {SSEAlgorithm: AES256}
+          - !If
+            - NoBucketKey
+            - ServerSideEncryptionByDefault: {SSEAlgorithm: AES256}
+            - ServerSideEncryptionByDefault: {SSEAlgorithm: "aws:kms", KMSMasterKeyID: !Ref BucketKey}
+              BucketKeyEnabled: true
       PublicAccessBlockConfiguration:
         BlockPublicAcls: true
         BlockPublicPolicy: true
         IgnorePublicAcls: true
         RestrictPublicBuckets: true
-      # Backstops: the broker deletes a job's files itself. The ledger never expires.
+      # Backstops: the broker deletes a job's files itself. The ledger never expires, and nor do checkpoints
+      # and results, which a held job may need at any time.
       LifecycleConfiguration:
         Rules:
-          - Id: jobs
+          - Id: inputs
             Status: Enabled
-            Prefix: !Sub ${BrokerId}/jobs/
+            Prefix: !Sub ${BrokerId}/jobs/in/
+            ExpirationInDays: !Ref RetentionDays
+          - Id: shared-inputs
+            Status: Enabled
+            Prefix: !Sub ${BrokerId}/jobs/shared/
+            ExpirationInDays: !Ref RetentionDays
+          - Id: streams
+            Status: Enabled
+            Prefix: !Sub ${BrokerId}/jobs/stream/
             ExpirationInDays: !Ref RetentionDays
           - Id: logs
             Status: Enabled
@@ -77,6 +141,12 @@ Resources:
           - Id: unfinished-uploads
             Status: Enabled
             AbortIncompleteMultipartUpload: {DaysAfterInitiation: 3}
+          # An institution may turn versioning on, and S3 then keeps and bills whatever the broker deletes.
+          - Id: deleted-versions
+            Status: Enabled
+            Prefix: !Sub ${BrokerId}/jobs/
+            NoncurrentVersionExpiration: {NoncurrentDays: 1}
+            ExpiredObjectDeleteMarker: true
 
   StatusQueue:
     Type: AWS::SQS::Queue
@@ -86,7 +156,8 @@ Resources:
     Properties:
       QueueName: !Sub ec2e_${BrokerId}_status
       MessageRetentionPeriod: 1209600
-      SqsManagedSseEnabled: true
+      SqsManagedSseEnabled: !If [NoQueueKey, true, false]
+      KmsMasterKeyId: !If [NoQueueKey, !Ref AWS::NoValue, !Ref QueueKey]
       VisibilityTimeout: 30
 
   SecurityGroup:
@@ -104,7 +175,7 @@ Resources:
         Version: "2012-10-17"
         Statement:
           - Effect: Allow
-            Principal: {Service: ec2.amazonaws.com}
+            Principal: {Service: !Sub "ec2.${AWS::URLSuffix}"}
             Action: sts:AssumeRole
 
   InstanceProfile:
@@ -138,15 +209,45 @@ Resources:
               - !Sub arn:${AWS::Partition}:s3:::${BucketName}/${BrokerId}/jobs/out/*
               - !Sub arn:${AWS::Partition}:s3:::${BucketName}/${BrokerId}/jobs/stream/*
               - !Sub arn:${AWS::Partition}:s3:::${BucketName}/${BrokerId}/logs/*
-          # Without this, S3 answers "denied" for a key that does not exist.
+          # S3 answers "denied" for a missing key unless the caller may list that key. Listing needs a whole
+          # attempt id or digest, which cannot be guessed, so an instance finds no object that it was not told of.
           - Sid: TellMissingFromDenied
             Effect: Allow
             Action: s3:ListBucket
             Resource: !Sub arn:${AWS::Partition}:s3:::${BucketName}
-          - Sid: TakeOrders
+            Condition:
+              StringLike:
+                s3:prefix:
+                  - !Sub ${BrokerId}/jobs/checkpoint/????????????????????????*
+                  - !Sub ${BrokerId}/jobs/in/????????????????????????*
+                  - !Sub ${BrokerId}/jobs/shared/*/????????????????????????*
+          - Sid: FindInbox
             Effect: Allow
-            Action: [sqs:DeleteMessage, sqs:GetQueueUrl, sqs:ReceiveMessage]
+            Action: sqs:GetQueueUrl
             Resource: !Sub arn:${AWS::Partition}:sqs:${AWS::Region}:${AWS::AccountId}:ec2e_${BrokerId}_i-*
+          # An instance's user id is its role's id, a colon, and its own id.
+          - Sid: TakeOwnOrders
+            Effect: Allow
+            Action: [sqs:DeleteMessage, sqs:ReceiveMessage]
+            Resource: !Sub arn:${AWS::Partition}:sqs:${AWS::Region}:${AWS::AccountId}:ec2e_${BrokerId}_i-*
+            Condition:
+              StringLike: {"aws:userid": "*:${aws:ResourceTag/ec2e:instance}"}
+          # An inbox that was made under the first release's stack has no tag, and its instance may still run.
+          - Sid: TakeOrdersFromOlderInboxes
+            Effect: Allow
+            Action: [sqs:DeleteMessage, sqs:ReceiveMessage]
+            Resource: !Sub arn:${AWS::Partition}:sqs:${AWS::Region}:${AWS::AccountId}:ec2e_${BrokerId}_i-*
+            Condition:
+              "Null": {"aws:ResourceTag/ec2e:instance": "true"}
+          - !If
+            - NoDataKeys
+            - !Ref AWS::NoValue
+            - Sid: EncryptFilesAndMessages
+              Effect: Allow
+              Action: [kms:Decrypt, kms:GenerateDataKey]
+              Resource: !Split [",", !Ref DataKeyArns]
+              Condition:
+                StringLike: {"kms:ViaService": ["s3.*", "sqs.*"]}
           - Sid: Report
             Effect: Allow
             Action: [sqs:GetQueueUrl, sqs:SendMessage]
@@ -160,9 +261,10 @@ Resources:
       UserName: !Sub ${BucketName}-broker
       PermissionsBoundary: !If [Unbounded, !Ref AWS::NoValue, !Ref PermissionsBoundary]
 
-  # EC2's resources are in any region, since each route may have its own.
   BrokerPolicy:
     Type: AWS::IAM::ManagedPolicy
+    # In the first release this policy allowed launches, so an update must not leave a gap.
+    DependsOn: LaunchPolicy
     Properties:
       Description: What an EC2E broker may do
       Users: !If [NewBrokerUser, [!Ref BrokerUser], !Ref AWS::NoValue]
@@ -200,11 +302,11 @@ Resources:
             Resource: "*"
           - Sid: GiveOrders
             Effect: Allow
-            Action: [sqs:CreateQueue, sqs:DeleteQueue, sqs:GetQueueUrl, sqs:SendMessage]
+            Action: [sqs:CreateQueue, sqs:DeleteQueue, sqs:GetQueueUrl, sqs:SendMessage, sqs:TagQueue]
             Resource: !Sub arn:${AWS::Partition}:sqs:${AWS::Region}:${AWS::AccountId}:ec2e_${BrokerId}_i-*
           - Sid: TakeReports
             Effect: Allow
-            Action: [sqs:CreateQueue, sqs:DeleteMessage, sqs:GetQueueUrl, sqs:ReceiveMessage]
+            Action: [sqs:CreateQueue, sqs:DeleteMessage, sqs:GetQueueUrl, sqs:ReceiveMessage, sqs:TagQueue]
             Resource: !Sub arn:${AWS::Partition}:sqs:${AWS::Region}:${AWS::AccountId}:ec2e_${BrokerId}_status
           - Sid: Look
             Effect: Allow
@@ -218,8 +320,11 @@ Resources:
               - ec2:DescribeSpotPriceHistory
               - ec2:DescribeSubnets
               - ec2:DescribeVpcEndpoints
+              - ec2:GetEbsDefaultKmsKeyId
               - iam:GetInstanceProfile
+              - kms:DescribeKey
               - pricing:GetProducts
+              - servicequotas:GetServiceQuota
             Resource: "*"
           - Sid: ResolveImageAliases
             Effect: Allow
@@ -227,17 +332,89 @@ Resources:
             Resource:
               - !Sub arn:${AWS::Partition}:ssm:*:*:parameter/aws/service/*
               - !Sub arn:${AWS::Partition}:ssm:*:${AWS::AccountId}:parameter/ec2e/*
-          # CreateFleet also needs the permissions of RunInstances.
-          - Sid: LaunchWith
+          - !If
+            - NoDataKeys
+            - !Ref AWS::NoValue
+            - Sid: EncryptFilesAndMessages
+              Effect: Allow
+              Action: [kms:Decrypt, kms:GenerateDataKey]
+              Resource: !Split [",", !Ref DataKeyArns]
+              Condition:
+                StringLike: {"kms:ViaService": ["s3.*", "sqs.*"]}
+          # This holds in every region, so that an instance can be ended after its route is gone.
+          - Sid: ManageOwnInstances
+            Effect: Allow
+            Action: [ec2:DeleteLaunchTemplate, ec2:GetConsoleOutput, ec2:TerminateInstances]
+            Resource:
+              - !Sub arn:${AWS::Partition}:ec2:*:${AWS::AccountId}:instance/*
+              - !Sub arn:${AWS::Partition}:ec2:*:${AWS::AccountId}:launch-template/*
+            Condition:
+              StringEquals: {"aws:ResourceTag/ec2e:broker": !Ref BrokerId}
+
+  # It is apart from the broker's other policy because IAM limits the size of each.
+  # CreateFleet also needs the permissions of RunInstances. Neither is allowed on any snapshot.
+  LaunchPolicy:
+    Type: AWS::IAM::ManagedPolicy
+    Properties:
+      Description: What an EC2E broker may launch, and where
+      Users: !If [NewBrokerUser, [!Ref BrokerUser], !Ref AWS::NoValue]
+      Roles: !If [NewBrokerUser, !Ref AWS::NoValue, [!Ref BrokerRoleName]]
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Sid: InSubnets
+            Effect: Allow
+            Action: [ec2:CreateFleet, ec2:RunInstances]
+            Resource: !Split [",", !Ref SubnetArns]
+          - Sid: WithInterfacesThere
+            Effect: Allow
+            Action: ec2:RunInstances
+            Resource: !Sub arn:${AWS::Partition}:ec2:*:*:network-interface/*
+            Condition:
+              ArnLike: {"ec2:Subnet": !Split [",", !Ref SubnetArns]}
+          - Sid: WithOwnGroup
+            Effect: Allow
+            Action: [ec2:CreateFleet, ec2:RunInstances]
+            Resource: !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:*:security-group/${SecurityGroup.GroupId}
+          - Sid: WithOwnTemplatesAndGroups
             Effect: Allow
             Action: [ec2:CreateFleet, ec2:RunInstances]
             Resource:
-              - !Sub arn:${AWS::Partition}:ec2:*::image/*
-              - !Sub arn:${AWS::Partition}:ec2:*::snapshot/*
-              - !Sub arn:${AWS::Partition}:ec2:*:*:network-interface/*
-              - !Sub arn:${AWS::Partition}:ec2:*:*:security-group/*
+              - !Sub arn:${AWS::Partition}:ec2:*:${AWS::AccountId}:launch-template/*
+              - !Sub arn:${AWS::Partition}:ec2:*:${AWS::AccountId}:security-group/*
+            Condition:
+              StringEquals: {"aws:ResourceTag/ec2e:broker": !Ref BrokerId}
+          - !If
+            - NoGroups
+            - !Ref AWS::NoValue
+            - Sid: WithNamedGroups
+              Effect: Allow
+              Action: [ec2:CreateFleet, ec2:RunInstances]
+              Resource: !Split [",", !Ref GroupArns]
+          - Sid: FromOwnersImages
+            Effect: Allow
+            Action: [ec2:CreateFleet, ec2:RunInstances]
+            Resource: !Sub arn:${AWS::Partition}:ec2:*::image/*
+            Condition:
+              StringEquals: {"ec2:Owner": !Split [",", !Ref ImageOwners]}
+          - Sid: FromBakedImages
+            Effect: Allow
+            Action: [ec2:CreateFleet, ec2:RunInstances]
+            Resource: !Sub arn:${AWS::Partition}:ec2:*::image/*
+            Condition:
+              StringEquals: {"ec2:Owner": !Ref AWS::AccountId, "aws:ResourceTag/ec2e:worker": "true"}
+          - !If
+            - NoImages
+            - !Ref AWS::NoValue
+            - Sid: FromNamedImages
+              Effect: Allow
+              Action: [ec2:CreateFleet, ec2:RunInstances]
+              Resource: !Split [",", !Ref ImageArns]
+          - Sid: WithNewDisksAndSpot
+            Effect: Allow
+            Action: [ec2:CreateFleet, ec2:RunInstances]
+            Resource:
               - !Sub arn:${AWS::Partition}:ec2:*:*:spot-instances-request/*
-              - !Sub arn:${AWS::Partition}:ec2:*:*:subnet/*
               - !Sub arn:${AWS::Partition}:ec2:*:*:volume/*
           - Sid: CreateOnlyTagged
             Effect: Allow
@@ -247,25 +424,32 @@ Resources:
               - !Sub arn:${AWS::Partition}:ec2:*:${AWS::AccountId}:instance/*
               - !Sub arn:${AWS::Partition}:ec2:*:${AWS::AccountId}:launch-template/*
             Condition:
-              StringEquals: {"aws:RequestTag/ec2e:broker": !Ref BrokerId}
+              StringEquals:
+                aws:RequestTag/ec2e:broker: !Ref BrokerId
+                aws:RequestedRegion: !Split [",", !Ref Regions]
           - Sid: TagOnlyWhenCreating
             Effect: Allow
             Action: ec2:CreateTags
             Resource: !Sub arn:${AWS::Partition}:ec2:*:${AWS::AccountId}:*/*
             Condition:
               StringEquals: {"ec2:CreateAction": [CreateFleet, CreateLaunchTemplate, RunInstances]}
-          - Sid: UseOwnTemplates
-            Effect: Allow
-            Action: [ec2:CreateFleet, ec2:DeleteLaunchTemplate, ec2:RunInstances]
-            Resource: !Sub arn:${AWS::Partition}:ec2:*:${AWS::AccountId}:launch-template/*
-            Condition:
-              StringEquals: {"aws:ResourceTag/ec2e:broker": !Ref BrokerId}
-          - Sid: ManageOwnInstances
-            Effect: Allow
-            Action: [ec2:GetConsoleOutput, ec2:TerminateInstances]
-            Resource: !Sub arn:${AWS::Partition}:ec2:*:${AWS::AccountId}:instance/*
-            Condition:
-              StringEquals: {"aws:ResourceTag/ec2e:broker": !Ref BrokerId}
+          - !If
+            - NoDiskKeys
+            - !Ref AWS::NoValue
+            - Sid: EncryptDisks
+              Effect: Allow
+              Action: [kms:CreateGrant, kms:Decrypt, kms:ReEncryptFrom, kms:ReEncryptTo]
+              Resource: !Split [",", !Ref DiskKeyArns]
+              Condition:
+                StringLike: {"kms:ViaService": "ec2.*"}
+          # This discloses nothing, so the broker may call it itself, which is how ec2e check tries a key.
+          - !If
+            - NoDiskKeys
+            - !Ref AWS::NoValue
+            - Sid: MakeDisksKeys
+              Effect: Allow
+              Action: kms:GenerateDataKeyWithoutPlaintext
+              Resource: !Split [",", !Ref DiskKeyArns]
           - Sid: GiveInstancesTheirRole
             Effect: Allow
             Action: iam:PassRole
@@ -274,7 +458,7 @@ Resources:
               - !GetAtt InstanceRole.Arn
               - !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role${InstanceRolePath}${InstanceRoleName}
             Condition:
-              StringEquals: {"iam:PassedToService": ec2.amazonaws.com}
+              StringEquals: {"iam:PassedToService": !Sub "ec2.${AWS::URLSuffix}"}
 
 Outputs:
   Bucket:
@@ -290,3 +474,6 @@ Outputs:
   Network:
     Description: The VPC, then EC2E_SUBNETS
     Value: !Sub ${VpcId} ${Subnets}
+  Choices:
+    Description: What else ec2e setup keeps for its next run
+    Value: !Sub "regions: ${AddedRegions}; image owners: ${ChosenImageOwners}; disk key: ${DiskKey}"

@@ -8,6 +8,7 @@ trap 'echo "ec2e: provisioning failed, so powering off" >&2; poweroff' EXIT
 # In case provisioning hangs.
 systemd-run --unit=ec2e-provision-limit --on-active=@boot_timeout systemctl poweroff
 
+@proxy
 if ! python3 -c 'import boto3' 2>/dev/null; then
     if command -v apt-get >/dev/null; then
         apt-get -q -o Acquire::Retries=5 update

@@ -39,6 +39,18 @@ variable "subnet_id" {
   default     = ""
 }
 
+variable "tags" {
+  description = "Tags for the image and for what builds it, as in EC2E_TAGS."
+  type        = map(string)
+  default     = {}
+}
+
+variable "kms_key" {
+  description = "A KMS key to encrypt the image with."
+  type        = string
+  default     = ""
+}
+
 data "amazon-parameterstore" "debian" {
   name   = "/aws/service/debian/release/13/latest/${var.arch}"
   region = var.region
@@ -57,6 +69,20 @@ source "amazon-ebs" "worker" {
   subnet_id     = var.subnet_id
   ami_name      = "ec2e-worker-${var.arch}-${formatdate("YYYYMMDD-hhmmss", timestamp())}"
   imds_support  = "v2.0"
+  encrypt_boot  = var.kms_key == "" ? null : true
+  kms_key_id    = var.kms_key
+
+  # The broker may launch any image of the account that has this tag.
+  tags            = merge(var.tags, { "ec2e:worker" = "true" })
+  run_tags        = var.tags
+  run_volume_tags = var.tags
+
+  # Packer would otherwise ask for "optional", which an account that enforces IMDSv2 refuses.
+  metadata_options {
+    http_endpoint               = "enabled"
+    http_tokens                 = "required"
+    http_put_response_hop_limit = 1
+  }
 
   ssh_username                              = var.ssh_username
   ssh_clear_authorized_keys                 = true

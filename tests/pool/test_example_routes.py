@@ -3,12 +3,14 @@
 import pytest
 
 from ec2e import shipped
+from ec2e.emulator import records
 from tests.pool.rig import IDLE
 
 # Each goes in front of those before it, so the most general is read first.
 NAMES = ("opt-in", "overflow", "large-memory", "gpu")
 CONFIG = "".join((shipped.ROUTER_CONFIG / "examples" / f"{name}.conf").read_text() for name in NAMES)
 CONFIG += 'EC2E_ROUTE_gpu_ALLOW = member(Owner, {"ec2e-user1"})\n'
+CONFIG += f"EC2E_ROUTE_gpu_IMAGE = {records.BAKED_IMAGES[0]}\n"
 GPU = "request_gpus = 1\naccounting_group = ml"
 NEVER_ASKED = "+WantAWS = undefined\nshould_transfer_files = YES"
 

@@ -201,7 +201,7 @@ class FakeQueues:
     def has_visible(self):
         return any(visible <= self._world.now for visible, _ in self.status.values())
 
-    def create(self, name):
+    def create(self, name, tags=None):
         self.existing.add(name)
 
     def delete(self, name):

@@ -41,7 +41,7 @@ INNER_LAYERS = {
         "records",
     ],
     "condor": [
-        "schedd route_order mail versions",
+        "schedd route_order route_lint mail versions",
         "routes eventlog",
         "job_ad config",
         "expressions releases",

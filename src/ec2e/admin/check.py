@@ -10,16 +10,18 @@ from collections.abc import Iterator, Mapping
 from msgspec import Struct
 
 from ec2e import settings as knobs
-from ec2e.admin import credentials, shared_directories
+from ec2e.admin import account_limits, credentials, shared_directories
+from ec2e.admin.account_limits import QuotaRow
 from ec2e.aws.ec2 import Ec2Fleets
-from ec2e.aws.errors import DENIED, UNKNOWN_CREDENTIALS, AwsFault
+from ec2e.aws.errors import DENIED, NOT_AWS, UNKNOWN_CREDENTIALS, UNREACHABLE, AwsFault
 from ec2e.aws.identity import identity
 from ec2e.aws.s3 import Bucket
 from ec2e.aws.session import AwsAccount
 from ec2e.aws.sqs import SqsQueues
-from ec2e.aws.survey import RouteSurvey
+from ec2e.aws.survey import OLDER_STACK, RouteSurvey
 from ec2e.condor import config as condor_config
-from ec2e.condor import route_order, versions
+from ec2e.condor import route_lint, route_order, versions
+from ec2e.condor.schedd import probe
 from ec2e.protocol.failures import Cause, Fault, Response
 from ec2e.protocol.fleet import Catalog
 from ec2e.protocol.names import Names
@@ -34,12 +36,17 @@ _FIXES = {
     "INSTANCE_PROFILE": _FROM_SETUP,
     "SECURITY_GROUPS": f"{_FROM_SETUP} A route in another region or VPC needs a group of its own.",
     "IMAGE": "Name an AMI of the route's region, or remove the knob to use stock Debian.",
+    "KMS_KEY": "Name an enabled key of that region, then run ec2e setup.",
     "INSTANCE_TYPES": "List types that the region offers, of the image's architecture.",
     "SUBNETS": "Name subnets of the route's region with a NAT gateway, or with an internet gateway and "
     "public addresses. With a baked image, VPC endpoints for S3 and SQS are enough.",
 }
 _FIX_CREDENTIALS = "Give the broker credentials as ec2e setup describes, and run this as root."
-_FIX_PERMISSION = "Run ec2e setup, and give the broker the user or role that has its policy."
+_FIX_NETWORK = (
+    f"Try again later. If this host reaches AWS through a proxy, add HTTPS_PROXY=URL to {credentials.KNOB}, "
+    "with AWS_CA_BUNDLE=FILE if the proxy inspects traffic. The broker gets neither from your shell."
+)
+_FIX_PERMISSION = "Run ec2e setup, and give the broker the user or role that has its policies."
 
 
 class Finding(Struct, frozen=True):
@@ -57,6 +64,7 @@ class CheckReport(Struct):
     other_brokers: list[str] = []
     identity: str = ""  # whose credentials were used
     warnings: list[str] = []  # unlike faults, they leave the exit status alone
+    quotas: list[QuotaRow] = []
 
     def add(self, message: str, knob: str = "", fix: str = "", passing: bool = False) -> None:
         """Routes share knobs, so the same fault is often found twice."""
@@ -66,7 +74,9 @@ class CheckReport(Struct):
     def add_fault(self, error: Fault) -> None:
         failure = error.failure
         knob, code = (error.knob, error.code) if isinstance(error, AwsFault) else ("", "")
-        if code in DENIED:
+        if code in NOT_AWS | UNREACHABLE and failure.response is Response.WAIT:
+            self.add(failure.reason, credentials.KNOB, _FIX_NETWORK, passing=True)
+        elif code in DENIED:
             self.add(failure.detail, knob, _FIX_PERMISSION)
         elif failure.cause is Cause.CREDENTIALS or code in UNKNOWN_CREDENTIALS:
             self.add(failure.detail, credentials.KNOB, _FIX_CREDENTIALS)
@@ -96,12 +106,41 @@ def check(config: Mapping[str, str]) -> CheckReport:
     unread = {problem.knob.upper() for problem in settings.problems}
     settings = knobs.load({knob: value for knob, value in config.items() if knob not in unread})
     _check_shared_paths(settings, report)
+    _check_routes(config, settings, report)
+    with report.catching():
+        _check_bindings(config, report)
     if _sign_as_broker(config, report) and settings.region:
         with report.catching():
             _check_account(settings, report)
     if not report.identity:
         report.notes.append("The image, the subnets and the permissions are checked once AWS can be asked.")
     return report
+
+
+def _check_routes(config: Mapping[str, str], settings: Settings, report: CheckReport) -> None:
+    for route in settings.routes.values():
+        if why := route_lint.never_allows(route.allow):
+            knob = route.knob("ALLOW")
+            report.add(f"{knob} = {route.allow}: {why}", knob, 'Write member(Owner, {"alice", "bob"})')
+    for later, earlier in route_lint.shadowed(config):
+        message = f"Route {later} never gets a job, since {earlier} comes first and takes all that it would."
+        fix = f"Put {later} before {earlier} in JOB_ROUTER_ROUTE_NAMES, or narrow {earlier}'s REQUIREMENTS."
+        # A route with no settings of its own, like the shipped one, may have been left behind on purpose.
+        if settings.routes[knobs.route_names(config)[later]].own:
+            report.add(message, "JOB_ROUTER_ROUTE_NAMES", fix)
+        else:
+            report.warnings.append(f"{message} {fix}")
+
+
+def _check_bindings(config: Mapping[str, str], report: CheckReport) -> None:
+    if not (python := config.get("EC2E_PYTHON")):
+        return
+    done = condor_config.run_tool(python, "-P", "-m", "ec2e.condor.schedd.probe")
+    why = done.stderr.strip().rpartition("\n")[2]
+    if done.returncode == probe.NOT_RUNNING:
+        report.notes.append(f"The broker's access to the queue was not tried, because {why}")
+    elif done.returncode:
+        report.add(f"The broker cannot edit jobs with {python}, because {why}", "EC2E_PYTHON")
 
 
 def _check_shared_paths(settings: Settings, report: CheckReport) -> None:
@@ -124,9 +163,9 @@ def _sign_as_broker(config: Mapping[str, str], report: CheckReport) -> bool:
         return False
     if not stated:
         report.notes.append(f"This used your own AWS credentials, since {knob} names none.")
-    elif "AWS_SECRET_ACCESS_KEY" in os.environ:
+    elif "AWS_SECRET_ACCESS_KEY" in credentials.broker_environment(config):
         report.add(f"{knob} holds a secret key, and every user can read knobs", knob, _FIX_CREDENTIALS)
-    elif path := os.environ.get("AWS_SHARED_CREDENTIALS_FILE"):
+    elif path := credentials.broker_environment(config).get("AWS_SHARED_CREDENTIALS_FILE"):
         if not os.access(path, os.R_OK):
             report.add(f"{knob} names {path}, which is missing or not readable", knob, _FIX_CREDENTIALS)
             return False
@@ -138,17 +177,17 @@ def _sign_as_broker(config: Mapping[str, str], report: CheckReport) -> bool:
 def _check_account(settings: Settings, report: CheckReport) -> None:
     account, names = AwsAccount(settings.region), Names(settings.broker_id)
     report.identity = identity(account).arn
-    probe = f"check-{secrets.token_hex(8)}"
+    scratch = f"check-{secrets.token_hex(8)}"
     if settings.bucket:
         with report.catching():
-            _try_bucket(Bucket(account, settings.bucket), names.input(probe))
-    queues = SqsQueues(account)
+            _try_bucket(Bucket(account, settings.bucket), names.input(scratch))
+    queues = SqsQueues(account, settings)
     with report.catching():
-        _try_queue(queues, names.inbox_prefix + probe)
+        _try_queue(queues, names.inbox_prefix + scratch)
     with report.catching():
         brokers = (name.split("_") for name in queues.names("ec2e_"))
         report.other_brokers = [b[1] for b in brokers if b[2:] == ["status"] and b[1] != settings.broker_id]
-    ec2 = Ec2Fleets(account, settings)
+    ec2, catalogs = Ec2Fleets(account, settings), {}
     for route in settings.routes.values():
         if not route.region:
             continue
@@ -156,10 +195,27 @@ def _check_account(settings: Settings, report: CheckReport) -> None:
         catalog = survey.run()
         for error in survey.faults:
             report.add_fault(error)
+        report.warnings += [warning for warning in survey.warnings if warning not in report.warnings]
         if catalog:
+            catalogs[route.name] = catalog
             _check_prices(settings, route, catalog, report)
             sizes = f"{len(catalog.types)} instance types, {len(catalog.subnets)} zones"
             report.routes[route.name] = f"{route.region}, {catalog.image}, {sizes}"
+    _check_quotas(account, settings, catalogs, report)
+
+
+def _check_quotas(
+    account: AwsAccount, settings: Settings, catalogs: Mapping[str, Catalog], report: CheckReport
+) -> None:
+    try:
+        report.quotas = account_limits.rows(account, settings, catalogs)
+    except AwsFault as error:
+        why = OLDER_STACK if error.code in DENIED else error.failure.detail
+        report.warnings.append(f"The account's quotas cannot be read. {why}")
+    for name in catalogs:
+        rows = [row for row in report.quotas if name in row.routes]
+        if rows and all(row.vcpus < row.smallest_type for row in rows):
+            report.add(f"The account's quotas leave route {name} no instance at all", fix="Ask AWS for more.")
 
 
 def _try_bucket(bucket: Bucket, key: str) -> None:

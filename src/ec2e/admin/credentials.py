@@ -1,11 +1,15 @@
-"""The credentials that the broker's service has, for commands that act in its place."""
+"""The credentials and the proxy that the broker's service has, for commands that act in its place."""
 
+import contextlib
 import os
 import shlex
 from collections.abc import Mapping
 
+import psutil
+
 KNOB = "EC2E_BROKER_ENVIRONMENT"
 FILE = "/etc/condor/ec2e.keys"
+_TRUST = ("REQUESTS_CA_BUNDLE", "SSL_CERT_DIR", "SSL_CERT_FILE")
 _CHOOSE_CREDENTIALS = (
     "AWS_ACCESS_KEY_ID",
     "AWS_CONFIG_FILE",
@@ -16,20 +20,40 @@ _CHOOSE_CREDENTIALS = (
 )
 
 
+def _concerns_aws(name: str) -> bool:
+    return name.startswith("AWS_") or name.lower().endswith("_proxy") or name in _TRUST
+
+
 def broker_environment(config: Mapping[str, str]) -> dict[str, str]:
-    """The AWS variables that condor_master gives the broker. Raises ValueError for unbalanced quotes."""
+    """The knob's variables that bear on calls to AWS. Raises ValueError for unbalanced quotes."""
     text = config.get(KNOB, "")
     words = shlex.split(text[1:-1]) if text.startswith('"') else text.split(";")
     pairs = (word.strip().partition("=") for word in words)
-    return {name: value for name, _, value in pairs if name.startswith("AWS_")}
+    return {name: value for name, _, value in pairs if _concerns_aws(name)}
+
+
+def _masters_environment() -> dict[str, str] | None:
+    """The broker inherits it. Gives None if this pool's master is not running, or belongs to another user."""
+    for process in psutil.process_iter(["name"]):
+        with contextlib.suppress(psutil.Error):
+            if process.info["name"] == "condor_master":
+                found = process.environ()
+                if found.get("CONDOR_CONFIG") == os.environ.get("CONDOR_CONFIG"):
+                    return {name: value for name, value in found.items() if _concerns_aws(name)}
+    return None
 
 
 def adopt_brokers(config: Mapping[str, str]) -> bool:
-    """Makes this process sign as the broker does. False if the configuration does not say how that is."""
-    environment = broker_environment(config)
-    stated = any(name in environment for name in _CHOOSE_CREDENTIALS)
-    if stated:
-        for name in _CHOOSE_CREDENTIALS:
-            os.environ.pop(name, None)
-    os.environ.update(environment)
-    return stated
+    """Makes this process reach AWS as the broker does. False if it has had to keep its own credentials."""
+    stated, inherited = broker_environment(config), _masters_environment()
+    known = inherited is not None or any(name in stated for name in _CHOOSE_CREDENTIALS)
+    if inherited is None:
+        # A service gets no proxy from anybody's shell.
+        own = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
+        inherited = {
+            name: value for name, value in own.items() if not (known and name in _CHOOSE_CREDENTIALS)
+        }
+    for name in list(filter(_concerns_aws, os.environ)):
+        del os.environ[name]
+    os.environ.update(inherited | stated)
+    return known

@@ -2,15 +2,21 @@
 
 import hashlib
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from ec2e.admin import credentials
+from ec2e.admin import credentials, regions
+from ec2e.admin.launch_scope import LaunchScope
+from ec2e.admin.regions import RegionPlan
+from ec2e.aws.errors import Stated
 from ec2e.aws.identity import Identity, identity
+from ec2e.aws.kms import Keys
 from ec2e.aws.session import AwsAccount
 from ec2e.aws.sqs import SqsQueues
 from ec2e.aws.stack import Deployed, Stack
 from ec2e.protocol.names import Names
 from ec2e.settings import Settings
+from ec2e.settings.tags import as_text
 
 _LEAST_RETENTION_DAYS = 30
 
@@ -22,6 +28,13 @@ class Choices(NamedTuple):
     instance_role: str | None = None
     broker_role: str | None = None
     permissions_boundary: str | None = None
+    tags: dict[str, str] | None = None
+    disk_key: str | None = None
+    bucket_key: str | None = None
+    queue_key: str | None = None
+    image_owners: tuple[str, ...] | None = None
+    add_region: str = ""
+    added_subnets: tuple[str, ...] | None = None
 
 
 class SetupPlan(NamedTuple):
@@ -31,6 +44,9 @@ class SetupPlan(NamedTuple):
     parameters: dict[str, str]
     exists: bool
     current: bool  # the stack is already as planned
+    tags: Mapping[str, str] = {}
+    added_regions: tuple[RegionPlan, ...] = ()
+    left_out: tuple[str, ...] = ()  # what routes name, and the broker's policy cannot
 
     def parts(self) -> dict[str, str]:
         """What the stack will hold, in words."""
@@ -41,13 +57,28 @@ class SetupPlan(NamedTuple):
         user = f"a new user, {broker_user(p)}{bounded}"
         broker = f"your role {p['BrokerRoleName']}" if p["BrokerRoleName"] else user
         return {
-            "S3 bucket": f"{p['BucketName']}: private and encrypted; job files and logs that are left behind "
+            "S3 bucket": f"{p['BucketName']}: private and encrypted; inputs and logs that are left behind "
             f"expire after {p['RetentionDays']} days",
             "SQS queue": queue if p["MakeStatusQueue"] == "Yes" else f"{queue} (the broker has made it)",
             "Security group": f"no inbound rule, in {p['VpcId']}",
             "Instance profile": f"{role}, with a policy for the bucket and the queues",
-            "Broker's policy": f"for {broker}",
+            "Broker's policy": f"for {broker}. It may launch only {_scope_in_words(p)}",
+            **{
+                added.region: f"a security group in {added.parameters['VpcId']} (stack {added.stack.name})"
+                for added in self.added_regions
+            },
+            **({"Tags": as_text(dict(self.tags))} if self.tags else {}),
         }
+
+
+def _scope_in_words(parameters: dict[str, str]) -> str:
+    regions, owners = (parameters[name].replace(",", ", ") for name in ("Regions", "ImageOwners"))
+    keys = ",".join(filter(None, (parameters["DiskKeyArns"], parameters["DataKeyArns"])))
+    ids = ", ".join(dict.fromkeys(arn.rpartition("/")[2] for arn in keys.split(",")))
+    return (
+        f"in {regions}, in the subnets and groups of the stack and the routes, and from the routes' images, "
+        f"those baked for EC2E and those of {owners}" + (f". It may use the KMS keys {ids}" if ids else "")
+    )
 
 
 def broker_user(parameters: dict[str, str]) -> str:
@@ -93,8 +124,64 @@ def plan(settings: Settings, choices: Choices) -> SetupPlan:
         "MakeStatusQueue": kept.get("MakeStatusQueue")
         or ("No" if queue in SqsQueues(account).names(queue) else "Yes"),
     }
-    current = deployed is not None and stack.is_current(deployed, parameters)
-    return SetupPlan(stack, who, settings.region, parameters, exists=bool(kept), current=current)
+    tags = choices.tags if choices.tags is not None else dict(deployed.tags) if deployed else {}
+    home, keys = Stated("EC2E_REGION", settings.region), {}
+    for kind, choice in (
+        ("Disk", choices.disk_key),
+        ("Bucket", choices.bucket_key),
+        ("Queue", choices.queue_key),
+    ):
+        knob = Stated(f"EC2E_{kind.upper()}_KMS_KEY", chosen(choice, f"{kind}Key"))
+        keys[f"{kind}Key"] = Keys(account, home).customers(knob) or knob.value
+    # What was encrypted with an earlier key must stay readable.
+    data_keys = {*kept.get("DataKeyArns", "").split(","), keys["BucketKey"], keys["QueueKey"]}
+    owners = (
+        kept.get("ChosenImageOwners", "").split() if choices.image_owners is None else choices.image_owners
+    )
+
+    scope = LaunchScope(account)
+    scope.allow_owners(who.account if owner == "self" else owner for owner in owners)
+    scope.allow_place(home, Stated("--subnets", " ".join(subnets)))
+    scope.allow_disk_key(home, Stated("EC2E_DISK_KMS_KEY", keys["DiskKey"]))
+    added = _plan_regions(broker, deployed, choices, tags, scope)
+    made = [
+        each.outputs.get("SecurityGroup", "") for each in (deployed, *(a.deployed for a in added)) if each
+    ]
+    for route in settings.routes.values():
+        scope.allow_route(route, made)
+    if not settings.routes:  # this is not the submit host, so what its routes need is not known here
+        scope.keep(kept)
+
+    parameters |= scope.parameters() | keys
+    parameters |= {
+        "AddedRegions": " ".join(each.region for each in added),
+        "ChosenImageOwners": " ".join(owners),
+        "DataKeyArns": ",".join(sorted(key for key in data_keys if ":key/" in key)),
+    }
+    current = deployed is not None and stack.is_current(deployed, parameters, tags)
+    current &= all(each.current for each in added)
+    left_out = tuple(dict.fromkeys(scope.left_out))
+    return SetupPlan(stack, who, settings.region, parameters, bool(kept), current, tags, added, left_out)
+
+
+def _plan_regions(
+    broker: str, site: Deployed | None, choices: Choices, tags: Mapping[str, str], scope: LaunchScope
+) -> tuple[RegionPlan, ...]:
+    """A region whose stack has been torn down is dropped."""
+    subnets: dict[str, tuple[str, ...] | None] = {
+        region: None for region in regions.added_to(site) if regions.stack_in(region, broker).find()
+    }
+    if choices.add_region:
+        subnets[choices.add_region] = choices.added_subnets
+    return tuple(regions.plan(region, broker, subnets[region], tags, scope) for region in sorted(subnets))
+
+
+def allow_spot(plan: SetupPlan) -> None:
+    """Spot needs a role that the whole account shares, and that role needs each disk's key."""
+    plan.stack.allow_spot()
+    for arn in filter(None, plan.parameters["DiskKeyArns"].split(",")):
+        keys = Keys(AwsAccount(plan.region), Stated("EC2E_REGION", arn.split(":")[3]))
+        keys.grant_to_spot(arn, plan.who.account)
 
 
 def configuration(plan: SetupPlan, deployed: Deployed) -> dict[str, str]:
@@ -106,6 +193,10 @@ def configuration(plan: SetupPlan, deployed: Deployed) -> dict[str, str]:
         "EC2E_INSTANCE_PROFILE": deployed.outputs["InstanceProfile"],
         "EC2E_SECURITY_GROUPS": deployed.outputs["SecurityGroup"],
         "EC2E_SUBNETS": plan.parameters["Subnets"],
+        "EC2E_TAGS": as_text(dict(plan.tags)),
+        "EC2E_DISK_KMS_KEY": plan.parameters["DiskKey"],
+        "EC2E_BUCKET_KMS_KEY": plan.parameters["BucketKey"],
+        "EC2E_QUEUE_KMS_KEY": plan.parameters["QueueKey"],
     }
     if not plan.parameters["BrokerRoleName"]:
         knobs[credentials.KNOB] = f'"AWS_SHARED_CREDENTIALS_FILE={credentials.FILE}"'

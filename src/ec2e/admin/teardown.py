@@ -1,5 +1,6 @@
 """Removes all that one broker has in an AWS account."""
 
+from ec2e.admin import regions
 from ec2e.admin.stop import regions_of
 from ec2e.aws.ec2 import Ec2Fleets
 from ec2e.aws.errors import ignoring
@@ -17,11 +18,12 @@ class Teardown:
     def __init__(self, settings: Settings) -> None:
         self._account = AwsAccount(settings.region)
         self._names = Names(settings.broker_id)
-        self._regions = regions_of(settings)
         self._ec2 = Ec2Fleets(self._account, settings)
         self._sqs = SqsQueues(self._account)
         self.stack = Stack(self._account, settings.broker_id)
         self.deployed = self.stack.find()
+        self._added = regions.added_to(self.deployed)
+        self._regions = list(dict.fromkeys([*regions_of(settings), *self._added]))
         self.bucket = self.stack.resources(self.deployed).get("Bucket") if self.deployed else None
         self.queues = self._sqs.names(self._names.prefix)
 
@@ -38,8 +40,31 @@ class Teardown:
     def remove(self) -> None:
         for region in self._regions:
             self._ec2.delete_templates(region)
+        for region in self._added:
+            _delete_stack_in(region, self._names.broker)
         if self.deployed:
             self.stack.delete(self.deployed)
         # Last, since the stack held the broker's permission to make more.
         for queue in self._sqs.names(self._names.prefix):
             self._sqs.delete(queue)
+
+
+class RegionTeardown:
+    """Removes one further region, and leaves the rest of the site."""
+
+    def __init__(self, settings: Settings, region: str) -> None:
+        self._region, self._broker = region, settings.broker_id
+        self._ec2 = Ec2Fleets(AwsAccount(settings.region), settings)
+
+    def instances(self) -> list[str]:
+        return [i.id for i in self._ec2.instances(self._region) if i.alive or i.stopped]
+
+    def remove(self) -> None:
+        self._ec2.delete_templates(self._region)
+        _delete_stack_in(self._region, self._broker)
+
+
+def _delete_stack_in(region: str, broker: str) -> None:
+    stack = regions.stack_in(region, broker)
+    if deployed := stack.find():
+        stack.delete(deployed)

@@ -16,6 +16,7 @@ from ec2e.protocol.source import Status
 _POLL_SECONDS = 1
 _COMMAND_TIMEOUT = 120
 _ATTRIBUTES = "JobStatus,HoldReason,EC2Route,EC2WaitReason,EC2InstanceId"
+# Mentioning Arch stops condor_submit from asking for the submit host's own, which an Arm route lacks.
 # No log: the broker writes the last event after the job has left the queue, and its directory has gone.
 _SUBMIT = """\
 executable = /bin/cat
@@ -25,9 +26,8 @@ input = sent
 output = returned
 request_memory = 64
 request_disk = 1MB
-requirements = TARGET.IsEC2 is true
+requirements = TARGET.IsEC2 is true && TARGET.Arch isnt undefined
 +WantAWS = True
-queue
 """
 
 
@@ -35,8 +35,12 @@ class TrialFailed(Exception):
     pass
 
 
-def run_trial(user: str | None, timeout: float, tell: Callable[[str], None]) -> str:
-    """Says where the job ran. Root may not submit jobs, so it submits as `user`."""
+def run_trial(user: str | None, timeout: float, tell: Callable[[str], None], route: str = "") -> str:
+    """Says where the job ran. Root may not submit jobs, so it submits as `user`.
+
+    With a `route`, the job carries its stamp from the start, so the route's own REQUIREMENTS are not tried.
+    """
+    stamp = f'+EC2Route = "{route}"\n' if route else ""
     owner = _owner(user) if os.geteuid() == 0 else None
     token = secrets.token_hex(16)
     with tempfile.TemporaryDirectory(prefix="ec2e-check-") as directory:
@@ -45,7 +49,7 @@ def run_trial(user: str | None, timeout: float, tell: Callable[[str], None]) -> 
         if owner:
             os.chown(directory, owner.pw_uid, owner.pw_gid)
         shell = _Shell(directory, owner)
-        job = shell.run("condor_submit", "-terse", "-", stdin=_SUBMIT).split()[0]
+        job = shell.run("condor_submit", "-terse", "-", stdin=f"{_SUBMIT}{stamp}queue\n").split()[0]
         try:
             _follow(shell, job, timeout, tell)
         except BaseException:
@@ -55,7 +59,8 @@ def run_trial(user: str | None, timeout: float, tell: Callable[[str], None]) -> 
             raise TrialFailed(f"job {job} ended, but its output did not come back")
         # A completed job stays in the queue for a moment before it is in the history.
         ad = shell.ad("condor_q", job) or shell.ad("condor_history", job, "-limit", "1")
-    return f"Job {job} ran on {ad.get('EC2InstanceId', 'an instance')}, and its output came back."
+    where = ad.get("EC2InstanceId", "an instance")
+    return f"Job {job} of route {ad.get('EC2Route')} ran on {where}, and its output came back."
 
 
 def _owner(user: str | None) -> pwd.struct_passwd:

@@ -12,6 +12,7 @@ from pathlib import Path
 from ec2e.agent.accounts import SYSTEM_PATH, JobAccount, account
 from ec2e.agent.image_cache import ImageCache
 from ec2e.agent.process import Process, Seat
+from ec2e.protocol import proxy
 from ec2e.protocol.failures import Cause, fault
 from ec2e.protocol.manifest import MB
 from ec2e.protocol.ports import Progress
@@ -112,7 +113,8 @@ class Containers:
         pulled = work / "image.sif"
         # As with Docker, a registry on the machine itself needs no certificate.
         arguments = ["-q", "pull", *(["--no-https"] if _LOOPBACK.match(url) else []), str(pulled), url]
-        self._call(puller, url, arguments, _outside(str(work)) | {"HOME": str(work)}, PULL_TIMEOUT)
+        environment = _outside(str(work)) | {"HOME": str(work)} | proxy.among(os.environ)
+        self._call(puller, url, arguments, environment, PULL_TIMEOUT)
         os.chown(pulled, os.getuid(), -1, follow_symlinks=False)
         return pulled
 

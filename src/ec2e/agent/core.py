@@ -45,6 +45,7 @@ class Agent:
         self._a_job_ran = self._a_job_could_not_start = False
         self._idle_until = now + boot.boot_timeout
         self._closed = False
+        self._why_closed = ""
         self._disk_failure: Failure | None = None
         self._leave_by = NEVER
         self._logs_pending = 0
@@ -243,7 +244,7 @@ class Agent:
     def _close(self, why: str, now: float, failure: Failure | None = None) -> None:
         if not self._closed or (failure and not self.failure):
             log.info("taking no more jobs: %s", failure.reason if failure else why)
-            self._closed, self.failure = True, failure
+            self._closed, self._why_closed, self.failure = True, why, failure
             self._reporter.by(now)
 
     def _consider_leaving(self, now: float) -> None:
@@ -274,6 +275,7 @@ class Agent:
             closed=self._closed,
             leaving=self._leave_by != NEVER and not self._logs_pending,
             failure=self.failure,
+            why_closed=self._why_closed,
             logs_sent=self._logs_sent,
             time=max(0.0, now + self._clock_skew),
             release=__version__,

@@ -1,6 +1,7 @@
 """Puts the agent together, and runs its loop."""
 
 import contextlib
+import os
 import signal
 from collections.abc import Mapping
 
@@ -14,6 +15,7 @@ from ec2e.aws.s3 import Bucket
 from ec2e.aws.session import AwsAccount
 from ec2e.aws.sqs import SqsQueues
 from ec2e.loop import Loop, steady_time
+from ec2e.protocol import proxy
 from ec2e.protocol.failures import Failure
 from ec2e.protocol.messages import decode_boot
 from ec2e.protocol.names import Names
@@ -28,11 +30,12 @@ def serve(
     with contextlib.closing(Helper()) as helper:
         metadata = MetadataClient(settings.metadata_url)
         boot = decode_boot(metadata.user_data())
+        os.environ.update(proxy.variables(boot.proxy, boot.no_proxy))
         aws = AwsAccount(boot.region, settings.metadata_url)
         names = Names(boot.broker)
         queues, store = SqsQueues(aws), Bucket(aws, boot.bucket)
         performer = AgentPerformer(
-            settings, config, names, metadata, queues, store, helper, startd.slots, facilities, aws.meter
+            settings, config, names, metadata, queues, store, helper, startd.slots, facilities, aws.meter, boot
         )
         agent = Agent(boot, performer.host.instance, steady_time())
         loop = Loop(agent, performer.perform, act.lanes(int(config["NUM_CPUS"])))

@@ -3,13 +3,15 @@
 import os
 from pathlib import Path
 
+from ec2e.agent import boot_script
+
 AGENT_LOG = "EC2EAgentLog"
 TAIL_BYTES = 256 * 1024
 STARTER_TAIL_BYTES = 8 * 1024
 
 
 def gather(directory: Path) -> bytes:
-    wanted = [(directory / name, TAIL_BYTES) for name in (AGENT_LOG, "StartLog")]
+    wanted = [(directory / name, TAIL_BYTES) for name in (boot_script.LOG, AGENT_LOG, "StartLog")]
     wanted += [(path, STARTER_TAIL_BYTES) for path in sorted(directory.glob("StarterLog.slot*"))]
     return b"\n".join(
         b"==> %s <==\n%s" % (os.fsencode(path.name), _tail(path, size))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ec2e.agent import actions as act
-from ec2e.agent import checks, logs, processes
+from ec2e.agent import boot_script, checks, logs, processes
 from ec2e.agent.accounts import account
 from ec2e.agent.confinement import Facilities
 from ec2e.agent.containers import Containers
@@ -22,7 +22,7 @@ from ec2e.protocol import abilities
 from ec2e.protocol.charges import charged_to
 from ec2e.protocol.failures import Cause, Fault, fault
 from ec2e.protocol.manifest import MB
-from ec2e.protocol.messages import VERSION, JobRequest, Report, TailReply, TailRequest, encode
+from ec2e.protocol.messages import VERSION, Boot, JobRequest, Report, TailReply, TailRequest, encode
 from ec2e.protocol.names import Names
 from ec2e.protocol.ports import Cancelled, NoSuchQueue, Progress, Queues, Received, Store
 from ec2e.protocol.structs import replace
@@ -48,6 +48,7 @@ class AgentPerformer:
         slots: Slots,
         facilities: Facilities | None = None,
         meter: Meter | None = None,
+        boot: Boot | None = None,
     ) -> None:
         self._traffic = TrafficTotals(meter or Meter())
         self._settings = settings
@@ -58,6 +59,7 @@ class AgentPerformer:
         self._store = store
         self._slots = slots
         self._facilities = facilities
+        self._boot = boot
         threads = words(config.get("STARTER_NUM_THREADS_ENV_VARS", ""))
         self.host = InstanceFacts(metadata.instance_id(), metadata.instance_type(), threads)
         self._inbox = names.inbox(self.host.instance)
@@ -118,6 +120,9 @@ class AgentPerformer:
     def _on_instance(self, action: act.Action) -> object:
         match action:
             case act.CheckMachine():
+                if self._boot and self._boot.boot_script:
+                    places = Path(self._settings.agent_dir), Path(self._config["LOG"])
+                    boot_script.run(self._boot, self._store, *places, self._settings.boot_script_wrapper)
                 hardware = checks.check_machine(self._settings, self._config)
                 self._slots.fetching.wait()
                 return replace(hardware, abilities=(abilities.SHARED_PATHS,) * self._can_share)

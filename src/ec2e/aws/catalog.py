@@ -77,13 +77,44 @@ def find_types(ec2: Service, route: Route, arch: str | None) -> list[InstanceTyp
         elif not usable:
             complaints.append(f"{pattern} matches no type of the image's architecture, {arch}")
     # Not every region has every family in the default list.
-    default = ROUTE_KNOBS["INSTANCE_TYPES"]
-    if complaints and not (chosen and route.instance_types == default.parse(default.default)):
+    if complaints and not (chosen and _has_default_types(route)):
         raise ec2.knobs["INSTANCE_TYPES"].wrong("; ".join(complaints))
     return [chosen[name] for name in sorted(chosen)]
 
 
-def resolve(ec2: Service, ssm: Service, on_demand: OnDemandPrices, route: Route) -> Catalog:
+def _free_plan_types(ec2: Service, route: Route, arch: str) -> list[InstanceType]:
+    """Those of the route's types that the plan allows. For the default list, the plan's largest stand in."""
+    filters = [{"Name": "free-tier-eligible", "Values": ["true"]}]
+    allowed = [
+        entry
+        for entry in ec2.all("describe_instance_types", "InstanceTypes", Filters=filters)
+        if entry.get("FreeTierEligible") and arch in entry["ProcessorInfo"]["SupportedArchitectures"]
+    ]
+    patterns = ("*-flex.*",) if _has_default_types(route) else route.instance_types
+    chosen = [e for e in allowed if any(_matches(e["InstanceType"], pattern) for pattern in patterns)]
+    if not chosen:
+        names = " ".join(sorted(entry["InstanceType"] for entry in allowed))
+        raise ec2.knobs["INSTANCE_TYPES"].wrong(
+            f"the account is on AWS's free plan, which allows only {names}"
+        )
+    return sorted(map(_instance_type, chosen), key=lambda kind: kind.name)
+
+
+def _has_default_types(route: Route) -> bool:
+    knob = ROUTE_KNOBS["INSTANCE_TYPES"]
+    return bool(route.instance_types == knob.parse(knob.default))
+
+
+def _check_disk_key(ec2: Service, route: Route) -> None:
+    if route.disk_kms_key.startswith("arn:") and route.disk_kms_key.split(":")[3] != route.region:
+        advice = f"name one of {route.region} in EC2E_ROUTE_{route.name}_DISK_KMS_KEY"
+        raise ec2.knobs["DISK_KMS_KEY"].wrong(f"a key serves only its own region, so {advice}")
+
+
+def resolve(
+    ec2: Service, ssm: Service, on_demand: OnDemandPrices, route: Route, free_plan: bool = False
+) -> Catalog:
+    _check_disk_key(ec2, route)
     subnets = find_subnets(ec2, route.subnets)
     check_groups(ec2, route, subnets[0]["VpcId"])
     image = find_image(ec2, ssm, route)
@@ -94,7 +125,7 @@ def resolve(ec2: Service, ssm: Service, on_demand: OnDemandPrices, route: Route)
         root_device=image["RootDeviceName"],
         image_gb=_root_gb(image),
         subnets=dict(sorted(by_zone.items())),
-        types=tuple(find_types(ec2, route, image["Architecture"])),
+        types=tuple((_free_plan_types if free_plan else find_types)(ec2, route, image["Architecture"])),
         max_scratch_mb=_max_scratch_mb(route, _root_gb(image)),
         private_zones=frozenset(
             subnet["AvailabilityZone"]

@@ -5,13 +5,16 @@ import hashlib
 import io
 import json
 import re
+import time
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
+from msgspec.structs import replace
+
+from ec2e.aws import boot_script, fleet, template
 from ec2e.aws import catalog as catalogs
-from ec2e.aws import fleet, template
 from ec2e.aws.bundle import agent_bundle
-from ec2e.aws.errors import DENIED, NO_SUCH_TEMPLATE, AwsFault, Stated, ignoring, stated_by
+from ec2e.aws.errors import DENIED, NO_SUCH_TEMPLATE, NOT_IN_FREE_PLAN, AwsFault, Stated, ignoring, stated_by
 from ec2e.aws.prices import OnDemandPrices
 from ec2e.aws.s3 import Bucket
 from ec2e.aws.session import AwsAccount, Reply, Service
@@ -21,6 +24,10 @@ from ec2e.protocol.names import BROKER_TAG, LAUNCH_TAG, ROUTE_TAG, Names
 from ec2e.settings import Route, Settings
 
 _MAX_IDS = 1000
+_KEY_CODES = ("Client.InternalError", "Client.InvalidKMSKey")
+_KEY_HINT = ". That is what EC2 says when it may not use the disk's KMS key: run ec2e check"
+_FREE_PLAN_MEMORY = 600
+_SCRIPT_CHANGED = "BootScriptChanged"
 _NO_SUCH_INSTANCE = {"InvalidInstanceID.NotFound", "InvalidInstanceID.Malformed"}
 
 
@@ -35,10 +42,18 @@ class Ec2Fleets:
         self._prices = OnDemandPrices(account)
         self._services: dict[object, Service] = {}
         self._templates: set[tuple[str, str]] = set()  # region and name of those known to exist
+        self._free_plan_until = 0.0
 
     def catalog(self, route: Route) -> Catalog:
         knobs = stated_by(route)
-        return catalogs.resolve(self._service("ec2", knobs), self._service("ssm", knobs), self._prices, route)
+        ec2, ssm = self._service("ec2", knobs), self._service("ssm", knobs)
+        free_plan = time.monotonic() < self._free_plan_until
+        catalog = catalogs.resolve(ec2, ssm, self._prices, route, free_plan)
+        return replace(catalog, boot_script=boot_script.read(route).sha256) if route.boot_script else catalog
+
+    def note_free_plan(self) -> None:
+        """Only a refusal shows that an account is on the free plan, and only a launch that it has left it."""
+        self._free_plan_until = time.monotonic() + _FREE_PLAN_MEMORY
 
     def launch(self, route: Route, catalog: Catalog, launch: Launch, token: str) -> Launched:
         """Raises Fault only when the outcome is unknown. Then call it again, with the same arguments.
@@ -52,10 +67,10 @@ class Ec2Fleets:
             name = self._template(route, catalog, launch)
             sent = True
             reply = ec2.call(
-                "create_fleet", **fleet.request(self._names.broker, name, catalog, launch, token)
+                "create_fleet", **fleet.request(self._names.broker, name, catalog, launch, token, route.tags)
             )
             launched = fleet.outcome(ec2, reply, catalog, launch, token)
-            codes = {error["ErrorCode"] for error in reply.get("Errors", ())}
+            codes = {fleet.fault_of(ec2, error).code for error in reply.get("Errors", ())}
         except AwsFault as error:
             if sent and error.maybe_done:
                 raise
@@ -67,7 +82,9 @@ class Ec2Fleets:
             self._templates.clear()
         if "IdempotentParameterMismatch" in codes:
             launched = self._launched_earlier(route.region, token)
-        return launched
+        if NOT_IN_FREE_PLAN in codes:
+            self.note_free_plan()
+        return replace(launched, stale_catalog=bool(codes & {NOT_IN_FREE_PLAN, _SCRIPT_CHANGED}))
 
     def instances(self, region: str) -> list[CloudInstance]:
         """EC2 also lists those that ended within about an hour."""
@@ -116,7 +133,13 @@ class Ec2Fleets:
     def _template(self, route: Route, catalog: Catalog, launch: Launch) -> str:
         bundle = agent_bundle()
         contents = template.contents(
-            self._settings, route, catalog, launch.room.disk_mb, bundle.sha256, launch.volume
+            self._settings,
+            route,
+            catalog,
+            launch.room.disk_mb,
+            bundle.sha256,
+            launch.volume,
+            launch.pools[0].market,
         )
         name = self._names.prefix + hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:20]
         if (route.region, name) in self._templates:
@@ -124,9 +147,22 @@ class Ec2Fleets:
         key = self._names.agent_bundle(bundle.sha256)
         if not self._bucket.exists(key):
             self._bucket.put(key, io.BytesIO(bundle.data))
-        template.create(self._service("ec2", stated_by(route)), self._names.broker, name, contents)
+        if catalog.boot_script:
+            self._upload_boot_script(route, catalog.boot_script)
+        template.create(
+            self._service("ec2", stated_by(route)), self._names.broker, name, contents, route.tags
+        )
         self._templates.add((route.region, name))
         return name
+
+    def _upload_boot_script(self, route: Route, sha256: str) -> None:
+        key = self._names.agent_bundle(sha256)
+        if self._bucket.exists(key):
+            return
+        script = boot_script.read(route)
+        if script.sha256 != sha256:
+            raise AwsFault(Failure(Cause.OUTAGE, f"{route.boot_script} has just changed"), _SCRIPT_CHANGED)
+        self._bucket.put(key, io.BytesIO(script.data))
 
     def _launched_earlier(self, region: str, token: str) -> Launched:
         """The token was used before the settings or the code changed, so only tags tell what it launched."""
@@ -161,8 +197,9 @@ def _instance(entry: Reply, region: str) -> CloudInstance:
         alive=state in ("pending", "running"),
         stopped=state in ("stopping", "stopped"),
         reclaimed=reason.get("Code") in ("Server.SpotInstanceTermination", "Server.SpotInstanceShutdown"),
-        state_reason=reason.get("Message", ""),
         ended=_date_in(entry.get("StateTransitionReason", "")),
+        state_reason=reason.get("Message", "")
+        + (_KEY_HINT if reason.get("Code", "").startswith(_KEY_CODES) else ""),
     )
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from botocore import exceptions
 from botocore.parsers import ResponseParserError
 
+from ec2e.aws.web_pages import WebPage
 from ec2e.protocol.failures import Cause, Failure, Fault, one_line
 from ec2e.settings import Route
 
@@ -92,9 +93,13 @@ KNOBS = {
     "InvalidSubnetId": "SUBNETS",
     "NoSuchBucket": "BUCKET",
     "NoSuchEntity": "INSTANCE_PROFILE",
+    "NotFoundException": "KMS_KEY",
     "ParameterNotFound": "IMAGE",
     "PermanentRedirect": "REGION",
 }
+NOT_AWS = {"ProxyConnectionError", "SSLError", "WebPage"}  # something on the way answered, or would not
+UNREACHABLE = {"ConnectTimeoutError", "EndpointConnectionError"}
+NOT_IN_FREE_PLAN = "NotInFreePlan"  # EC2E's own code, since AWS gives this case a general one
 _SECRETS = re.compile(r"Encoded authorization failure message.*|\b(AKIA|ASIA)\w{12,}|[\w+/=-]{160,}", re.S)
 
 
@@ -119,6 +124,7 @@ def stated_by(route: Route) -> dict[str, Stated]:
         "SUBNETS": " ".join(route.subnets),
         "SECURITY_GROUPS": " ".join(route.security_groups),
         "INSTANCE_PROFILE": route.instance_profile,
+        "DISK_KMS_KEY": route.disk_kms_key,
     }
     return {name: Stated(route.knob(name), value) for name, value in values.items()}
 
@@ -159,6 +165,8 @@ def refusal_of(error: Exception) -> AwsRefusal:
     name = type(error).__name__
     if isinstance(error, exceptions.EndpointConnectionError | exceptions.ConnectTimeoutError):
         return AwsRefusal(name, str(error), outage=True)
+    if isinstance(error, WebPage):
+        return AwsRefusal(name, str(error), outage=True, maybe_done=True)
     if isinstance(error, ResponseParserError):
         return AwsRefusal(name, "the reply was not AWS's", outage=True, maybe_done=True)
     if isinstance(
@@ -169,6 +177,8 @@ def refusal_of(error: Exception) -> AwsRefusal:
 
 
 def classify(refusal: AwsRefusal, at: Circumstances) -> AwsFault:
+    if "not eligible for Free Tier" in refusal.message:
+        refusal = refusal._replace(code=NOT_IN_FREE_PLAN, message="")
     cause, culprit, advice = _diagnose(refusal, at)
     # A complaint about a signature quotes the request, with its session token.
     quotable = refusal.message and refusal.code not in (EXPIRED | UNKNOWN_CREDENTIALS) - {"NoCredentials"}
@@ -193,6 +203,12 @@ def _diagnose(refusal: AwsRefusal, at: Circumstances) -> tuple[Cause, Stated | N
         cause = Cause.CREDENTIALS if at.action_worked else Cause.SETTING
         culprit = at.knobs.get("BUCKET") if cause is Cause.SETTING else None
         return cause, culprit, "the AWS credentials lack a permission"
+    if code in NOT_AWS and at.region_exists:
+        return Cause.OUTAGE, None, "a proxy or a firewall is in the way"
+    if code == "PendingVerification":
+        return Cause.UNVERIFIED, None, ""
+    if code == NOT_IN_FREE_PLAN:
+        return Cause.CAPACITY, None, "the account is on AWS's free plan, which allows only a few types"
     if code in THROTTLED:
         return Cause.THROTTLED, None, ""
     if code in CAPACITY:

@@ -1,8 +1,9 @@
 """A CreateFleet request, and the meaning of its reply."""
 
 import time
+from collections.abc import Mapping
 
-from ec2e.aws.errors import NOT_IN_ZONE, AwsRefusal
+from ec2e.aws.errors import NOT_IN_ZONE, AwsFault, AwsRefusal
 from ec2e.aws.session import Reply, Service
 from ec2e.aws.template import tag_specification
 from ec2e.protocol.failures import Cause, Failure
@@ -10,10 +11,25 @@ from ec2e.protocol.fleet import CapacityPool, Catalog, CloudInstance, Launch, La
 from ec2e.protocol.names import BROKER_TAG, LAUNCH_TAG, ROUTE_TAG
 
 # When pools fail in different ways, the first of these is the one to tell.
-_GRAVITY = (Cause.SETTING, Cause.CREDENTIALS, Cause.QUOTA, Cause.THROTTLED, Cause.OUTAGE, Cause.CAPACITY)
+_GRAVITY = (
+    Cause.SETTING,
+    Cause.CREDENTIALS,
+    Cause.UNVERIFIED,
+    Cause.QUOTA,
+    Cause.THROTTLED,
+    Cause.OUTAGE,
+    Cause.CAPACITY,
+)
 
 
-def request(broker: str, template: str, catalog: Catalog, launch: Launch, token: str) -> Reply:
+def request(
+    broker: str,
+    template: str,
+    catalog: Catalog,
+    launch: Launch,
+    token: str,
+    tags: Mapping[str, str] | None = None,
+) -> Reply:
     pools = [pool for pool in launch.pools if pool.zone in catalog.subnets]
     overrides: list[Reply] = [{"InstanceType": p.type, "SubnetId": catalog.subnets[p.zone]} for p in pools]
     market = launch.pools[0].market
@@ -22,7 +38,8 @@ def request(broker: str, template: str, catalog: Catalog, launch: Launch, token:
     else:
         options = {"OnDemandOptions": {"AllocationStrategy": "prioritized"}}
         overrides = [override | {"Priority": float(rank)} for rank, override in enumerate(overrides)]
-    tags = {BROKER_TAG: broker, ROUTE_TAG: launch.route, LAUNCH_TAG: token, "Name": f"ec2e {launch.route}"}
+    tags = {"Name": f"ec2e {launch.route}", **(tags or {})}
+    tags |= {BROKER_TAG: broker, ROUTE_TAG: launch.route, LAUNCH_TAG: token}
     return options | {
         "Type": "instant",
         "ClientToken": token,
@@ -59,9 +76,7 @@ def outcome(ec2: Service, reply: Reply, catalog: Catalog, launch: Launch, token:
     exhausted: list[CapacityPool] = []
     # That some zone lacks the type is seldom why nothing was launched, so it is told last.
     for error in sorted(reply.get("Errors", ()), key=lambda error: error["ErrorCode"] in NOT_IN_ZONE):
-        failure = ec2.fault(
-            "create_fleet", AwsRefusal(error["ErrorCode"], error.get("ErrorMessage", ""))
-        ).failure
+        failure = fault_of(ec2, error).failure
         failures.append(failure)
         if failure.cause is Cause.CAPACITY:
             exhausted += _pools_of(error, catalog, launch)
@@ -70,6 +85,10 @@ def outcome(ec2: Service, reply: Reply, catalog: Catalog, launch: Launch, token:
     return Launched(
         instances, gravest if len(instances) < launch.count else None, tuple(dict.fromkeys(exhausted))
     )
+
+
+def fault_of(ec2: Service, error: Reply) -> AwsFault:
+    return ec2.fault("create_fleet", AwsRefusal(error["ErrorCode"], error.get("ErrorMessage", "")))
 
 
 def _pools_of(entry: Reply, catalog: Catalog, launch: Launch) -> tuple[CapacityPool, ...]:

@@ -6,10 +6,15 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from ec2e.aws.errors import Stated
-from ec2e.aws.session import AwsAccount, Service
-from ec2e.protocol.failures import Fault
+from ec2e.aws.session import AwsAccount, Service, partition_of
+from ec2e.protocol.failures import Cause, Fault, fault
 
-_PRICING_REGION = "us-east-1"  # one of the few that serve the API; it knows the others' prices
+# For each partition that has the API: a region that serves all its prices, and their currency.
+_PRICE_LISTS = {
+    "aws": ("us-east-1", "USD"),
+    "aws-cn": ("cn-northwest-1", "CNY"),
+    "aws-eusc": ("eusc-de-east-1", "EUR"),
+}
 _FRESH_SECONDS = 86400
 _PRODUCT = {
     "capacitystatus": "Used",
@@ -25,7 +30,9 @@ class OnDemandPrices:
     """A whole region takes about ten calls, so it is kept for a day, and for longer if AWS fails."""
 
     def __init__(self, account: AwsAccount) -> None:
-        self._pricing = account.service("pricing", {"REGION": Stated("the Pricing API", _PRICING_REGION)})
+        self._partition = partition_of(account.region)
+        served_in, self._currency = _PRICE_LISTS.get(self._partition, ("", ""))
+        self._pricing = account.service("pricing", {"REGION": Stated("the Pricing API", served_in)})
         self._known: dict[str, tuple[float, dict[str, float]]] = {}
 
     def of(self, region: str) -> dict[str, float]:
@@ -41,6 +48,10 @@ class OnDemandPrices:
         return prices
 
     def _fetch(self, region: str) -> dict[str, float]:
+        if not self._pricing.region:
+            raise fault(
+                Cause.SETTING, f"AWS has no Pricing API that credentials of {self._partition} can call"
+            )
         wanted = _PRODUCT | {"regionCode": region}
         filters = [{"Type": "TERM_MATCH", "Field": field, "Value": value} for field, value in wanted.items()]
         products = self._pricing.all("get_products", "PriceList", ServiceCode="AmazonEC2", Filters=filters)
@@ -49,7 +60,7 @@ class OnDemandPrices:
             for product in map(json.loads, products)
             for term in product["terms"].get("OnDemand", {}).values()
             for dimension in term["priceDimensions"].values()
-            if (price := float(dimension["pricePerUnit"].get("USD", 0)))
+            if (price := float(dimension["pricePerUnit"].get(self._currency, 0)))
         }
 
 

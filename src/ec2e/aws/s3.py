@@ -12,7 +12,7 @@ from botocore.exceptions import IncompleteReadError, ReadTimeoutError, ResponseS
 from ec2e.aws import parts
 from ec2e.aws.errors import AwsFault, AwsRefusal, Stated
 from ec2e.aws.parts import Buffers
-from ec2e.aws.session import AwsAccount, Reply
+from ec2e.aws.session import UPLOAD_STALL_SECONDS, AwsAccount, Reply
 from ec2e.protocol.failures import Cause, Fault, fault
 from ec2e.protocol.manifest import BLOCK_BYTES
 from ec2e.protocol.ports import Stored
@@ -26,6 +26,7 @@ class Bucket:
     def __init__(self, account: AwsAccount, name: str) -> None:
         self._name = name
         self._s3 = account.service("s3", {"BUCKET": Stated("EC2E_BUCKET", name)})
+        self._uploads = account.service("s3", self._s3.knobs, stall=UPLOAD_STALL_SECONDS)
 
     def put(self, key: str, source: IO[bytes]) -> None:
         with contextlib.closing(Buffers()) as buffers:
@@ -67,7 +68,12 @@ class Bucket:
         return {entry["Key"]: Stored(entry["Size"], entry["LastModified"].timestamp()) for entry in listed}
 
     def delete(self, keys: Iterable[str]) -> None:
-        remaining = ({"Key": key} for key in keys)
+        self._delete({"Key": key} for key in keys)
+
+    def delete_versions(self, versions: Iterable[tuple[str, str]]) -> None:
+        self._delete({"Key": key, "VersionId": version} for key, version in versions)
+
+    def _delete(self, remaining: Iterator[Reply]) -> None:
         while batch := list(itertools.islice(remaining, _MAX_DELETES)):
             reply = self._call("delete_objects", Delete={"Objects": batch, "Quiet": True})
             for error in reply.get("Errors", ()):
@@ -82,7 +88,7 @@ class Bucket:
             return getattr(client, operation)(Bucket=self._name, Body=body, **params)
 
         try:
-            return self._s3.run(operation, send)
+            return self._uploads.run(operation, send)
         finally:
             buffers.give_back(body)
 

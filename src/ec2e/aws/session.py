@@ -1,6 +1,7 @@
 """Credentials and clients, and the one path that every call takes."""
 
 import functools
+import re
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,7 +12,7 @@ from botocore.credentials import CredentialResolver, InstanceMetadataProvider
 from botocore.exceptions import ClientError
 from botocore.loaders import create_loader
 
-from ec2e.aws import errors
+from ec2e.aws import errors, web_pages
 from ec2e.aws.errors import AwsFault, AwsRefusal, Circumstances, Stated
 from ec2e.aws.metadata import MetadataClient
 from ec2e.aws.meter import Meter
@@ -21,8 +22,10 @@ Reply = dict[str, Any]
 
 # Few tries: callers retry at their own pace, and a fault has to reach the job's ad promptly.
 _TRIES = 3
+_CONNECT_SECONDS = 3
+# The SDK's timeout for connecting also bounds each stall while it sends, so an upload needs a longer one.
+UPLOAD_STALL_SECONDS = 30
 _CONFIG = Config(
-    connect_timeout=3,
     read_timeout=45,  # longer than a long poll
     max_pool_connections=48,
     tcp_keepalive=True,
@@ -38,6 +41,12 @@ def _known_regions() -> frozenset[str]:
     )
 
 
+def partition_of(region: str) -> str:
+    """Like aws, aws-cn or aws-us-gov."""
+    partitions = _MODELS.load_data("partitions")["partitions"]
+    return next((part["id"] for part in partitions if re.match(part["regionRegex"], region)), "aws")
+
+
 class _Unusable(Exception):
     """No credentials could be had."""
 
@@ -49,12 +58,13 @@ class _Login:
         self._session = botocore.session.Session()
         meter.watch(self._session)
         self._session.register_component("data_loader", _MODELS)
+        self._session.register("before-parse", web_pages.refuse)
         if metadata:
             provider = CredentialResolver([InstanceMetadataProvider(metadata)])
             self._session.register_component("credential_provider", provider)
         self._lock = threading.Lock()  # clients are safe to share between threads, but a session is not
         self._credentials: Any = None
-        self._clients: dict[tuple[str, str, int], Any] = {}
+        self._clients: dict[tuple[str, str, int, int], Any] = {}
 
     def keys(self) -> Any:
         try:
@@ -73,11 +83,12 @@ class _Login:
             raise _Unusable("none in the environment, the credentials file or an instance role")
         return keys
 
-    def client(self, service: str, region: str, tries: int) -> Any:
+    def client(self, service: str, region: str, tries: int, stall: int) -> Any:
         self.keys()
-        key = (service, region, tries)
+        key = (service, region, tries, stall)
         if key not in self._clients:
             own = Config(
+                connect_timeout=stall,
                 retries={"mode": "standard", "total_max_attempts": tries},
                 signature_version="s3v4" if service == "s3" else "v4",
             )
@@ -99,15 +110,30 @@ class AwsAccount:
         self._login = _Login(self._metadata, self.meter)
         self.answered: dict[str, set[str]] = {}  # the services that have accepted it, by region
 
-    def service(self, name: str, knobs: Mapping[str, Stated] | None = None, tries: int = _TRIES) -> "Service":
+    def service(
+        self,
+        name: str,
+        knobs: Mapping[str, Stated] | None = None,
+        tries: int = _TRIES,
+        stall: int = _CONNECT_SECONDS,
+    ) -> "Service":
         """`knobs` are the settings that an error may be blamed on. REGION among them decides the region."""
-        return Service(self, name, {"REGION": Stated("EC2E_REGION", self.region), **(knobs or {})}, tries)
+        return Service(
+            self, name, {"REGION": Stated("EC2E_REGION", self.region), **(knobs or {})}, tries, stall
+        )
 
-    def with_client(self, service: str, region: str, tries: int, act: Callable[[Any], Reply]) -> Reply:
+    def with_client(
+        self,
+        service: str,
+        region: str,
+        tries: int,
+        act: Callable[[Any], Reply],
+        stall: int = _CONNECT_SECONDS,
+    ) -> Reply:
         """The SDK reads a credentials file once, so after a refusal it is read again."""
         login = self._login
         try:
-            return act(login.client(service, region, tries))
+            return act(login.client(service, region, tries, stall))
         except _Unusable:
             renewed = _Login(self._metadata, self.meter)
         except ClientError as error:
@@ -117,16 +143,24 @@ class AwsAccount:
             if renewed.keys() == login.keys():
                 raise
         self._login = renewed
-        return act(renewed.client(service, region, tries))
+        return act(renewed.client(service, region, tries, stall))
 
 
 class Service:
     """One AWS service in one region. Its calls raise AwsFault."""
 
-    def __init__(self, account: AwsAccount, name: str, knobs: Mapping[str, Stated], tries: int) -> None:
+    def __init__(
+        self,
+        account: AwsAccount,
+        name: str,
+        knobs: Mapping[str, Stated],
+        tries: int,
+        stall: int = _CONNECT_SECONDS,
+    ) -> None:
         self._account = account
         self._name = name
         self._tries = tries
+        self._stall = stall
         self._worked: set[str] = set()
         self.knobs = knobs
         self.region = knobs["REGION"].value
@@ -146,7 +180,7 @@ class Service:
         if not self.region:
             raise self.knobs["REGION"].wrong("run ec2e setup")
         try:
-            reply = self._account.with_client(self._name, self.region, self._tries, act)
+            reply = self._account.with_client(self._name, self.region, self._tries, act, self._stall)
         except _Unusable as error:
             raise self.fault(operation, AwsRefusal("NoCredentials", str(error))) from None
         except errors.SDK_ERRORS as error:

@@ -1,13 +1,15 @@
 """SQS, as Queues."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from ec2e.aws.errors import NO_SUCH_QUEUE, AwsFault, AwsRefusal, ignoring
+from ec2e.aws.errors import DENIED, NO_SUCH_QUEUE, AwsFault, AwsRefusal, ignoring
 from ec2e.aws.session import AwsAccount, Reply
 from ec2e.protocol.messages import MAX_MESSAGE_BYTES
+from ec2e.protocol.names import BROKER_TAG, INSTANCE_TAG, Names
 from ec2e.protocol.ports import NoSuchQueue, Received
+from ec2e.settings import Settings
 
 ATTRIBUTES = {
     "MessageRetentionPeriod": str(14 * 86400),  # the most: reports wait for a submit host that is down
@@ -34,15 +36,33 @@ def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
 
 
 class SqsQueues:
-    def __init__(self, account: AwsAccount) -> None:
+    def __init__(self, account: AwsAccount, settings: Settings | None = None) -> None:
+        """Only those who create queues need to give `settings`."""
         self._sqs = account.service("sqs")
+        self._settings = settings
         self._urls: dict[str, str] = {}
 
-    def create(self, name: str) -> None:
+    def reconfigure(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def create(self, name: str, tags: Mapping[str, str] | None = None) -> None:
+        request: Reply = {"QueueName": name, "Attributes": ATTRIBUTES}
+        own: dict[str, str] = {}
+        if settings := self._settings:
+            names, tags = Names(settings.broker_id), tags or settings.tags
+            own = {BROKER_TAG: names.broker}
+            if name.startswith(names.inbox_prefix):
+                own[INSTANCE_TAG] = name.removeprefix(names.prefix)
+            if key := settings.queue_kms_key:
+                request["Attributes"] = ATTRIBUTES | {"SqsManagedSseEnabled": "false", "KmsMasterKeyId": key}
+        # A stack of the first release does not let the broker tag a queue, and its instances need no tag.
+        with ignoring(*(DENIED if own and not tags else ())):
+            return self._create(request | ({"tags": {**(tags or {}), **own}} if tags or own else {}))
+        self._create(request)
+
+    def _create(self, request: Reply) -> None:
         with ignoring("QueueAlreadyExists", "QueueNameExists"):  # with other attributes
-            self._urls[name] = self._sqs.call("create_queue", QueueName=name, Attributes=ATTRIBUTES)[
-                "QueueUrl"
-            ]
+            self._urls[request["QueueName"]] = self._sqs.call("create_queue", **request)["QueueUrl"]
 
     def delete(self, name: str) -> None:
         with contextlib.suppress(NoSuchQueue):
@@ -76,8 +96,10 @@ class SqsQueues:
             self._urls[name] = url
             return self._sqs.call(operation, QueueUrl=url, **params)
         except AwsFault as error:
-            if error.code in NO_SUCH_QUEUE:
+            # A policy that goes by a queue's tag may deny one that is gone. Asking for its URL will tell.
+            if error.code in NO_SUCH_QUEUE | DENIED:
                 self._urls.pop(name, None)
+            if error.code in NO_SUCH_QUEUE:
                 raise NoSuchQueue(name) from None
             raise
 

@@ -16,8 +16,8 @@ _POLL_SECONDS = 3
 _LONGEST_CHANGE = 1800
 
 
-def template() -> str:
-    return (shipped.AMI / "stack.yaml").read_text()
+def template(added_region: bool = False) -> str:
+    return (shipped.AMI / ("region.yaml" if added_region else "stack.yaml")).read_text()
 
 
 class Deployed(NamedTuple):
@@ -25,6 +25,7 @@ class Deployed(NamedTuple):
     status: str
     parameters: dict[str, str]
     outputs: dict[str, str]
+    tags: Mapping[str, str] = {}  # without EC2E's own
 
     @property
     def stillborn(self) -> bool:
@@ -33,8 +34,10 @@ class Deployed(NamedTuple):
 
 
 class Stack:
-    def __init__(self, account: AwsAccount, broker: str) -> None:
-        self.name = f"ec2e-{broker}"
+    def __init__(self, account: AwsAccount, broker: str, added_region: bool = False) -> None:
+        """The site's stack, or else that of a further region. No broker's id starts with a hyphen."""
+        self.name = f"ec2e--region-{broker}" if added_region else f"ec2e-{broker}"
+        self._template = template(added_region)
         self._broker = broker
         self._account = account
         self._stacks = account.service("cloudformation")
@@ -52,36 +55,46 @@ class Stack:
             found["StackStatus"],
             {entry["ParameterKey"]: entry.get("ParameterValue", "") for entry in found.get("Parameters", ())},
             {entry["OutputKey"]: entry["OutputValue"] for entry in found.get("Outputs", ())},
+            {tag["Key"]: tag["Value"] for tag in found.get("Tags", ()) if tag["Key"] != BROKER_TAG},
         )
 
-    def is_current(self, deployed: Deployed, parameters: Mapping[str, str]) -> bool:
+    def is_current(
+        self, deployed: Deployed, parameters: Mapping[str, str], tags: Mapping[str, str] | None = None
+    ) -> bool:
         if (
             deployed.stillborn
             or not deployed.status.endswith("_COMPLETE")
             or deployed.parameters != parameters
+            or deployed.tags != (tags or {})
         ):
             return False
-        return bool(self._stacks.call("get_template", StackName=deployed.id)["TemplateBody"] == template())
+        return bool(
+            self._stacks.call("get_template", StackName=deployed.id)["TemplateBody"] == self._template
+        )
 
-    def deploy(self, parameters: Mapping[str, str]) -> Deployed:
+    def deploy(self, parameters: Mapping[str, str], tags: Mapping[str, str] | None = None) -> Deployed:
+        """CloudFormation gives the tags to each resource that can have them."""
         deployed = self.find()
         if deployed:
             deployed = self._settled(deployed.id)
         if deployed and deployed.stillborn:
             self.delete(deployed)
             deployed = None
-        if deployed and self.is_current(deployed, parameters):
+        if deployed and self.is_current(deployed, parameters, tags):
             return deployed
         try:
             reply = self._stacks.call(
                 "update_stack" if deployed else "create_stack",
                 StackName=self.name,
-                TemplateBody=template(),
+                TemplateBody=self._template,
                 Parameters=[
                     {"ParameterKey": key, "ParameterValue": value} for key, value in parameters.items()
                 ],
                 Capabilities=["CAPABILITY_NAMED_IAM"],
-                Tags=[{"Key": BROKER_TAG, "Value": self._broker}],
+                Tags=[
+                    {"Key": key, "Value": value}
+                    for key, value in {**(tags or {}), BROKER_TAG: self._broker}.items()
+                ],
             )
         except AwsFault as error:
             # AWS gives this case no error code of its own.
@@ -96,7 +109,8 @@ class Stack:
     def delete(self, deployed: Deployed) -> None:
         """CloudFormation cannot delete a bucket with files, a user with keys or a policy that others use."""
         made = self.resources(deployed)
-        for policy in made.keys() & {"BrokerPolicy", "InstancePolicy"}:  # first, so that nothing writes more
+        # The policies go first, so that nothing writes more.
+        for policy in made.keys() & {"BrokerPolicy", "LaunchPolicy", "InstancePolicy"}:
             self._detach(made[policy])
         if "Bucket" in made:
             self._empty(made["Bucket"])
@@ -159,7 +173,12 @@ class Stack:
                 s3.call(
                     "abort_multipart_upload", Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"]
                 )
-            files.delete(files.keys(""))
+            # In a bucket with versioning, deleting a key only hides it.
+            kinds = ("Versions", "DeleteMarkers")
+            listed = (
+                entry for kind in kinds for entry in s3.all("list_object_versions", kind, Bucket=bucket)
+            )
+            files.delete_versions((entry["Key"], entry["VersionId"]) for entry in listed)
 
     def _detach(self, policy: str) -> None:
         with ignoring("NoSuchEntity"):

@@ -5,19 +5,24 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ec2e.aws import catalog as catalogs
-from ec2e.aws import fleet, template
+from ec2e.aws import fleet, images, template
 from ec2e.aws.bundle import agent_bundle
 from ec2e.aws.ec2 import Ec2Fleets
-from ec2e.aws.errors import AwsFault, ignoring, stated_by
+from ec2e.aws.errors import DENIED, NOT_IN_FREE_PLAN, AwsFault, Stated, ignoring, stated_by
+from ec2e.aws.kms import Keys
 from ec2e.aws.session import AwsAccount, Reply
-from ec2e.protocol.failures import Fault
-from ec2e.protocol.fleet import CapacityPool, Catalog, Launch
+from ec2e.protocol.failures import Cause, Failure, Fault
+from ec2e.protocol.fleet import CapacityPool, Catalog, Launch, Market
 from ec2e.protocol.names import Names
 from ec2e.protocol.work import Resources
 from ec2e.settings import Route, Settings
 from ec2e.settings.knobs import ROUTE_KNOBS
 
 T = TypeVar("T")
+OLDER_STACK = (
+    "The broker's policy does not allow that, so its stack may be of an earlier release, which also lets it "
+    "launch anywhere and lets S3 expire held jobs' checkpoints. Run ec2e setup again."
+)
 
 
 class RouteSurvey:
@@ -28,7 +33,9 @@ class RouteSurvey:
         self._ec2 = account.service("ec2", stated_by(route))
         self._ssm = account.service("ssm", stated_by(route))
         self._iam = account.service("iam", stated_by(route))
+        self._keys = Keys(account, stated_by(route)["REGION"])
         self.faults: list[Fault] = []
+        self.warnings: list[str] = []
 
     def run(self) -> Catalog | None:
         """The route's catalog, if its settings are good enough to make one."""
@@ -44,9 +51,51 @@ class RouteSurvey:
         if subnets:
             self._try(self._check_ways_out, subnets)
         profile = self._try(self._find_profile) if route.instance_profile else None
+        self._try(self._check_disk_key)
+        if image:
+            self._try(self._check_system, images.of(image))
         if catalog and profile:
-            self._try(self._rehearse_launch, catalog)
+            catalog = self._try(self._rehearse_launch, catalog) or catalog
+        if catalog:
+            self._try(self._check_gpus, catalog)
         return catalog
+
+    def _check_system(self, image: images.Image) -> None:
+        why = f"{image.name} is neither Debian 13 nor EL9, so provisioning would refuse it"
+        if image.other_system and image.public:
+            raise self._ec2.knobs["IMAGE"].wrong(why)
+        if image.other_system:
+            self.warnings.append(f"{self._ec2.knobs['IMAGE']}: to judge by its name, {why}.")
+
+    def _check_gpus(self, catalog: Catalog) -> None:
+        """A boot script may install the driver."""
+        route, with_gpus = self._route, [kind.name for kind in catalog.types if kind.gpus]
+        if not with_gpus or not route.has_stock_image or route.boot_script:
+            return
+        why = f"route {route.name} may launch {with_gpus[0]}, and the stock image has no NVIDIA driver"
+        if len(with_gpus) == len(catalog.types):
+            raise Stated(f"EC2E_ROUTE_{route.name}_IMAGE", "").wrong(why)
+        self.warnings.append(f"GPU jobs will fail: {why}.")
+
+    def _check_disk_key(self) -> None:
+        try:
+            key = self._keys.for_disks(self._ec2.knobs["DISK_KMS_KEY"])
+        except AwsFault as error:
+            if error.code not in DENIED:
+                raise
+            self.warnings.append(f"The account's default key for disks cannot be read. {OLDER_STACK}")
+            return
+        try:
+            if arn := self._keys.customers(key):
+                self._keys.try_for_disks(arn)
+        except AwsFault as error:
+            if error.code not in DENIED:
+                raise
+            detail = (
+                f"{key}: the broker may not use it, so instances would die as they start. "
+                "Run ec2e setup, and see that the key's own policy lets the account's IAM policies apply"
+            )
+            raise AwsFault(Failure(Cause.SETTING, detail), knob=self._route.knob("DISK_KMS_KEY")) from None
 
     def _try(self, step: Callable[..., T], *arguments: object) -> T | None:
         try:
@@ -64,9 +113,12 @@ class RouteSurvey:
         tables = self._ec2.all("describe_route_tables", "RouteTables", Filters=in_vpc)
         endpoints = self._ec2.all("describe_vpc_endpoints", "VpcEndpoints", Filters=in_vpc)
         cut_off: dict[str, list[str]] = {}
+        through_nat = []
         for subnet in subnets:
             table = _table_of(subnet, tables)
-            if not (why := _why_no_internet(subnet, table)):
+            if _uses_nat(table) and not _has_endpoint("S3", self._ec2.region, table, endpoints):
+                through_nat.append(subnet["SubnetId"])
+            if self._route.proxy or not (why := _why_no_internet(subnet, table)):
                 continue
             missing = [
                 s for s in ("S3", "SQS") if not _has_endpoint(s, self._settings.region, table, endpoints)
@@ -78,21 +130,59 @@ class RouteSurvey:
             else:
                 continue
             cut_off.setdefault(why, []).append(subnet["SubnetId"])
+        # An endpoint serves only its own region's buckets.
+        if through_nat and self._route.region == self._settings.region:
+            self.warnings.append(
+                f"Instances in {' '.join(through_nat)} reach S3 through a NAT gateway, which charges for "
+                "each GB of input and output. Give their route tables an S3 gateway endpoint, which is free."
+            )
         for why, ids in cut_off.items():
             self.faults.append(self._ec2.knobs["SUBNETS"].wrong(f"instances in {' '.join(ids)} have {why}"))
 
-    def _rehearse_launch(self, catalog: Catalog) -> None:
+    def _rehearse_launch(self, catalog: Catalog) -> Catalog:
+        """Gives the catalog, which is smaller if the account turns out to be on the free plan."""
+        try:
+            self._rehearse_markets(catalog)
+        except AwsFault as error:
+            if error.code != NOT_IN_FREE_PLAN:
+                raise
+            self._fleets.note_free_plan()
+            catalog = self._fleets.catalog(self._route)
+            self._rehearse_markets(catalog)
+            types = " ".join(kind.name for kind in catalog.types)
+            self.warnings.append(
+                f"The account is on AWS's free plan, so route {self._route.name} has only {types}."
+            )
+        return catalog
+
+    def _rehearse_markets(self, catalog: Catalog) -> None:
+        """The last market is the one that jobs fall back on, so only its refusal stops them."""
+        *preferred, last = self._route.market
+        self._rehearse(catalog, last)
+        for market in preferred:
+            try:
+                self._rehearse(catalog, market)
+            except AwsFault as error:
+                self.warnings.append(
+                    f"Route {self._route.name} will pay on-demand prices: {error.failure.detail}"
+                )
+
+    def _rehearse(self, catalog: Catalog, market: Market) -> None:
         """With a template of its own: deleting one of the broker's could fail a launch."""
         broker, ec2 = self._settings.broker_id, self._ec2
         token = f"check-{secrets.token_hex(8)}"
         name = Names(broker).prefix + token
         zone, subnet = next(iter(catalog.subnets.items()))
-        pool = CapacityPool(catalog.types[0].name, zone, self._route.market[0])
+        pool = CapacityPool(catalog.types[0].name, zone, market)
         launch = Launch(self._route.name, (pool,), 1, Resources(), None)
-        contents = template.contents(self._settings, self._route, catalog, 0, agent_bundle().sha256)
-        template.create(ec2, broker, name, contents)
+        contents = template.contents(
+            self._settings, self._route, catalog, 0, agent_bundle().sha256, market=market
+        )
+        template.create(ec2, broker, name, contents, self._route.tags)
         try:
-            self._dry_run("create_fleet", **fleet.request(broker, name, catalog, launch, token))
+            self._dry_run(
+                "create_fleet", **fleet.request(broker, name, catalog, launch, token, self._route.tags)
+            )
             # A fleet's dry run stops short of the permissions that its instances need.
             self._dry_run(
                 "run_instances",
@@ -101,6 +191,7 @@ class RouteSurvey:
                 SubnetId=subnet,
                 MinCount=1,
                 MaxCount=1,
+                **({"InstanceMarketOptions": {"MarketType": "spot"}} if market is Market.SPOT else {}),
             )
         finally:
             template.delete(ec2, name)
@@ -118,6 +209,13 @@ def _table_of(subnet: Reply, tables: list[Reply]) -> Reply:
         for link in table.get("Associations", ())
     }
     return by_subnet.get(subnet["SubnetId"]) or by_subnet.get("main", {})
+
+
+def _uses_nat(table: Reply) -> bool:
+    routes = table.get("Routes", ())
+    return any(
+        route.get("DestinationCidrBlock") == "0.0.0.0/0" and route.get("NatGatewayId") for route in routes
+    )
 
 
 def _why_no_internet(subnet: Reply, table: Reply) -> str:

@@ -2,13 +2,14 @@
 
 import base64
 import string
+from collections.abc import Mapping
 
 from ec2e import shipped
 from ec2e.aws.errors import NO_SUCH_TEMPLATE, ignoring
 from ec2e.aws.session import Reply, Service
-from ec2e.protocol import abilities
+from ec2e.protocol import abilities, proxy
 from ec2e.protocol.disks import Volume, root_gb
-from ec2e.protocol.fleet import Catalog
+from ec2e.protocol.fleet import Catalog, Market
 from ec2e.protocol.messages import BOOT_MARK, Boot, encode
 from ec2e.protocol.names import BROKER_TAG, Names
 from ec2e.settings import Route, Settings
@@ -22,7 +23,9 @@ def tag_specification(resource: str, tags: dict[str, str]) -> Reply:
     return {"ResourceType": resource, "Tags": [{"Key": key, "Value": value} for key, value in tags.items()]}
 
 
-def user_data(settings: Settings, route: Route, bundle_sha256: str, scratch_mb: int = 0) -> str:
+def user_data(
+    settings: Settings, route: Route, bundle_sha256: str, scratch_mb: int = 0, boot_script: str = ""
+) -> str:
     """The knobs' patterns allow nothing that a shell would interpret."""
     boot = Boot(
         broker=settings.broker_id,
@@ -35,7 +38,11 @@ def user_data(settings: Settings, route: Route, bundle_sha256: str, scratch_mb: 
         boot_timeout=route.boot_timeout,
         abilities=abilities.OF_BROKER,
         store_for_mb=scratch_mb if route.instance_store else 0,
+        boot_script=boot_script,
+        proxy=route.proxy,
+        no_proxy=route.no_proxy,
     )
+    proxies = proxy.variables(route.proxy, route.no_proxy)
     return _Script((shipped.AMI / "user-data.sh").read_text()).substitute(
         boot_line=BOOT_MARK + encode(boot),
         boot_timeout=route.boot_timeout,
@@ -43,6 +50,7 @@ def user_data(settings: Settings, route: Route, bundle_sha256: str, scratch_mb: 
         bucket=settings.bucket,
         key=Names(settings.broker_id).agent_bundle(bundle_sha256),
         sha256=bundle_sha256,
+        proxy="\n".join(f"export {name}={value}" for name, value in proxies.items()),
     )
 
 
@@ -53,6 +61,7 @@ def contents(
     scratch_mb: int,
     bundle_sha256: str,
     volume: Volume | None = None,
+    market: Market = Market.ON_DEMAND,
 ) -> Reply:
     profile = route.instance_profile
     volume = volume or Volume(root_gb(catalog.image_gb, scratch_mb))
@@ -64,10 +73,17 @@ def contents(
         "Encrypted": True,
         "DeleteOnTermination": True,
     }
+    if route.disk_kms_key:
+        disk["KmsKeyId"] = route.disk_kms_key
+    # A launch fails if it has tags for a kind of resource that it does not make.
+    tagged = ["instance", "volume", "network-interface"] + ["spot-instances-request"] * (
+        market is Market.SPOT
+    )
+    script = user_data(settings, route, bundle_sha256, scratch_mb, catalog.boot_script)
     groups = {"SecurityGroupIds": list(route.security_groups)} if route.security_groups else {}
     return groups | {
         "ImageId": catalog.image,
-        "UserData": base64.b64encode(user_data(settings, route, bundle_sha256, scratch_mb).encode()).decode(),
+        "UserData": base64.b64encode(script.encode()).decode(),
         "IamInstanceProfile": {"Arn" if profile.startswith("arn:") else "Name": profile},
         "MetadataOptions": {
             "HttpEndpoint": "enabled",
@@ -77,18 +93,20 @@ def contents(
         "InstanceInitiatedShutdownBehavior": "terminate",
         "BlockDeviceMappings": [{"DeviceName": catalog.root_device, "Ebs": disk}],
         "TagSpecifications": [
-            tag_specification(resource, {BROKER_TAG: settings.broker_id})
-            for resource in ("instance", "volume")
+            tag_specification(resource, route.tags | {BROKER_TAG: settings.broker_id}) for resource in tagged
         ],
     }
 
 
-def create(ec2: Service, broker: str, name: str, data: Reply) -> None:
+def create(ec2: Service, broker: str, name: str, data: Reply, tags: Mapping[str, str] | None = None) -> None:
     """It may exist already."""
-    tags = [tag_specification("launch-template", {BROKER_TAG: broker})]
+    tagged = [tag_specification("launch-template", {**(tags or {}), BROKER_TAG: broker})]
     with ignoring("InvalidLaunchTemplateName.AlreadyExistsException"):
         ec2.call(
-            "create_launch_template", LaunchTemplateName=name, LaunchTemplateData=data, TagSpecifications=tags
+            "create_launch_template",
+            LaunchTemplateName=name,
+            LaunchTemplateData=data,
+            TagSpecifications=tagged,
         )
 
 

@@ -59,7 +59,8 @@ class Daemon:
         schedd, helper, store = Schedd(), Helper(), Bucket(account, start.bucket)
         files = SubmitSide(helper, store, names)
         shared = HomePaths(store, names, Path(f"{start.database}.applied"))
-        queues, ec2 = SqsQueues(account), Ec2Fleets(account, start)
+        queues, ec2 = SqsQueues(account, start), Ec2Fleets(account, start)
+        self._queues = queues
         performer = Performer(
             names,
             schedd,
@@ -111,6 +112,7 @@ class Daemon:
 
     def _after_step(self) -> None:
         self._database.save()
+        self._queues.reconfigure(self._core.settings)
         # condor_master restarts a broker that exits, but cannot tell that one hangs.
         if time.monotonic() >= self._rearm_at:
             self._rearm_at = time.monotonic() + 1

@@ -83,6 +83,7 @@ class Send(Gives[None], frozen=True):
 class CreateInbox(Gives[None], frozen=True):
     lane: ClassVar[str] = "queues"
     instance: str
+    tags: dict[str, str] | None = None
 
 
 class DeleteInbox(Gives[None], frozen=True):

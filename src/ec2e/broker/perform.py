@@ -102,8 +102,8 @@ class Performer:
                 queues.acknowledge(names.status_queue, receipts)
             case act.Send(instance, orders):
                 self._send(instance, orders)
-            case act.CreateInbox(instance):
-                queues.create(names.inbox(instance))
+            case act.CreateInbox(instance, tags):
+                queues.create(names.inbox(instance), tags)
             case act.DeleteInbox(instance):
                 queues.delete(names.inbox(instance))
             case act.ListInboxes():

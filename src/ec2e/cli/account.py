@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import click
 
 from ec2e import settings as knobs
+from ec2e.admin import regions
 from ec2e.aws.errors import ABOUT_CREDENTIALS, AwsFault
 from ec2e.aws.identity import default_region
 from ec2e.cli.display import hanging
@@ -38,9 +39,26 @@ def explained() -> Iterator[None]:
         raise failure(error.failure.detail if error.failure.cause is Cause.SETTING else str(error)) from None
 
 
+def read_site(region: str | None, broker_id: str | None) -> tuple[dict[str, str], str]:
+    """Gives the site's configuration, and the region that was asked for if that is not the site's own."""
+    stated = _stated(broker_id)
+    config = _laid_over(dict(stated), region, broker_id)
+    home, asked = knobs.load(stated).region, knobs.load(config)
+    if regions.is_further(asked.region, home, asked.broker_id):
+        return config | {"EC2E_REGION": home}, asked.region
+    return config, ""
+
+
 def read_configuration(region: str | None, broker_id: str | None) -> dict[str, str]:
     """HTCondor's, with the options laid over it. Given a broker's id, any machine will do."""
-    config = {} if broker_id and not shutil.which("condor_config_val") else condor_config.read()
+    return _laid_over(_stated(broker_id), region, broker_id)
+
+
+def _stated(broker_id: str | None) -> dict[str, str]:
+    return {} if broker_id and not shutil.which("condor_config_val") else condor_config.read()
+
+
+def _laid_over(config: dict[str, str], region: str | None, broker_id: str | None) -> dict[str, str]:
     config["EC2E_BROKER_ID"] = broker_id or config.get("EC2E_BROKER_ID", "")
     config["EC2E_REGION"] = (
         region or config.get("EC2E_REGION") or os.environ.get("AWS_REGION") or default_region()

@@ -19,8 +19,9 @@ _TRIAL_SECONDS = 300  # beyond the time allowed for a boot
 @click.command("check")
 @click.option("--run-job", is_flag=True, help="Then run one small job on EC2, which costs a few cents.")
 @click.option("--user", metavar="NAME", envvar="SUDO_USER", help="Who submits that job, when you are root.")
+@click.option("--route", metavar="NAME", help="The route for that job. It implies --run-job.")
 @json_option
-def check_command(run_job: bool, user: str | None, as_json: bool) -> None:
+def check_command(run_job: bool, user: str | None, as_json: bool, route: str | None = None) -> None:
     """Find every fault in the configuration, and try what the broker needs of AWS with its credentials.
 
     It launches nothing without --run-job. The exit status is 0 if all is well, 1 if there are faults, and 3
@@ -31,9 +32,15 @@ def check_command(run_job: bool, user: str | None, as_json: bool) -> None:
     except Fault as error:
         report = CheckReport([Finding(error.failure.detail)])
     else:
+        settings = knobs.load(config)
+        names = {name.lower(): name for name in settings.routes}
+        if route and route.lower() not in names:
+            raise click.BadParameter(
+                f"{route}: the routes are {', '.join(names.values())}", param_hint="--route"
+            )
         report = check(config)
-        if run_job and not report.faults:
-            _run_job(knobs.load(config), user, report)
+        if (run_job or route) and not report.faults:
+            _run_job(settings, user, report, names[route.lower()] if route else "")
     if as_json:
         echo_json({"ok": not report.faults, **msgspec.to_builtins(report)})
     else:
@@ -42,10 +49,10 @@ def check_command(run_job: bool, user: str | None, as_json: bool) -> None:
         sys.exit(_AWS_FAILED if all(fault.passing for fault in report.faults) else _FAULTS)
 
 
-def _run_job(settings: knobs.Settings, user: str | None, report: CheckReport) -> None:
+def _run_job(settings: knobs.Settings, user: str | None, report: CheckReport, route: str) -> None:
     timeout = _TRIAL_SECONDS + max((route.boot_timeout for route in settings.routes.values()), default=0)
     try:
-        report.notes.append(run_trial(user, timeout, lambda news: say(news, err=True)))
+        report.notes.append(run_trial(user, timeout, lambda news: say(news, err=True), route))
     except TrialFailed as error:
         report.add(f"The trial job failed: {error}")
 
@@ -53,6 +60,7 @@ def _run_job(settings: knobs.Settings, user: str | None, report: CheckReport) ->
 def _show(report: CheckReport) -> None:
     lines = [("Credentials", report.identity)] if report.identity else []
     lines += [("Route", f"{name}: {summary}") for name, summary in report.routes.items()]
+    lines += [("Quota", str(row)) for row in report.quotas]
     if report.other_brokers:
         others = ", ".join(report.other_brokers)
         lines.append(
@@ -62,6 +70,10 @@ def _show(report: CheckReport) -> None:
     lines += [("Warning", warning) for warning in report.warnings]
     for label, text in lines:
         say(text, f"{label:<13}")
+    if requests := [row.request for row in report.quotas if row.request]:
+        click.echo()
+        say("Jobs share whatever the quotas allow. To ask AWS for more, with an administrator's credentials:")
+        click.echo("\n".join(["", *requests]))
     for number, fault in enumerate(report.faults, 1):
         click.echo()
         say(fault.message, f"{number:>2}. ")

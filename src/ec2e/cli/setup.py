@@ -1,24 +1,39 @@
 """`ec2e setup`."""
 
 import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import click
 
 from ec2e import settings as knobs
-from ec2e.admin import credentials, setup
-from ec2e.cli.account import broker_option, explained, read_configuration, region_option
+from ec2e.admin import credentials, regions, setup
+from ec2e.cli.account import broker_option, explained, failure, read_site, region_option
 from ec2e.cli.display import say
 from ec2e.protocol.failures import Fault
-from ec2e.settings.knobs import ROUTE_KNOBS
+from ec2e.settings.knobs import BROKER_KNOBS, ROUTE_KNOBS
+from ec2e.settings.syntax import list_of
 
+T = TypeVar("T")
 _ADMINS_FILE = "/etc/condor/config.d/50-ec2e.conf"
 
 
-def _subnets(text: str | None) -> tuple[str, ...] | None:
+_IMAGE_OWNERS = list_of(r"\d{12}|self|amazon|aws-marketplace", "account ids, self, amazon or aws-marketplace")
+# Set-up builds on these, so it must not carry on with a default in place of a value that cannot be read.
+_NEEDED = ("_TAGS", "_KMS_KEY")
+
+
+def _parsed(parse: Callable[[str], T], text: str | None, option: str) -> T | None:
     try:
-        return None if text is None else tuple(ROUTE_KNOBS["SUBNETS"].parse(text))
+        return None if text is None else parse(text)
     except ValueError as error:
-        raise click.BadParameter(f"{text}: {error}", param_hint="--subnets") from None
+        raise click.BadParameter(f"{text}: {error}", param_hint=option) from None
+
+
+def _chosen(config: dict[str, str], knob: str, option: str, text: str | None) -> Any:
+    """The option's value, or else the site's knob's. None keeps what the stack has."""
+    parse = (ROUTE_KNOBS | BROKER_KNOBS)[knob].parse
+    return _parsed(parse, config.get(f"EC2E_{knob}") or None if text is None else text, option)
 
 
 @click.command("setup")
@@ -32,6 +47,14 @@ def _subnets(text: str | None) -> tuple[str, ...] | None:
     "--broker-role", metavar="NAME", help="The role that the broker runs with, in place of a new user."
 )
 @click.option("--permissions-boundary", metavar="ARN", help="A policy that bounds the new role and user.")
+@click.option(
+    "--tags", metavar='"NAME=VALUE ..."', help="Tags for all that is made. The default is EC2E_TAGS."
+)
+@click.option("--kms-key", metavar="KEY", help="Your own KMS key, for the disks, the bucket and the queues.")
+@click.option(
+    "--image-owners", metavar="ID,...", help="More owners whose images the broker may use, or self."
+)
+@click.option("--add-region", metavar="NAME", help="A further region for instances, with its own --subnets.")
 @click.option("--dry-run", is_flag=True, help="Show what would be made, and stop.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask first, even at a terminal.")
 def setup_command(
@@ -40,17 +63,42 @@ def setup_command(
     subnets: str | None,
     dry_run: bool,
     yes: bool,
+    tags: str | None = None,
+    kms_key: str | None = None,
+    image_owners: str | None = None,
+    add_region: str | None = None,
     **iam: str | None,
 ) -> None:
     """Make what EC2E needs in your AWS account, as one CloudFormation stack, and print its configuration.
 
     Run it with an AWS administrator's credentials. Run again, it brings the stack up to date and keeps the
-    earlier choices; an empty value undoes one.
+    earlier choices; an empty value undoes one. Run it again after a route gets subnets, security groups, an image or a
+    key of its own, since the broker may launch only with those that it was set up for.
+
+    Once the site is configured, another --region is added to it, as with --add-region.
     """
     with explained():
-        config = read_configuration(region, broker_id)
-        chosen_subnets = _subnets(config.get("EC2E_SUBNETS") or None if subnets is None else subnets)
-        plan = setup.plan(knobs.load(config), setup.Choices(chosen_subnets, **iam))
+        config, further = read_site(region, broker_id)
+        settings = knobs.load(config)
+        if problem := next((p for p in settings.problems if p.knob.endswith(_NEEDED)), None):
+            raise failure(problem.message)
+        further = _parsed(ROUTE_KNOBS["REGION"].parse, add_region, "--add-region") or further
+        if further == settings.region:
+            raise click.BadParameter(f"{further} is the site's own region", param_hint="--add-region")
+        choices = setup.Choices(
+            subnets=_chosen(config, "SUBNETS", "--subnets", None if further else subnets),
+            instance_role=iam["instance_role"],
+            broker_role=iam["broker_role"],
+            permissions_boundary=iam["permissions_boundary"],
+            tags=_chosen(config, "TAGS", "--tags", tags),
+            disk_key=_chosen(config, "DISK_KMS_KEY", "--kms-key", kms_key),
+            bucket_key=_chosen(config, "BUCKET_KMS_KEY", "--kms-key", kms_key),
+            queue_key=_chosen(config, "QUEUE_KMS_KEY", "--kms-key", kms_key),
+            image_owners=_parsed(_IMAGE_OWNERS, image_owners, "--image-owners"),
+            add_region=further,
+            added_subnets=_parsed(ROUTE_KNOBS["SUBNETS"].parse, subnets, "--subnets"),
+        )
+        plan = setup.plan(settings, choices)
         _show_plan(plan)
         if dry_run:
             return
@@ -58,14 +106,22 @@ def setup_command(
             if not yes and sys.stdin.isatty():
                 click.confirm("Go ahead?", default=True, abort=True)
             say("Waiting for CloudFormation, which can take a few minutes.")
-        deployed = plan.stack.deploy(plan.parameters)
+        deployed = plan.stack.deploy(plan.parameters, plan.tags)
+        added = {each.region: each.stack.deploy(each.parameters, plan.tags) for each in plan.added_regions}
     try:
-        plan.stack.allow_spot()
+        setup.allow_spot(plan)
     except Fault as error:
         say(
-            f"Spot launches will fail unless the account has AWSServiceRoleForEC2Spot: {error.failure.detail}"
+            "Spot launches will fail unless the account has AWSServiceRoleForEC2Spot, and that role may use "
+            f"the disks' key: {error.failure.detail}"
         )
-    _show_next_steps(plan, setup.configuration(plan, deployed))
+    if further and plan.exists:
+        click.echo(f"\n1. Put a route like this in {_ADMINS_FILE}:\n")
+        click.echo(regions.route_configuration(further, added[further]))
+        click.echo("2. As root, check it and apply it:\n\nec2e check && condor_reconfig")
+    else:
+        routes = "".join(regions.route_configuration(*each) for each in added.items() if each[0] == further)
+        _show_next_steps(plan, setup.configuration(plan, deployed), routes)
 
 
 def _show_plan(plan: setup.SetupPlan) -> None:
@@ -76,13 +132,15 @@ def _show_plan(plan: setup.SetupPlan) -> None:
         say(description, f"  {part:<18}")
     click.echo()
     say("The account also gets AWSServiceRoleForEC2Spot if it has none. You pay only for what jobs use.")
+    for mistake in plan.left_out:
+        say(f"{mistake}. Run ec2e setup again once that is mended.", "Warning: ")
 
 
-def _show_next_steps(plan: setup.SetupPlan, configuration: dict[str, str]) -> None:
+def _show_next_steps(plan: setup.SetupPlan, configuration: dict[str, str], routes: str) -> None:
     click.echo(f"\n1. Put these lines in {_ADMINS_FILE}:\n")
     for knob, value in configuration.items():
         click.echo(f"{knob} = {value}")
-    click.echo()
+    click.echo(routes)
     say(
         "If jobs rely on a shared file system, also name its directories: EC2E_SHARED_PATHS = /home /data",
         "   ",

@@ -3,8 +3,8 @@
 import click
 
 from ec2e import settings as knobs
-from ec2e.admin.teardown import Teardown
-from ec2e.cli.account import broker_option, explained, failure, read_configuration, region_option
+from ec2e.admin.teardown import RegionTeardown, Teardown
+from ec2e.cli.account import broker_option, explained, failure, read_site, region_option
 from ec2e.cli.display import say
 
 
@@ -16,10 +16,15 @@ from ec2e.cli.display import say
 def teardown_command(region: str | None, broker_id: str | None, discard_job_files: bool, yes: bool) -> None:
     """Remove this broker's stack, bucket, queues and launch templates. It refuses while jobs are out.
 
-    Run it with an AWS administrator's credentials.
+    Run it with an AWS administrator's credentials. With the --region of a region that was added to the site,
+    it removes only that region.
     """
     with explained():
-        settings = knobs.load(read_configuration(region, broker_id))
+        config, further = read_site(region, broker_id)
+        settings = knobs.load(config)
+        if further:
+            _remove_region(RegionTeardown(settings, further), further, yes)
+            return
         teardown = Teardown(settings)
         _refuse_while_busy(teardown, discard_job_files)
         if teardown.deployed or teardown.queues:
@@ -31,12 +36,25 @@ def teardown_command(region: str | None, broker_id: str | None, discard_job_file
     say(f"The broker {settings.broker_id} has nothing left in {settings.region}.")
 
 
-def _refuse_while_busy(teardown: Teardown, discard_job_files: bool) -> None:
-    if instances := teardown.instances():
+def _remove_region(teardown: RegionTeardown, region: str, yes: bool) -> None:
+    _refuse_instances(teardown.instances())
+    if not yes:
+        click.confirm(f"Delete this broker's security group and launch templates in {region}?", abort=True)
+        _refuse_instances(teardown.instances())
+    teardown.remove()
+    say(f"The broker has nothing left in {region}. Remove its routes there, then run ec2e setup.")
+
+
+def _refuse_instances(instances: list[str]) -> None:
+    if instances:
         raise failure(
             f"Jobs may be out: instances are still up ({len(instances)}, such as {instances[0]}). "
             "Run ec2e drain and wait for them, or end them with ec2e drain --now."
         )
+
+
+def _refuse_while_busy(teardown: Teardown, discard_job_files: bool) -> None:
+    _refuse_instances(teardown.instances())
     if not discard_job_files and (files := teardown.job_files()):
         raise failure(
             f"Jobs are out: the bucket holds inputs, results or checkpoints ({len(files)}). "

@@ -22,12 +22,16 @@ def run_tool(*command: str) -> subprocess.CompletedProcess[str]:
             command, capture_output=True, encoding="utf-8", errors="replace", timeout=_TIMEOUT
         )
     except FileNotFoundError:
-        raise fault(Cause.SETTING, f"{command[0]} is not on the PATH: install HTCondor") from None
+        raise fault(Cause.SETTING, f"{command[0]} is not on the PATH{_advice(command[0])}") from None
     except subprocess.TimeoutExpired:
         advice = "look for a file or an included command that hangs"
         raise fault(
             Cause.SETTING, f"{command[0]} took over {_TIMEOUT} s to read HTCondor's configuration: {advice}"
         ) from None
+
+
+def _advice(program: str) -> str:
+    return ": install HTCondor" if program.startswith("condor_") else ""
 
 
 def read() -> dict[str, str]:

@@ -20,9 +20,6 @@ _FOR_THE_ROUTER = "JOB_ROUTER."
 _NEVER_THROTTLED = "FailureRateThreshold = 1000000"
 _NEVER_FULL = "MaxJobs = 1000000000\nMaxIdleJobs = 1000000000"
 _LIMIT = re.compile(r"^[ \t]*Max(?:Idle)?Jobs[ \t]*=.*$", re.I | re.M)
-_TURNED_OFF = re.compile(
-    r"^[ \t]*(MaxJobs[ \t]*=[ \t]*(0|-[0-9]+)|MaxIdleJobs[ \t]*=[ \t]*0)[ \t]*$", re.I | re.M
-)
 
 
 def ordered_routes(
@@ -37,7 +34,9 @@ def ordered_routes(
     names = [
         name
         for key, name in routes.listed(config).items()
-        if key not in dropped and config.get(_ROUTE + key) and not _TURNED_OFF.search(config[_ROUTE + key])
+        if key not in dropped
+        and config.get(_ROUTE + key)
+        and not routes.TURNED_OFF.search(config[_ROUTE + key])
     ]
     texts: dict[str, str] = {}
     earlier: list[str] = []

@@ -13,6 +13,9 @@ from ec2e.settings.syntax import MISPLACED_COMMENT, without_comments
 
 REQUIREMENTS = re.compile(r"^[ \t]*REQUIREMENTS[ \t]+([^=\s].*)$", re.I | re.M)
 
+TURNED_OFF = re.compile(
+    r"^[ \t]*(MaxJobs[ \t]*=[ \t]*(0|-[0-9]+)|MaxIdleJobs[ \t]*=[ \t]*0)[ \t]*$", re.I | re.M
+)
 _PREFIX = "JOB_ROUTER_ROUTE_"
 _OLD_KNOBS = ("JOB_ROUTER_ENTRIES", "JOB_ROUTER_DEFAULTS")
 _FOR_EC2 = re.compile(r"WantAWS|EC2Route|set_amazon", re.I)

@@ -33,6 +33,15 @@ KINDS = {
     "describe-lag": Kind("new instances are missing from DescribeInstances", "seconds", 10),
     "no-capacity": Kind("the markets, types or zones named have no capacity", patterns=_ALL),
     "quota": Kind("the account may run only so many vCPUs in each market", "vCPUs", 0),
+    "spot-quota": Kind("the same, for spot alone", "vCPUs", 0),
+    "on-demand-quota": Kind("the same, for on-demand alone", "vCPUs", 5),
+    "free-plan": Kind("the account may launch only the free plan's types"),
+    "unverified": Kind("AWS is still verifying the account"),
+    "no-spot-role": Kind("spot is refused, for want of its service role"),
+    "required-tags": Kind("nothing may be created without the tags named", patterns=("CostCenter",)),
+    "customer-disk-key": Kind("the default key for disks is a customer's"),
+    "blocked": Kind("calls that use no proxy get a web page", "share", 1, ("broker:*",)),
+    "rebalance": Kind("spot instances of the types or zones named get the advice at boot", patterns=_ALL),
     "spot-notice": Kind("spot instances get their notice so long after launch", "seconds", 10),
     "slow-boot": Kind("the agent starts late", "seconds", 30),
     "dead-boot": Kind("the agent never starts"),
@@ -79,7 +88,9 @@ def parse(text: str) -> InjectedFault:
         number = "a share from 0 to 1" if kind.unit == "share" else kind.unit and f"a number of {kind.unit}"
         takes = " and ".join(filter(None, [number, "patterns" if kind.patterns else ""]))
         raise EmulatorError(f"{text}: {name} takes {takes or 'no value'}")
-    if name != "no-capacity" and not all(":" in pattern or "*" in pattern for pattern in patterns):
+    if name not in ("no-capacity", "rebalance", "required-tags") and not all(
+        ":" in pattern or "*" in pattern for pattern in patterns
+    ):
         raise EmulatorError(f"{text}: name calls like ec2:CreateFleet, s3:* or instance:sqs:*")
     duration = _number(seconds) if timed else math.inf
     if duration is None or not duration > 0:

@@ -9,7 +9,9 @@ FIRST_RELEASE = "0.1.0"
 
 MOUNT_UNDER_SCRATCH = "mount-under-scratch"
 INSTANCE_STORE = "instance-store"
+BOOT_SCRIPT = "boot-script"
 OF_AGENT = (
+    BOOT_SCRIPT,
     MOUNT_UNDER_SCRATCH,
     INSTANCE_STORE,
 )

@@ -58,6 +58,8 @@ class Cause(enum.Enum):
     SHARED_FILE_CHANGED = "shared-file-changed"
     PROJECT = "project"
     COST_CAP = "cost-cap"
+    UNVERIFIED = "unverified"
+    NO_PROGRESS = "no-progress"
 
     @classmethod
     def _missing_(cls, value: object) -> "Cause":
@@ -116,6 +118,8 @@ TABLE: dict[Cause, Row] = {
     Cause.THROTTLED: Row(WAIT, 41, 1, "AWS is throttling requests: {}"),
     Cause.CAPACITY: Row(WAIT, 41, 2, "EC2 has no capacity: {}"),
     Cause.QUOTA: Row(WAIT, 41, 3, "An AWS quota is used up: {}"),
+    Cause.UNVERIFIED: Row(WAIT, 41, 4, "AWS is still verifying the account: {}"),
+    Cause.NO_PROGRESS: Row(WAIT, 41, 5, "Instances end before they start a job: {}"),
     # 42: the instance went away under the job.
     Cause.LOST: Row(RETRY, 42, 1, "The attempt was lost: {}"),
     Cause.SHUT_DOWN: Row(RETRY, 42, 2, "The instance was shut down: {}"),

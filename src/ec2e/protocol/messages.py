@@ -43,6 +43,9 @@ class Boot(Struct, frozen=True):
     version: int = VERSION
     abilities: tuple[str, ...] = ()  # the broker's
     store_for_mb: int = 0  # instance-store disks are used if they give this much scratch space; 0 is never
+    boot_script: str = ""  # its SHA-256, which also names it in the bucket
+    proxy: str = ""
+    no_proxy: tuple[str, ...] = ()
 
 
 class Placement(Struct, frozen=True, omit_defaults=True):
@@ -144,6 +147,7 @@ class Report(Struct, frozen=True, omit_defaults=True, kw_only=True, tag="report"
     release: Annotated[str, Meta(max_length=64)] = FIRST_RELEASE
     abilities: Annotated[tuple[Name, ...], Meta(max_length=256)] = ()
     traffic: Traffic | None = None  # all since the agent started; None from one that counts nothing
+    why_closed: Annotated[str, Meta(max_length=200)] = ""  # in words, also where no failure is why
 
 
 class TailReply(Struct, frozen=True, kw_only=True, tag="tail"):

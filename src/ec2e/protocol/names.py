@@ -5,6 +5,7 @@ from dataclasses import dataclass
 BROKER_TAG = "ec2e:broker"
 ROUTE_TAG = "ec2e:route"
 LAUNCH_TAG = "ec2e:launch"
+INSTANCE_TAG = "ec2e:instance"  # on an inbox: the one instance that may read it
 PACK_SUFFIX = ".pack"
 
 

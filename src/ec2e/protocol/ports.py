@@ -1,7 +1,7 @@
 """The I/O that the daemons are given. Calls block, may come from any thread, and fail by raising Fault."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import IO, NamedTuple, Protocol
 
@@ -50,8 +50,8 @@ class NoSuchQueue(Exception):
 class Queues(Protocol):
     """SQS, by queue name. `send`, `receive` and `acknowledge` raise NoSuchQueue."""
 
-    def create(self, name: str) -> None:
-        """It may exist already."""
+    def create(self, name: str, tags: Mapping[str, str] | None = None) -> None:
+        """It may exist already. `tags` are the site's or a route's, where those differ."""
 
     def delete(self, name: str) -> None:
         """It may be gone already."""

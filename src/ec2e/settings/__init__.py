@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ec2e.protocol.charges import Rates
 from ec2e.protocol.disks import LARGEST_VOLUME_GB
@@ -69,6 +70,11 @@ class Route(Struct, frozen=True):
     max_disk_gb: int = LARGEST_VOLUME_GB
     instance_store: bool = True
     rates: Rates = Rates()
+    tags: dict[str, str] = {}  # the site's, with the route's own laid over them
+    disk_kms_key: str = ""
+    proxy: str = ""
+    no_proxy: tuple[str, ...] = ()
+    boot_script: str = ""
 
     @property
     def has_stock_image(self) -> bool:
@@ -98,6 +104,9 @@ class Settings(Struct, frozen=True):
     require_project: bool = False
     cost_detail_days: int = 100
     metrics_file: str = ""
+    tags: dict[str, str] = {}
+    bucket_kms_key: str = ""
+    queue_kms_key: str = ""
 
 
 class AgentSettings(Struct, frozen=True):
@@ -111,6 +120,7 @@ class AgentSettings(Struct, frozen=True):
     gpu_discovery: tuple[str, ...]  # empty: HTCondor's condor_gpu_discovery
     apptainer: tuple[str, ...]
     problems: tuple[Problem, ...]
+    boot_script_wrapper: tuple[str, ...] = ()
 
 
 def _read(
@@ -194,6 +204,7 @@ def load(config: Mapping[str, str]) -> Settings:
     routes, problems = {}, list(site_problems)
     for name in route_names(config).values():
         routes[name], found = _route(config, name, site_problems)
+        routes[name] = replace(routes[name], tags=values["tags"] | routes[name].tags)
         problems += found
     # The knobs that no route reads, such as the broker's environment, stop no route.
     named = {problem.knob.upper() for problem in problems}

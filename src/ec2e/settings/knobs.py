@@ -19,10 +19,12 @@ from ec2e.settings.syntax import (
     prices,
     project_names,
     rates,
+    proxy_url,
     shared_directories,
     unquote,
     user_names,
 )
+from ec2e.settings.tags import tags
 
 
 class Knob(NamedTuple):
@@ -32,6 +34,15 @@ class Knob(NamedTuple):
 
 
 _REGION = Knob(matching(r"[a-z]{2,4}(-[a-z]+)+-\d+", "a region, like us-east-1"), "")
+_TAGS = Knob(tags, "")
+_KMS_KEY = Knob(
+    matching(
+        r"(arn:[\w-]+:kms:[\w-]+:\d{12}:(key|alias)/[\w/-]+|alias/[\w/-]+|(mrk-)?[0-9a-f-]{32,36})?",
+        "a KMS key's ARN or id, or an alias like alias/research",
+        fold=False,
+    ),
+    "",
+)
 _seconds = at_least(1, "seconds")
 
 BROKER_KNOBS = {
@@ -49,6 +60,9 @@ BROKER_KNOBS = {
     "REQUIRE_PROJECT": Knob(boolean, "false", if_bad="true"),
     "COST_DETAIL_DAYS": Knob(at_least(1, "days"), "100", if_bad="10000"),
     "METRICS_FILE": Knob(absolute_path, ""),
+    "TAGS": _TAGS,
+    "BUCKET_KMS_KEY": _KMS_KEY,
+    "QUEUE_KMS_KEY": _KMS_KEY,
 }
 # EC2E_<KNOB> bounds all routes together, and EC2E_ROUTE_<route>_<KNOB> one route as well.
 LIMIT_KNOBS = {
@@ -82,6 +96,11 @@ ROUTE_KNOBS = {
     "INSTANCE_PROFILE": Knob(matching(r"[\w+=,.@:/-]+", "an instance profile's name or ARN", fold=False), ""),
     "MAX_DISK_GB": Knob(at_least(1, "gigabytes"), str(disks.LARGEST_VOLUME_GB)),
     "INSTANCE_STORE": Knob(boolean, "true"),
+    "TAGS": _TAGS,
+    "DISK_KMS_KEY": _KMS_KEY,
+    "PROXY": Knob(proxy_url, ""),
+    "NO_PROXY": Knob(list_of(r"[\w.:/-]+", "hosts or domains, like .example.edu"), ""),
+    "BOOT_SCRIPT": Knob(matching(r"(/.*)?", "the full path of a file on the submit host", fold=False), ""),
     "ALLOW": Knob(str.strip, "true"),
     "OVERFLOW": Knob(boolean, "false"),
     "IDLE_TIMEOUT": Knob(at_least(0, "seconds"), "120"),
@@ -106,6 +125,7 @@ AGENT_KNOBS = {
     "CHECK_METADATA_FIREWALL": Knob(boolean, "true"),
     "GPU_DISCOVERY": Knob(command, ""),
     "APPTAINER": Knob(command, "apptainer"),
+    "BOOT_SCRIPT_WRAPPER": Knob(command, ""),
 }
 # Each attempt on an instance has its own: one that runs, one sent ahead, and one that is being cleared away.
 ACCOUNTS_PER_CPU = 3

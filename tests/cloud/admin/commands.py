@@ -1,6 +1,7 @@
 """Runs the admin's commands on a configuration that is given, in place of HTCondor's."""
 
 import os
+from subprocess import CompletedProcess
 from unittest import mock
 
 from click.testing import CliRunner
@@ -12,6 +13,7 @@ from tests.cloud.aws.cloud import CONFIG
 def ec2e(*arguments, stdin=None, **knobs):
     config = CONFIG | {f"EC2E_{name}": value for name, value in knobs.items()}
     reader = {"read": lambda: config, "problems": lambda _: [], "source_of": lambda _: "site.conf, line 3"}
+    reader["run_tool"] = lambda *_: CompletedProcess((), 0, "", "")
     with mock.patch.multiple("ec2e.condor.config", **reader), mock.patch.dict(os.environ, COLUMNS="80"):
         return CliRunner().invoke(main, arguments, input=stdin, catch_exceptions=False)
 

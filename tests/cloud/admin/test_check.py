@@ -89,7 +89,7 @@ def test_a_private_subnet_needs_both_endpoints(cloud):
 
 
 def test_each_missing_permission_is_named(cloud):
-    cloud.answer("CreateQueue", refusal("AccessDenied"))
+    cloud.answer("CreateQueue", *[refusal("AccessDenied")] * 2)
     cloud.answer("RunInstances", refusal("UnauthorizedOperation"))
     said = prose(ec2e("check"))
     assert "sqs:CreateQueue" in said

@@ -57,8 +57,8 @@ def test_given_subnets_roles_and_boundary_are_used_and_remembered(cloud):
     wanted = {"VpcId": vpc, "InstanceRolePath": "/lab/", "PermissionsBoundary": boundary}
     assert wanted.items() <= parameters(cloud).items()
     assert not iam.list_users()["Users"]
-    for name in ("workers", "submit"):
-        assert len(iam.list_attached_role_policies(RoleName=name)["AttachedPolicies"]) == 1
+    for name, policies in (("workers", 1), ("submit", 2)):
+        assert len(iam.list_attached_role_policies(RoleName=name)["AttachedPolicies"]) == policies
     assert "is up to date" in prose(ec2e("setup"))
 
 
@@ -70,7 +70,7 @@ def test_the_policies_fit_iams_limit_with_the_longest_broker_id(cloud):
         for policy in iam.list_policies(Scope="Local")["Policies"]
     ]
     sizes = [len(json.dumps(version["Document"], separators=(",", ":"))) for version in versions]
-    assert len(sizes) == 2
+    assert len(sizes) == 3
     assert max(sizes) <= 6144
 
 

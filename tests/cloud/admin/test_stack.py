@@ -1,3 +1,4 @@
+import re
 import subprocess
 
 from cfnlint.decode import cfn_yaml
@@ -8,17 +9,25 @@ from ec2e.protocol.names import Names
 
 
 def test_the_template_passes_cfn_lint():
-    linted = subprocess.run(["cfn-lint", shipped.AMI / "stack.yaml"], capture_output=True, text=True)
+    linted = subprocess.run(["cfn-lint", *shipped.AMI.glob("*.yaml")], capture_output=True, text=True)
     assert (linted.returncode, linted.stdout) == (0, "")
 
 
-def test_the_template_agrees_with_the_code_and_never_expires_the_ledger():
+def test_the_template_agrees_with_the_code_and_never_expires_the_ledger_a_checkpoint_or_a_result():
     resources = cfn_yaml.load(str(shipped.AMI / "stack.yaml"))["Resources"]
     names, queue = Names("${BrokerId}"), resources["StatusQueue"]["Properties"]
     rules = resources["Bucket"]["Properties"]["LifecycleConfiguration"]["Rules"]
-    assert queue.pop("QueueName") == {"Fn::Sub": names.status_queue}
-    assert {name: str(value).lower() for name, value in queue.items()} == ATTRIBUTES
-    assert [rule["Prefix"]["Fn::Sub"] for rule in rules if "ExpirationInDays" in rule] == [
-        names.jobs,
-        names.logs(""),
-    ]
+    expiring = tuple(rule["Prefix"]["Fn::Sub"] for rule in rules if "ExpirationInDays" in rule)
+
+    assert queue["QueueName"] == {"Fn::Sub": names.status_queue}
+    for name in ("MessageRetentionPeriod", "VisibilityTimeout"):
+        assert str(queue[name]) == ATTRIBUTES[name]
+    for key in (names.input("a"), names.shared("ann", "a"), names.streams("a"), names.logs("i-1")):
+        assert key.startswith(expiring)
+    for key in (names.checkpoint("a"), names.result("a"), names.changes("a"), names.ledger("2026-01")):
+        assert not key.startswith(expiring)
+
+
+def test_packer_builds_in_an_account_that_enforces_imdsv2():
+    template = (shipped.AMI / "worker.pkr.hcl").read_text()
+    assert re.search(r'metadata_options \{[^}]*http_tokens += "required"', template)

@@ -9,10 +9,13 @@ import botocore.handlers
 import pytest
 from moto import mock_aws
 from moto.core import DEFAULT_ACCOUNT_ID
+from moto.core.responses import ActionResult
 from moto.ec2.models import ec2_backends
+from moto.ec2.responses import EC2Response
 
 from ec2e import settings
 from ec2e.aws.session import AwsAccount
+from ec2e.emulator.cloud import cloudformation
 
 REGION = "us-east-1"
 IMAGE = "/ec2e/image"
@@ -45,7 +48,8 @@ def _session():
 class Cloud:
     def __init__(self):
         self.calls = []
-        self._answers = {}
+        self.default_disk_key = "alias/aws/ebs"
+        self._answers = {"GetServiceQuota": [{"Quota": {"Value": 1000}}] * 100}
 
     @staticmethod
     @functools.cache
@@ -80,6 +84,10 @@ class Cloud:
 @pytest.fixture
 def cloud(monkeypatch):
     cloud = Cloud()
+    cloudformation.mend()
+    # moto lacks this call.
+    default_key = lambda _: ActionResult({"KmsKeyId": cloud.default_disk_key})  # noqa: E731
+    monkeypatch.setattr(EC2Response, "get_ebs_default_kms_key_id", default_key, raising=False)
     hooks = [("provide-client-params", cloud.record), ("before-call", cloud.intercept)]
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("MOTO_EC2_LOAD_DEFAULT_AMIS", "false")  # they take most of a second to load

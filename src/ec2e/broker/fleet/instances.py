@@ -58,6 +58,7 @@ class Instances:
             extras=extras,
             payers=launching.launch.payers,
             volume=launching.launch.volume,
+            boot_script=launching.catalog.boot_script,
         )
         self._make_inbox(found.id)
 
@@ -83,7 +84,8 @@ class Instances:
 
         route = self._table[instance].route
         self._inboxes.add(instance)
-        self._c.do(CreateInbox(instance), made)
+        known = self._c.settings.routes.get(route)
+        self._c.do(CreateInbox(instance, known.tags if known else {}), made)
 
     def _become(self, instance: str, life: Life, failure: Failure | None = None) -> None:
         if self._table.become(instance, life, self._c.now, failure):
@@ -208,7 +210,10 @@ class Instances:
 
     def _is_unwanted(self, instance: Instance) -> bool:
         catalog = self._routes.catalogs.get(instance.route)
-        outdated = catalog is not None and catalog.image != instance.image
+        outdated = catalog is not None and (catalog.image, catalog.boot_script) != (
+            instance.image,
+            instance.boot_script,
+        )
         return (
             outdated or instance.route not in self._c.settings.routes or self._routes.drained(instance.route)
         )

@@ -218,6 +218,8 @@ class Routes:
 
     def launched(self, launch: Launch, answer: Launched) -> None:
         c, state = self._c, self._state(launch.route)
+        if answer.stale_catalog:
+            state.inspected = None
         cause = answer.failure and answer.failure.cause
         exhausted = answer.exhausted or (launch.pools if cause is Cause.CAPACITY else ())
         state.avoid.update(dict.fromkeys(exhausted, c.now + timings.AVOID_POOL))

@@ -67,6 +67,7 @@ class Instance(Struct, frozen=True, omit_defaults=True):
     launched_by: str = FIRST_RELEASE  # the broker's release, whose agent a stock image installs
     agent: AgentRelease = AgentRelease()
     volume: Volume | None = None  # None for an orphan, and for an instance of the first release
+    boot_script: str = ""  # the SHA-256 of the one that it ran
     extras: Extras = Extras()
     payers: Shares = ()  # whose jobs it was launched for, or last ran
     traffic: Traffic = Traffic()  # what has been billed of its calls
@@ -90,6 +91,7 @@ class InstanceFields(TypedDict, total=False):
     launched_by: str
     agent: AgentRelease
     volume: Volume | None
+    boot_script: str
     extras: Extras
     payers: Shares
     traffic: Traffic

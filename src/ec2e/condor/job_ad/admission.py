@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from ec2e.condor.expressions import Ad, is_true, parse
 from ec2e.condor.job_ad import describe, need, sharing, slot, unsupported
+from ec2e.protocol.abilities import BOOT_SCRIPT
 from ec2e.protocol.failures import Cause, Failure, Fault, fault
 from ec2e.protocol.fleet import Catalog, InstanceType, Market
 from ec2e.protocol.source import Shape
@@ -46,7 +47,9 @@ class Gate:
             wanted = Shape(
                 need.of(job, self._config),
                 on_demand=self._insists_on_demand(job),
-                abilities=describe.abilities_needed(job) | sharing.abilities_needed(self.route),
+                abilities=describe.abilities_needed(job)
+                | sharing.abilities_needed(self.route)
+                | ({BOOT_SCRIPT} if self.route.boot_script else set()),
             )
             if not self._catalog:
                 return None

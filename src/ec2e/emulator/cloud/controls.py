@@ -1,5 +1,6 @@
 """What `ec2e try`, tests and benchmarks can ask of the cloud, beyond AWS's own API."""
 
+import functools
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,8 @@ from moto.core import DEFAULT_ACCOUNT_ID
 from moto.sqs.models import sqs_backends
 
 from ec2e.emulator import faults
-from ec2e.emulator.cloud import account, prices
+from ec2e.emulator.cloud import account, cloudformation, prices, rules
+from ec2e.emulator.cloud.authorization import Question
 from ec2e.emulator.cloud.ec2 import Ec2
 from ec2e.emulator.cloud.gateway import Gateway, Service
 from ec2e.emulator.cloud.http import Server
@@ -28,7 +30,9 @@ class Controls:
         self._instances = EmulatedInstances(directory, server.url, image, self._faults, sqs)
         ec2 = Ec2(self._faults, self._instances)
         services: dict[str, Service] = {"ec2": ec2, "s3": self._s3, "sqs": sqs, "pricing": prices.pricing_api}
+        services["servicequotas"] = functools.partial(rules.service_quotas, self._faults)
         self._gateway = Gateway(self._faults, services, self._instances.lock)
+        cloudformation.mend()
         account.create()
         for fault in initial:
             self._faults.add(fault)
@@ -51,6 +55,12 @@ class Controls:
 
     def calls(self, start: int = 0) -> list[Call]:
         return self._gateway.calls[start:]
+
+    def iam_questions(self) -> list[Question]:
+        """What IAM would have been asked since this was first called."""
+        if self._gateway.questions is None:
+            self._gateway.questions = []
+        return list(self._gateway.questions)
 
     def bytes_moved(self) -> int:
         """In the bodies of those calls and of their answers."""

@@ -7,9 +7,10 @@ from moto.core.responses import ActionResult
 from moto.core.types import Base64EncodedString
 from moto.core.utils import utcnow
 from moto.ec2.exceptions import InvalidInstanceIdError
+from moto.ec2.models.instance_types import INSTANCE_TYPES
 from moto.ec2.responses import EC2Response
 
-from ec2e.emulator.cloud import account, prices, wire
+from ec2e.emulator.cloud import account, prices, rules, wire
 from ec2e.emulator.cloud.fleet import Document, InstantFleet
 from ec2e.emulator.cloud.http import Reply
 from ec2e.emulator.cloud.instances import EmulatedInstances
@@ -65,6 +66,15 @@ class _Response(EC2Response):  # type: ignore[misc]
         ):
             raise Refusal("InvalidUserData.Malformed", f"User data is limited to {MAX_USER_DATA} bytes")
         return super().create_launch_template()
+
+    def run_instances(self) -> Any:
+        market = self._call.parameters.get("InstanceMarketOptions.MarketType", "on-demand")
+        if (name := self.params.get("InstanceType")) in INSTANCE_TYPES:
+            rules.check_launch(self._ec2.faults, market, name)
+        return super().run_instances()
+
+    def get_ebs_default_kms_key_id(self) -> Any:
+        return ActionResult({"KmsKeyId": rules.default_disk_key(self._ec2.faults, self.region)})
 
     def describe_instances(self) -> Any:
         answer = super().describe_instances()

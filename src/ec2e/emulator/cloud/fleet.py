@@ -7,7 +7,7 @@ from typing import Any
 from moto.ec2.models.instance_types import INSTANCE_TYPES
 from moto.ec2.utils import convert_tag_spec
 
-from ec2e.emulator.cloud import account, prices
+from ec2e.emulator.cloud import account, prices, rules
 from ec2e.emulator.cloud.wire import Refusal
 from ec2e.emulator.faults import Faults
 
@@ -46,10 +46,6 @@ class _Choice:
 
 def market_of(instance: Any) -> str:
     return "spot" if instance.lifecycle == "spot" else "on-demand"
-
-
-def _vcpus(instance_type: str) -> int:
-    return int(INSTANCE_TYPES[instance_type]["VCpuInfo"]["DefaultVCpus"])
 
 
 class InstantFleet:
@@ -138,6 +134,11 @@ class InstantFleet:
                 f"The architecture of {choice.type} does not match the architecture '{image.architecture}'"
             )
             raise Refusal("InvalidParameterValue", f"{message} of the specified AMI.")
+        rules.check_launch(self._faults, self._market, choice.type)
+        tagged = {each["ResourceType"] for each in choice.settings.get("TagSpecifications", ())}
+        if "spot-instances-request" in tagged and self._market != "spot":
+            message = "'spot-instances-request' is not a valid taggable resource type for this operation."
+            raise Refusal("InvalidParameterValue", message)
         least = image.block_device_mappings[0]["Ebs"]["VolumeSize"]
         for disk in choice.settings.get("BlockDeviceMappings", []):
             if disk["DeviceName"] == image.root_device_name and disk["Ebs"].get("VolumeSize", least) < least:
@@ -159,14 +160,9 @@ class InstantFleet:
         if self._faults.strikes("no-capacity", self._market, choice.type, zone):
             message = f"We currently do not have sufficient {choice.type} capacity in the Availability Zone"
             raise Refusal("InsufficientInstanceCapacity", f"{message} you requested ({zone}).")
-        if quota := self._faults.get("quota"):
-            running = [i for i in self._backend.all_instances() if i.is_running()]
-            used = sum(_vcpus(i.instance_type) for i in running if market_of(i) == self._market)
-            if used + _vcpus(choice.type) > quota.number:
-                code = "MaxSpotInstanceCountExceeded" if self._market == "spot" else "VcpuLimitExceeded"
-                raise Refusal(
-                    code, f"You have requested more vCPUs than your limit of {quota.number:g} allows."
-                )
+        running = (i for i in self._backend.all_instances() if i.is_running())
+        types = [i.instance_type for i in running if market_of(i) == self._market]
+        rules.check_quota(self._faults, self._market, choice.type, types)
 
     def _run(self, choice: _Choice, subnet: Any) -> str:
         settings = choice.settings
@@ -198,4 +194,8 @@ class InstantFleet:
         instance = reservation.instances[0]
         if profile := account.instance_profile(choice.profile):
             instance.iam_instance_profile = {"Arn": profile.arn, "Id": profile.id}
+        key = disks[0]["Ebs"].get("KmsKeyId", "")
+        instance.cannot_encrypt = not rules.can_encrypt(
+            self._faults, self._backend.region_name, self._market, key
+        )
         return str(instance.id)

@@ -1,12 +1,14 @@
 """The cloud's one endpoint: it records each call, applies the faults, and passes it to its service."""
 
+import contextlib
 import importlib
 import logging
 import threading
 import time
 from collections.abc import Callable
 
-from ec2e.emulator.cloud import account, wire
+from ec2e.emulator.cloud import account, authorization, rules, wire
+from ec2e.emulator.cloud.authorization import Question
 from ec2e.emulator.cloud.http import Reply, Request
 from ec2e.emulator.cloud.meter import Meter
 from ec2e.emulator.cloud.wire import ApiCall, Refusal
@@ -47,10 +49,14 @@ _REFUSALS = {
         },
     ),
 }
+_BLOCKED = b"<!DOCTYPE html><html><head><title>Access denied</title></head><body>%s</body></html>" % (
+    b"<p>The site that you asked for is not allowed on this network.</p>" * 40
+)
 # Services that moto serves unaltered. Each is imported on first use, for a quick start.
 _PLAIN = {
     "cloudformation": "CloudFormationResponse",
     "iam": "IamResponse",
+    "kms": "KmsResponse",
     "ssm": "SimpleSystemManagerResponse",
     "sts": "TokenResponse",
 }
@@ -64,8 +70,12 @@ class Gateway:
         self.meter = Meter()
         self.calls: list[Call] = []
         self.sizes: list[int] = []  # of each answered call's two bodies
+        self.questions: list[Question] | None = None  # for IAM; they are noted only once this is a list
 
     def __call__(self, request: Request) -> Reply | None:
+        # The endpoint is also a proxy for itself. A client that uses one names the whole URL.
+        if proxied := request.target.startswith("http://"):
+            request = request._replace(target="/" + request.target.split("/", 3)[3])
         call = wire.identify(request)
         # A mistyped region has no endpoint, so nothing answers.
         if not account.is_region(call.region):
@@ -74,7 +84,10 @@ class Gateway:
         try:
             if faulty:
                 self.calls.append(Call(time.time(), call.who, call.service, call.operation, call.resource))
+                if not proxied and self._faults.strikes("blocked", *call.subjects):
+                    return Reply(403, _BLOCKED, {"content-type": "text/html"})
                 self._hinder(call)
+                self._authorize(call)
             reply = self._services.get(call.service, self._plain)(call)
         except Refusal as refusal:
             return wire.refuse(call, refusal)
@@ -83,6 +96,8 @@ class Gateway:
             return wire.refuse(call, Refusal("InternalFailure", f"The emulator failed: {error!r}", 500))
         if faulty:
             self.sizes.append(len(request.body) + len(reply.body))
+            if self.questions is not None and (call.operation, reply.status) == ("GetObject", 404):
+                self.questions.append(authorization.of_missing_key(call))
         lost = faulty and self._faults.strikes("lost-replies", *call.subjects)
         if faulty:
             self.meter.count(call, reply.status, 0 if lost else len(reply.body))
@@ -98,6 +113,28 @@ class Gateway:
             ):
                 status, code = answers.get(call.service, answers[""])
                 raise Refusal(code, message.format(action=call.subjects[0]), status)
+
+    def _authorize(self, call: ApiCall) -> None:
+        """Applies the two rules that the emulator knows without a policy."""
+        status, code = _REFUSALS["deny"][1].get(call.service, (403, "AccessDenied"))
+        tries_key = call.operation == "GenerateDataKeyWithoutPlaintext"
+        if tries_key and not rules.broker_may_use(call.parameters["KeyId"]):
+            raise Refusal("AccessDeniedException", "No identity-based policy allows the action.")
+        required = self._faults.get("required-tags")
+        if not required and self.questions is None:
+            return
+        with self._ec2_lock if call.service == "ec2" else contextlib.nullcontext():
+            asked = authorization.questions(call)
+        for question in asked:
+            if (
+                required
+                and question.creates
+                and any(f"aws:RequestTag/{tag}" not in question.keys for tag in required.patterns)
+            ):
+                message = f"{question.action} on {question.resource} is denied by a service control policy"
+                raise Refusal(code, message, status)
+        if self.questions is not None:
+            self.questions += asked
 
     def _plain(self, call: ApiCall) -> Reply:
         if call.service not in _PLAIN:

@@ -29,6 +29,7 @@ from ec2e.protocol.names import Names
 SPOT_NOTICE_SECONDS = 120
 POWERED_OFF = "Client.InstanceInitiatedShutdown: Instance initiated shutdown"
 RECLAIMED = "Server.SpotInstanceTermination: Spot instance termination"
+CANNOT_ENCRYPT = "Client.InternalError: Client error on launch"
 FAILED = "Server.InternalError: An internal error caused the instance to terminate"
 
 
@@ -120,7 +121,11 @@ class EmulatedInstances:
         self._note(record.id, f"launched: {record.type}, {record.market}, in {record.zone}")
         if record.market == "spot" and (notice := self._faults.get("spot-notice")):
             _after(notice.number, self.reclaim, record.id)
-        if messages.BOOT_MARK not in user_data or record.type not in INSTANCE_TYPES:
+        if record.market == "spot" and self._faults.strikes("rebalance", record.type, record.zone):
+            metadata.recommend_rebalance()
+        if getattr(instance, "cannot_encrypt", False):
+            self.end(record.id, CANNOT_ENCRYPT, "could not use its disk's key")
+        elif messages.BOOT_MARK not in user_data or record.type not in INSTANCE_TYPES:
             running.machine.print("This instance is not one of EC2E's, so the emulator runs nothing on it.")
         elif self._faults.get("dead-boot"):
             running.machine.print("Kernel panic - not syncing: VFS: Unable to mount root fs")
@@ -133,18 +138,21 @@ class EmulatedInstances:
                 instance.ec2_backend.get_volume(d.volume_id).size
                 for _, d in instance.get_block_device_mapping
             ]
-            store_for_mb = 0 if self.image.package else messages.decode_boot(user_data).store_for_mb
+            boot = messages.decode_boot(user_data)
+            store_for_mb = 0 if self.image.package else boot.store_for_mb
             hardware = Hardware.of(
                 INSTANCE_TYPES[record.type], max(sizes), not self._faults.get("no-gpu-driver"), store_for_mb
             )
-            _after(self._faults.seconds("slow-boot"), self._run, record.id, hardware)
+            _after(self._faults.seconds("slow-boot"), self._run, record.id, hardware, bool(boot.boot_script))
 
-    def _run(self, instance: str, hardware: Hardware) -> None:
+    def _run(self, instance: str, hardware: Hardware, has_script: bool) -> None:
         with self.lock:
             if not (running := self._running.get(instance)):
                 return
+            # An instance never sends 127.0.0.1 to its proxy, so behind a firewall it gets another spelling.
+            endpoint = self._endpoint.replace("127.0.0.1", "127.1") if self._faults.get("blocked") else self._endpoint
             try:
-                running.machine.boot(self.image, hardware, self._endpoint, running.server.url)
+                running.machine.boot(self.image, hardware, endpoint, running.server.url, has_script)
             except (OSError, EmulatorError) as error:
                 running.machine.print(f"The emulator could not boot this instance: {error}")
                 self.end(instance, FAILED, f"could not boot: {error}")

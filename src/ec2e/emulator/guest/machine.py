@@ -16,6 +16,7 @@ from ec2e.emulator.guest.image import OWN_DIRECTORY, Image
 from ec2e.emulator.process_tree import ProcessTree
 from ec2e.settings.knobs import AGENT_KNOBS, job_accounts
 
+_CONTAINMENT = (sys.executable, "-P", "-m", "ec2e.emulator.guest.containment")
 STOP_TIMEOUT = 90  # systemd's default
 
 # The instance's init. `wait` also reaps orphans. A dead agent leaves the machine up, as the worst case would.
@@ -54,7 +55,9 @@ class Machine:
         with (self._directory / "log" / "Console").open("a") as console:
             print(line, file=console)
 
-    def boot(self, image: Image, hardware: Hardware, endpoint: str, metadata_url: str) -> None:
+    def boot(
+        self, image: Image, hardware: Hardware, endpoint: str, metadata_url: str, has_script: bool = False
+    ) -> None:
         directory = self._directory
         inside = OWN_DIRECTORY if accounts.is_root() else directory
         (directory / "agent").mkdir()
@@ -69,7 +72,9 @@ class Machine:
         worker = (hooks / "50-ec2e-worker.conf").read_text()
         knobs = _KNOBS.format(hardware=hardware, directory=inside, metadata_url=metadata_url)
         parts = [image.programs, self._layout, f"EC2E_HOOKS = {inside}/hooks", worker, installation.CONFINED]
-        (directory / "condor_config").write_text("\n".join([*parts, knobs, image.config, ""]))
+        (directory / "condor_config").write_text(
+            "\n".join([*parts, knobs, image.config, self._script_wrapper(), ""])
+        )
         script = _INIT.format(
             python=shlex.quote(sys.executable), power=inside / "power", timeout=STOP_TIMEOUT
         )
@@ -85,6 +90,9 @@ class Machine:
                 "--mount-proc",
                 *command,
             ]
+            if has_script:
+                (directory / "boot").write_text(script)
+                script = f"exec {shlex.join([*_CONTAINMENT, 'copy', f'{inside}/copy'])} sh {inside}/boot\n"
             script = self._isolation(image, hardware.cpus) + script
         (directory / "init").write_text(script)
         inherited = ("HOME", "PATH", "PYTHONPATH", "LD_LIBRARY_PATH")
@@ -100,6 +108,14 @@ class Machine:
             environment["PYTHONPATH"] = str(inside / "python")
         with (directory / "log" / "Console").open("ab") as console:
             self._kept = ProcessTree(command, env=environment, stdout=console, stderr=console)
+
+    def _script_wrapper(self) -> str:
+        """It comes after the site's own knobs, so that none of them can loosen it."""
+        if accounts.is_root():
+            command = ["unshare", "--mount", "--net", "--uts", *_CONTAINMENT, "confine", self._directory.name]
+        else:
+            command = ["echo", "The emulator needs root to contain a boot script, so it did not run"]
+        return f"EC2E_BOOT_SCRIPT_WRAPPER = {shlex.join(command)}"
 
     def wait(self) -> int:
         """Until it is off. 0 means that it powered off by itself."""

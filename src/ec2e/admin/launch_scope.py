@@ -1,0 +1,79 @@
+"""Where the broker may launch, and with what: all that the stacks and the configuration's routes name."""
+
+from collections.abc import Iterable, Mapping
+
+from ec2e.aws import images
+from ec2e.aws.catalog import find_subnets
+from ec2e.aws.errors import ABOUT_CREDENTIALS, AwsFault, Stated, stated_by
+from ec2e.aws.kms import Keys
+from ec2e.aws.session import AwsAccount, partition_of
+from ec2e.protocol.failures import Response
+from ec2e.settings import Route
+
+PARAMETERS = ("Regions", "SubnetArns", "GroupArns", "ImageOwners", "ImageArns", "DiskKeyArns")
+# IAM knows an image of a verified publisher by the owner "amazon", and not by the publisher's account.
+_STOCK_OWNERS = (images.DEBIAN, "amazon")
+
+
+class LaunchScope:
+    def __init__(self, account: AwsAccount) -> None:
+        self._account = account
+        self._lists: dict[str, set[str]] = {name: set() for name in PARAMETERS}
+        self.allow_owners(_STOCK_OWNERS)
+        self.left_out: list[str] = []  # what a route names that AWS does not have
+
+    def parameters(self) -> dict[str, str]:
+        return {name: ",".join(sorted(filter(None, items))) for name, items in self._lists.items()}
+
+    def keep(self, parameters: Mapping[str, str]) -> None:
+        for name, items in self._lists.items():
+            items.update(parameters.get(name, "").split(","))
+
+    def allow_owners(self, owners: Iterable[str]) -> None:
+        self._lists["ImageOwners"].update(owners)
+
+    def allow_place(self, region: Stated, subnets: Stated) -> list[str]:
+        """Gives the subnets' ids. With none named, they are those of the default VPC."""
+        ec2 = self._account.service("ec2", {"REGION": region, "SUBNETS": subnets})
+        ids = [subnet["SubnetId"] for subnet in find_subnets(ec2, tuple(subnets.value.split()))]
+        self._lists["Regions"].add(region.value)
+        # A subnet that is shared with the account has its owner's id in its ARN.
+        self._lists["SubnetArns"].update(_arn(region.value, "*", f"subnet/{id}") for id in ids)
+        return ids
+
+    def allow_disk_key(self, region: Stated, key: Stated) -> None:
+        keys = Keys(self._account, region)
+        self._lists["DiskKeyArns"].add(keys.customers(keys.for_disks(key)))
+
+    def allow_route(self, route: Route, made_groups: Iterable[str]) -> None:
+        """A route's mistake does not stop set-up, since the route may be waiting for what set-up prints."""
+        named = set(route.security_groups).difference(made_groups)
+        self._lists["GroupArns"].update(_arn(route.region, "*", f"security-group/{id}") for id in named)
+        for allow in (self._allow_image, self._allow_routes_key, self._allow_routes_place):
+            try:
+                allow(route)
+            except AwsFault as error:
+                if error.failure.response is Response.WAIT or error.code in ABOUT_CREDENTIALS:
+                    raise
+                self.left_out.append(error.failure.detail)
+
+    def _allow_routes_key(self, route: Route) -> None:
+        self.allow_disk_key(stated_by(route)["REGION"], stated_by(route)["DISK_KMS_KEY"])
+
+    def _allow_routes_place(self, route: Route) -> None:
+        """The site's own place, and that of a region that has a stack, are those that the stacks name."""
+        if "SUBNETS" in route.own or route.region not in self._lists["Regions"]:
+            self.allow_place(stated_by(route)["REGION"], stated_by(route)["SUBNETS"])
+
+    def _allow_image(self, route: Route) -> None:
+        if route.has_stock_image and partition_of(route.region) == "aws":
+            return
+        image = images.describe(self._account, route)
+        if route.image.startswith("/"):  # an alias moves on to its owner's next image
+            self.allow_owners([image.owner])
+        else:
+            self._lists["ImageArns"].add(_arn(route.region, "", f"image/{image.id}"))
+
+
+def _arn(region: str, account: str, resource: str) -> str:
+    return f"arn:{partition_of(region)}:ec2:{region}:{account}:{resource}"

@@ -1,0 +1,77 @@
+"""Finds routes and EC2E_ALLOW expressions that HTCondor accepts, but that cannot do what was meant."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+
+from ec2e import settings
+from ec2e.condor import routes
+from ec2e.condor.expressions import Ad, clauses, is_number, parse, split
+
+_STRING = re.compile(r'"(?:\\.|[^"\\])*"')
+_NAME = re.compile(r"(?<![\w.])(?:(?:my|target)\.)?([a-z_][\w.]*)\b(?!\s*\()", re.I)
+_KEYWORDS = {"true", "false", "undefined", "error", "is", "isnt"}
+_IDENTITIES = {"owner", "user", "osuser", "acctgroup", "acctgroupuser", "accountinggroup"}
+_WHO = rf"(?:(?:my|target)\.)?(?:{'|'.join(_IDENTITIES)})"
+_BOUND = re.compile(r"(\w+) (>=|<=|>|<) (-?[0-9.]+)")
+
+
+def never_allows(allow: str) -> str:
+    """Says why the expression is not about jobs as its writer meant, or gives an empty string."""
+    try:
+        value = Ad.of({}).evaluate(parse(allow))
+    except ValueError:
+        return ""  # that is a problem of its own
+    text = _STRING.sub('""', allow).strip("() ")
+    names = [name for name in _NAME.findall(text) if name.lower() not in _KEYWORDS]
+    if not names:
+        return "" if is_number(value) else "it is neither true nor false, so it allows nobody"
+    compared = re.findall(
+        rf"\b{_WHO}\s*(?:[=!]=|=[?!]=|\bis\b|\bisnt\b|,)\s*(\{{[^}}]*|[\w.]+\b(?!\s*\())", text, re.I
+    )
+    suspects = _NAME.findall(" ".join(compared))
+    # Job attributes are capitalized by custom, so lower-case names with nothing else to test are users'.
+    if not re.search(r"[=<>(]|\bis(nt)?\b", text):
+        suspects += [name for name in names if name.islower()]
+    for name in suspects:
+        if name.lower() not in _KEYWORDS | _IDENTITIES:
+            return f"without quotes, {name} is an attribute of the job, and not a name"
+    return ""
+
+
+def shadowed(config: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Gives each of EC2E's routes that never gets a job, with the earlier route that takes them all."""
+    ours = settings.route_names(config)
+    earlier: dict[str, set[str]] = {}
+    for key, name in routes.listed(config).items():
+        text = config.get(f"JOB_ROUTER_ROUTE_{key}", "")
+        if not text or routes.TURNED_OFF.search(text):
+            continue
+        with contextlib.suppress(ValueError):
+            own = _conditions(routes.requirements(text))
+            for other, theirs in earlier.items():
+                if name in ours and all(_follows(condition, own) for condition in theirs):
+                    yield name, other
+                    break
+            earlier[name] = own
+
+
+def _conditions(expression: str) -> set[str]:
+    """The clauses that must all hold, each spelt in one way."""
+    text = re.sub(r"(?i)\b(MY|TARGET)\.", "", expression)
+    spelt = (str(parse(clause)).lower().replace("=?=", "is") for clause in clauses(text))
+    return {re.sub(r" (is|==) true$", "", clause).replace(" == ", " is ") for clause in spelt} - {"true"}
+
+
+def _follows(condition: str, given: set[str]) -> bool:
+    if condition in given:
+        return True
+    if len(alternatives := split(condition, ("||",))) > 1:
+        return any(all(_follows(part, given) for part in _conditions(each)) for each in alternatives)
+    wanted = _BOUND.fullmatch(condition)
+    for known in filter(None, map(_BOUND.fullmatch, given)):
+        if wanted and (known[1], known[2][0]) == (wanted[1], wanted[2][0]):
+            margin = (float(known[3]) - float(wanted[3])) * (1 if wanted[2][0] == ">" else -1)
+            if margin > 0 or (margin == 0 and wanted[2].endswith("=")):
+                return True
+    return False
