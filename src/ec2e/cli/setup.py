@@ -51,10 +51,8 @@ def _chosen(config: dict[str, str], knob: str, option: str, text: str | None) ->
     "--tags", metavar='"NAME=VALUE ..."', help="Tags for all that is made. The default is EC2E_TAGS."
 )
 @click.option("--kms-key", metavar="KEY", help="Your own KMS key, for the disks, the bucket and the queues.")
-@click.option(
-    "--image-owners", metavar="ID,...", help="More owners whose images the broker may use, or self."
-)
-@click.option("--add-region", metavar="NAME", help="A further region for instances, with its own --subnets.")
+@click.option("--image-owners", metavar="ID,...", help="More owners whose images may be launched, or self.")
+@click.option("--add-region", metavar="NAME", help="A further region, which --subnets is then about.")
 @click.option("--dry-run", is_flag=True, help="Show what would be made, and stop.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask first, even at a terminal.")
 def setup_command(

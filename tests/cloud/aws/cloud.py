@@ -91,6 +91,7 @@ def cloud(monkeypatch):
     hooks = [("provide-client-params", cloud.record), ("before-call", cloud.intercept)]
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("MOTO_EC2_LOAD_DEFAULT_AMIS", "false")  # they take most of a second to load
+    monkeypatch.setenv("CONDOR_CONFIG", "/dev/null")  # or a check would take a real master's environment
     monkeypatch.setenv("AWS_CONFIG_FILE", "/dev/null")
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", "/dev/null")
     for name in ("AWS_PROFILE", "AWS_ENDPOINT_URL", "AWS_DEFAULT_REGION"):

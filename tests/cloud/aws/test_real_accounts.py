@@ -1,6 +1,7 @@
 """The AWS layer, where a real account or network differs from a plain one."""
 
 import io
+import json
 import socket
 import threading
 import time
@@ -81,9 +82,9 @@ def test_an_upload_outlasts_a_stall_that_is_longer_than_the_time_to_connect(serv
 
 
 def test_china_has_its_own_price_list_and_govcloud_has_none(cloud):
-    rate = '{"priceDimensions": {"d": {"pricePerUnit": {"CNY": "0.7"}}}}'
-    product = f'{{"product": {{"attributes": {{"instanceType": "m5.large"}}}}, "terms": {{"OnDemand": {{"t": {rate}}}}}}}'
-    cloud.answer("GetProducts", {"PriceList": [product]})
+    terms = {"OnDemand": {"t": {"priceDimensions": {"d": {"pricePerUnit": {"CNY": "0.7"}}}}}}
+    product = {"product": {"attributes": {"instanceType": "m5.large"}}, "terms": terms}
+    cloud.answer("GetProducts", {"PriceList": [json.dumps(product)]})
     china = AwsAccount("cn-north-1")
 
     assert OnDemandPrices(china).of("cn-north-1") == {"m5.large": 0.7}
