@@ -70,8 +70,8 @@ def setup_command(
     """Make what EC2E needs in your AWS account, as one CloudFormation stack, and print its configuration.
 
     Run it with an AWS administrator's credentials. Run again, it brings the stack up to date and keeps the
-    earlier choices; an empty value undoes one. Run it again after a route gets subnets, security groups, an image or a
-    key of its own, since the broker may launch only with those that it was set up for.
+    earlier choices; an empty value undoes one. Run it again after a route gets subnets, security groups, an
+    image or a key of its own, since the broker may launch only with those that it was set up for.
 
     Once the site is configured, another --region is added to it, as with --add-region.
     """
