@@ -35,7 +35,17 @@ def serve(
         names = Names(boot.broker)
         queues, store = SqsQueues(aws), Bucket(aws, boot.bucket)
         performer = AgentPerformer(
-            settings, config, names, metadata, queues, store, helper, startd.slots, facilities, aws.meter, boot
+            settings,
+            config,
+            names,
+            metadata,
+            queues,
+            store,
+            helper,
+            startd.slots,
+            facilities,
+            aws.meter,
+            boot,
         )
         agent = Agent(boot, performer.host.instance, steady_time())
         loop = Loop(agent, performer.perform, act.lanes(int(config["NUM_CPUS"])))

@@ -127,6 +127,8 @@ def members(text: str) -> tuple[str, ...]:
 
 def absolute_path(text: str) -> str:
     return matching(r"(/.*[^/])?", "a file's absolute path", fold=False)(text)
+
+
 def proxy_url(text: str) -> str:
     expected = "a URL like http://proxy.example.edu:3128, with no password, since every user can read knobs"
     url = matching(r"((https?://)?[a-z0-9.-]+(:[0-9]{1,5})?/?)?", expected)(text).rstrip("/")

@@ -5,7 +5,15 @@ from ec2e.condor import route_lint
 
 @pytest.mark.parametrize(
     "allow",
-    ["alice", '"alice"', '{"alice"}', "alice || bob", "Owner == Alice", "member(Owner, {alice, bob})", "j.doe"],
+    [
+        "alice",
+        '"alice"',
+        '{"alice"}',
+        "alice || bob",
+        "Owner == Alice",
+        "member(Owner, {alice, bob})",
+        "j.doe",
+    ],
 )
 def test_an_allow_that_takes_a_user_for_an_attribute_is_caught(allow):
     assert route_lint.never_allows(allow)

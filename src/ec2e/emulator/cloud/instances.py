@@ -150,7 +150,11 @@ class EmulatedInstances:
             if not (running := self._running.get(instance)):
                 return
             # An instance never sends 127.0.0.1 to its proxy, so behind a firewall it gets another spelling.
-            endpoint = self._endpoint.replace("127.0.0.1", "127.1") if self._faults.get("blocked") else self._endpoint
+            endpoint = (
+                self._endpoint.replace("127.0.0.1", "127.1")
+                if self._faults.get("blocked")
+                else self._endpoint
+            )
             try:
                 running.machine.boot(self.image, hardware, endpoint, running.server.url, has_script)
             except (OSError, EmulatorError) as error:

@@ -33,8 +33,8 @@ def copy(directory: Path) -> None:
     upper, work, root = (directory / name for name in ("upper", "work", "root"))
     for each in (upper, work, root):
         each.mkdir(0o755)
-    _mount("--make-unbindable", directory)
     _mount("-t", "overlay", "copy", "-o", f"lowerdir=/,upperdir={upper},workdir={work}", root)
+    _mount("--make-unbindable", directory)  # or the copy would come to hold itself
     for path in others:
         if others.isdisjoint(path.parents):
             _mount("--rbind", path, root / path.relative_to("/"))
