@@ -35,6 +35,8 @@ debian_packages() {
         python3-boto3 python3-msgspec python3-nacl python3-psutil python3-pyfuse3 python3-zstandard
     python3 -m venv --without-pip --system-site-packages "$PREFIX"
     command -v apptainer >/dev/null || debian_apptainer || no_apptainer
+    # Debian's own package called pelican is a generator of web sites.
+    apt_get install --no-install-recommends pelican-osdf-compat 2>/dev/null || no_pelican
 }
 
 # EL9 has no package of pyfuse3 for this Python, so pip builds it.
@@ -52,7 +54,10 @@ el_packages() {
     "$PREFIX/bin/pip" install --quiet 'boto3>=1.37' 'msgspec>=0.19' 'psutil>=5.9' 'pynacl>=1.5' 'zstandard>=0.22'
     el_fuse || say "pyfuse3 could not be built, so jobs with shared paths will be held"
     command -v apptainer >/dev/null || dnf -y install apptainer || no_apptainer
+    dnf -y install pelican-osdf-compat || no_pelican
 }
+
+no_pelican() { say "the repositories have no Pelican plugin, so jobs with osdf:// or pelican:// URLs will be held"; }
 
 no_apptainer() { say "Apptainer could not be installed, so container jobs will be held"; }
 

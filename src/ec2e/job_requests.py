@@ -8,6 +8,7 @@ import contextlib
 import io
 import itertools
 import logging
+import math
 import queue
 import threading
 import time
@@ -100,21 +101,27 @@ class Requester:
         since, subject = min(list(self._waits.values()), default=(float("inf"), ""))
         return one_line(subject) if time.monotonic() - since > FIRST_RESEND_SECONDS else ""
 
-    def ask(self, question: JobQuestion, subject: str) -> bytes:
-        """Gives the reply's body. `subject` is what the job is said to wait for."""
+    def ask(self, question: JobQuestion, subject: str, patience: float | None = None) -> bytes:
+        """Gives the reply's body. `subject` is what the job is said to wait for.
+
+        With `patience`, it fails as an OUTAGE once that many seconds have brought no reply.
+        """
+        deadline = time.monotonic() + (math.inf if patience is None else patience)
         channel, pause = self._channel, FIRST_RESEND_SECONDS
         with self._waiting(subject), self._room, channel.open(self.attempt, question) as (request, replies):
-            self.patiently(lambda: channel.send(request), subject)
+            self.patiently(lambda: channel.send(request), subject, deadline)
             while not (reply := self._await(replies, pause)):
-                self.patiently(lambda: channel.send(request), subject)
+                if time.monotonic() > deadline:
+                    raise fault(Cause.OUTAGE, f"the submit host has not sent {subject}")
+                self.patiently(lambda: channel.send(request), subject, deadline)
                 if pause == FIRST_RESEND_SECONDS:
                     log.warning("%s: waits for the submit host to send %s", self.attempt, one_line(subject))
                 pause = min(2 * pause, LONGEST_RESEND_SECONDS)
             if reply.failure:
                 raise Fault(reply.failure)
-            return self.patiently(lambda: channel.body_of(reply), subject)
+            return self.patiently(lambda: channel.body_of(reply), subject, deadline)
 
-    def patiently(self, call: Callable[[], T], subject: str) -> T:
+    def patiently(self, call: Callable[[], T], subject: str, deadline: float = math.inf) -> T:
         """Makes a call to AWS, and waits out an outage."""
         pause = 0.5
         with self._waiting(subject), charged_to(self.attempt):
@@ -122,7 +129,7 @@ class Requester:
                 try:
                     return call()
                 except Fault as problem:
-                    if problem.failure.response is not Response.WAIT:
+                    if problem.failure.response is not Response.WAIT or time.monotonic() > deadline:
                         raise
                 self.halted.wait(pause)
                 pause = min(2 * pause, FIRST_RESEND_SECONDS)

@@ -112,6 +112,7 @@ NAMES: dict[str, dict[str, str]] = {
     "broker.storage.transfer_limiter": {"Turnstile": "TransferLimiter"},
     "broker.storage.transfers": {"Transfer": "ActiveTransfer"},
     "broker.timings": {"TURNOVER": "SHORT_JOB"},
+    "condor.job_ad.unsupported": {"check_urls": "condor.job_ad.urls.check_urls"},
     "condor.schedd.child": {"Server": "RequestServer"},
     "condor.schedd.connection": {"Refused": "ScheddRefused"},
     "condor.schedd.queue": {"Job": "QueuedJob"},

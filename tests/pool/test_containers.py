@@ -122,3 +122,27 @@ def test_a_worker_with_no_runtime_holds_the_job_by_name(start_rig):
     ]
     assert "no-apptainer" in reason
     assert "a.sif" in reason
+
+
+def test_ec2e_exec_enters_the_container_and_chirp_is_within_its_reach(rig, images):
+    script = "echo $$ > pid; echo own > /tmp/own; until [ -e stop ]; do sleep 0.1; done"
+    job = submit_with_sif(rig, images, "container_target_dir = /srv\nenvironment = WORD=mine", script)
+    job.running()
+    view = """until [ -e /tmp/own ]; do sleep 0.1; done; cat /marker /tmp/own; pwd; echo $WORD $APPTAINER_NAME
+        busybox grep -c job.sh /proc/$(cat pid)/cmdline; busybox grep CapEff /proc/self/status
+        read host port cookie < $_CONDOR_CHIRP_CONFIG
+        printf 'cookie %s\\nset_job_attr_delayed ChirpInside 1\\n' $cookie | busybox nc $host $port; > stop"""
+    seen = rig.run(["ec2e", "exec", job.id, "--", "sh", "-c", view], job.user, check=False)
+    assert seen.stdout.split() == [
+        "inside",
+        "own",
+        "/srv",
+        "mine",
+        "image.sif",
+        "1",
+        "CapEff:",
+        "0" * 16,
+        "0",
+        "0",
+    ], seen.stderr
+    assert job.finished()["ChirpInside"] == 1

@@ -13,9 +13,9 @@ EC2E_MAX_INSTANCES = 1
 RIG = {"slots": 2}
 ON_EC2 = "requirements = TARGET.IsEC2 is true\nshould_transfer_files = YES\n"
 LOCAL = "+WantAWS = False\nshould_transfer_files = YES\n"
-# Set for chirp, which EC2E does not give; for GPUs, which the local pool lacks; or for each process.
+# Set for GPUs, which the local pool lacks, or for each process.
 UNLIKE = re.compile(
-    r"_CONDOR_(ANCESTOR_\d+|CHIRP_CONFIG|AssignedGPUs|SLOT)|(CUDA|NVIDIA)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
+    r"_CONDOR_(ANCESTOR_\d+|AssignedGPUs|SLOT)|(CUDA|NVIDIA)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
 )
 WORKERS = """#!/usr/bin/python3
 import os, sys, time

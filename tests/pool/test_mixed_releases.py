@@ -88,3 +88,24 @@ def test_a_job_that_an_old_image_cannot_honour_is_held_without_a_launch_for_each
         for job in site.submit_many(container, script="true", files={"image.sif": "never opened"}, count=3):
             assert_held(job)
         assert len(site.cloud.instances()) == 1
+
+
+def test_an_old_image_is_named_to_whoever_needs_more_of_it(site):
+    job = site.submit(script="exec sleep 600")
+    instance = job.running()["EC2InstanceId"]
+    is_old = site.agent_is_old(instance)
+    for command in (["exec", job.id, "true"], ["tail", job.id, "job.sh"]):
+        refused = site.run(["ec2e", *command], job.user, check=False)
+        assert (
+            refused.returncode and ("is too old" if is_old else "cannot read the request") in refused.stderr
+        )
+    job.run("condor_rm")
+    keys = "aws_access_key_id_file = job.sh\naws_secret_access_key_file = job.sh\n"
+    wants = {"chirp": "want_io_proxy = true", "s3-urls": f"{keys}output_destination = s3://data/x"}
+    for ability, commands in wants.items():
+        ad = site.submit(commands, script="true").held()
+        assert (
+            (ad["HoldReasonCode"], ability in ad["HoldReason"]) == (39, True)
+            if is_old
+            else ad["HoldReasonCode"] == 37
+        )

@@ -38,9 +38,8 @@ periodic_hold = EC2RunAttempts >= 5
     [
         ("requirements = TARGET.HasCVMFS", 37, "HasCVMFS"),
         (f"{ON_EC2}\nconcurrency_limits = licence", 37, "concurrency_limits"),
-        (f"{ON_EC2}\nwant_io_proxy = true", 37, "want_io_proxy"),
         (f'{ON_EC2}\n+OAuthServicesNeeded = "box"', 37, "use_oauth_services"),
-        (f"{ON_EC2}\naws_access_key_id_file = job.sh", 37, "aws_access_key_id_file"),
+        (f'{ON_EC2}\n+AmazonAccessKey = "job.sh"', 37, "AmazonAccessKey"),
         (f'{ON_EC2}\n+EC2Region = "eu-west-3"', 37, "eu-west-3"),
         (f"{ON_EC2}\ntransfer_input_files = odd://host/data", 13, "odd://host/data"),
         (f"{ON_EC2}\ntransfer_input_files = absent.dat\nskip_filechecks = true", 13, "absent.dat"),

@@ -205,9 +205,8 @@ def test_policy_fires_as_time_passes_and_retries_are_judged(driver):
     ("commands", "named"),
     [
         ("concurrency_limits = db", "concurrency_limits"),
-        ("want_io_proxy = true", "chirp"),
         ("cron_minute = 5", "cron_minute"),
-        ("transfer_input_files = odd://host/f", "odd://host/f"),
+        ('+TransferInput = "s3://bucket/f"', "s3://bucket/f"),
         ("requirements = TARGET.HasCVMFS", ": TARGET.HasCVMFS is not true"),
         ("request_licence = 1", "licence"),
         ("request_gpus = 1\ngpus_minimum_memory = 80GB", "GPUsMinMemory = 81920"),

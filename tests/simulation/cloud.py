@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from ec2e.agent.actions import FoundHardware, MeasureUsage, PassReply, RunJob
 from ec2e.job_requests import FIRST_RESEND_SECONDS
+from ec2e.job_services.sealing import InstanceKey
 from ec2e.protocol import abilities
 from ec2e.protocol.failures import Cause, Failure, Fault, fault
 from ec2e.protocol.fleet import Catalog, CloudInstance, InstanceType, Launched, Market
@@ -38,6 +39,8 @@ class Machine(FakeMachine):
         hardware = FoundHardware(
             TYPES[instance.info.pool.type].room(instance.disk_mb), (), (abilities.SHARED_PATHS,)
         )
+        self.key, self.replies = InstanceKey(), {}  # the replies that no job waited for, by request
+        hardware = replace(hardware, key=self.key.public)
         self._awaited = {}  # the request of each attempt that waits for a shared file
         super().__init__(boot, instance.info.id, hardware, self._script_of, self._report, world.now)
 
@@ -81,6 +84,9 @@ class Machine(FakeMachine):
                 del self._awaited[reply.attempt]
                 ending = (lambda: reply.failure) if reply.failure else None
                 self._hasten(RunJob, reply.attempt, ending, self._script_of(reply.attempt).seconds)
+                return None
+            case PassReply(reply):
+                self.replies[reply.request] = reply
                 return None
             case MeasureUsage(attempt) if attempt in self._awaited and attempt in self.running:
                 return replace(super()._perform(action), awaited=shared_paths.FILE)

@@ -22,8 +22,9 @@ from ec2e.protocol.source import (
     Synced,
     Totals,
     Verdict,
+    WriteForJob,
 )
-from ec2e.protocol.work import Files, Resources, SharedPaths, Work
+from ec2e.protocol.work import Chirp, Files, Resources, SharedPaths, Work
 from tests.fakes.machine import Script
 
 
@@ -177,13 +178,18 @@ class FakeSchedd:
             case Describe():
                 terms = job.script.terms
                 shared = SharedPaths(("/home",), (), job.owner, "/home") if terms.shared_paths else None
-                files = Files("/home", stream_stdout=terms.streams, shared_paths=shared)
+                files = Files(
+                    "/home", stream_stdout=terms.streams, shared_paths=shared, chirp=Chirp(True, True)
+                )
                 return Work(
                     job.id, job.owner, job.need, files, "job", checkpoint_on_evict=terms.checkpoint_on_evict
                 )
             case Judge(figures=figures):
                 again = figures["ExitCode"] and figures["NumJobCompletions"] <= job.max_retries
                 return Verdict(Act.REQUEUE, "it failed") if again else Verdict(Act.COMPLETE)
+            case WriteForJob(sources=sources):
+                self.set(job, **sources)
+                return True
             case Remove():
                 self.remove(job)
                 return job.status is Status.REMOVED

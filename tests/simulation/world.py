@@ -17,6 +17,7 @@ from ec2e.protocol.names import Names
 from tests.fakes.store import MemoryStore
 from tests.simulation.cloud import FakeEc2, FakeFiles, FakeQueues
 from tests.simulation.schedd import FakeSchedd
+from tests.simulation.services import FakeServices
 from tests.simulation.shared_paths import FakeSharedFiles
 
 START = 1_768_000_000.0  # the middle of a month
@@ -53,6 +54,7 @@ class World:
         self.schedd, self.store = FakeSchedd(), MemoryStore()
         self.ec2, self.queues, self.files = FakeEc2(self), FakeQueues(self), FakeFiles(self)
         self.shared_files = FakeSharedFiles(self)
+        self.services = FakeServices()
         self.outage = False  # the broker and the instances cannot reach AWS
         self.refused = {}  # the Failure of each of the broker's calls to AWS, by the action's type
         self.lost_replies = 0.0  # the chance that a call to AWS works and seems to fail
@@ -72,6 +74,7 @@ class World:
             self.schedd.match_locally,
             self.shared_files,
             removals=self.schedd.removals,
+            services=self.services,
         )
         self._agenda, self._order, self._ids = [], itertools.count(), itertools.count()
         self._events = []

@@ -11,7 +11,7 @@ LAYERS = [
     "cli",
     "emulator",
     "broker agent admin",
-    "shared_paths",
+    "shared_paths job_services",
     "condor aws sandbox job_requests loop peer",
     "settings shipped renamed",
     "protocol",
@@ -24,6 +24,7 @@ HOMES = {
     "botocore": {"aws", "emulator"},
     "pyfuse3": {"shared_paths"},
     "trio": {"shared_paths"},
+    "nacl": {"job_services"},
     "moto": {"emulator"},
 }
 # The layers inside a package, from the top. A file belongs to the longest name that it starts with.

@@ -5,7 +5,7 @@ from typing import ClassVar, TypeVar, cast
 from msgspec import Struct
 
 from ec2e.loop import Done, Gives
-from ec2e.protocol.messages import Exit, JobReply, Placement, Report, TailRequest, Usage
+from ec2e.protocol.messages import ExecOrder, Exit, JobReply, Placement, Report, TailRequest, Usage
 from ec2e.protocol.ports import Received
 from ec2e.protocol.work import Resources
 from ec2e.settings.knobs import ACCOUNTS_PER_CPU
@@ -17,6 +17,7 @@ class FoundHardware(Struct, frozen=True):
     capacity: Resources
     gpus: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES names them
     abilities: tuple[str, ...] = ()  # those that depend on the image
+    key: bytes = b""  # public; what the broker sends in secret is sealed to it
 
 
 class Notices(Struct, frozen=True):
@@ -86,6 +87,13 @@ class Tail(Gives[None], frozen=True):
 
     lane: ClassVar[str] = "errands"
     request: TailRequest
+
+
+class TakeExecStep(Gives[None], frozen=True):
+    """The ExecReply is sent later, when there is news."""
+
+    lane: ClassVar[str] = "replies"
+    order: ExecOrder
 
 
 class PassReply(Gives[None], frozen=True):
@@ -184,7 +192,7 @@ class Interrupt(OnAttempt, frozen=True):
 
 Action = (
     CheckMachine | ReadInbox | DeleteFromInbox | SendReport | Tail | SendLogs | PollNotices | MeasureMemory
-    | AttemptStep | PushStreams | MeasureUsage | Signal | Interrupt | PassReply
+    | AttemptStep | PushStreams | MeasureUsage | Signal | Interrupt | PassReply | TakeExecStep
 )  # fmt: skip
 
 

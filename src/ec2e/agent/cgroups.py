@@ -45,7 +45,7 @@ class Cgroup:
     """For one start of a job. With no `memory_mb`, its memory is measured and not limited."""
 
     def __init__(self, path: Path, cpus: int, memory_mb: int | None) -> None:
-        self._path = path
+        self.path = path
         path.mkdir()
         # A weight holds a job to its share only while its neighbours want theirs, as on a local slot.
         self._write("cpu.weight", min(cpus * _WEIGHT_PER_CPU, _MOST_WEIGHT))
@@ -81,17 +81,17 @@ class Cgroup:
         deadline = time.monotonic() + _EMPTYING_SECONDS
         while True:
             try:
-                return self._path.rmdir()
+                return self.path.rmdir()
             except OSError as error:
                 if error.errno != errno.EBUSY or time.monotonic() > deadline:
                     raise
             time.sleep(0.01)
 
     def _write(self, name: str, value: int) -> None:
-        (self._path / name).write_text(str(value))
+        (self.path / name).write_text(str(value))
 
     def _figures(self, name: str) -> dict[str, int]:
         with contextlib.suppress(OSError):  # it was removed as it was being measured
-            pairs = map(str.split, (self._path / name).read_text().splitlines())
+            pairs = map(str.split, (self.path / name).read_text().splitlines())
             return {key: int(value) for key, value in pairs}
         return {}

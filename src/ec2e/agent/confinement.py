@@ -37,6 +37,10 @@ class Confinement:
         self._paths = paths
         self._cgroup: Cgroup | None = None
 
+    @property
+    def cgroup_path(self) -> str:
+        return str(self._cgroup.path) if self._cgroup else ""
+
     def enter(self, pid: int) -> None:
         """Takes in the launch hook, which has not yet started the job."""
         work = self._work

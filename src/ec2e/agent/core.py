@@ -172,6 +172,8 @@ class Agent:
             self._close("the broker drains it", now)
         if orders.tail:
             self._errands.append(act.Tail(orders.tail))
+        if orders.exec:
+            self._errands.append(act.TakeExecStep(orders.exec))
         if orders.reply:
             self._errands.append(act.PassReply(orders.reply))
         if orders.send_logs:
@@ -280,6 +282,7 @@ class Agent:
             time=max(0.0, now + self._clock_skew),
             release=__version__,
             abilities=(*abilities.OF_AGENT, *self._hardware.abilities),
+            key=self._hardware.key,
         )
         return report if abilities.ANY_CAUSE in self._boot.abilities else first_release.translated(report)
 

@@ -1,5 +1,6 @@
 """The I/O of one attempt: its directory, its files and its process."""
 
+import errno
 import os
 import threading
 import time
@@ -11,19 +12,22 @@ from signal import SIGKILL
 import psutil
 
 from ec2e import shipped
-from ec2e.agent import disk_usage, leftovers, process, processes
+from ec2e.agent import disk_usage, leftovers, process, processes, timings
 from ec2e.agent.accounts import JobAccount
 from ec2e.agent.actions import Terms
 from ec2e.agent.confinement import Confinement, Facilities
 from ec2e.agent.containers import Containers
+from ec2e.agent.job_entrance import JobEntrance
 from ec2e.agent.process import Process, Seat
 from ec2e.agent.slots import JobStart, Slots
 from ec2e.condor import releases
 from ec2e.job_requests import Requester
+from ec2e.job_services.instance import AttemptServices
+from ec2e.protocol.credentials import Secrets
 from ec2e.protocol.failures import Cause, Fault, fault
 from ec2e.protocol.manifest import MB
 from ec2e.protocol.messages import MAX_TAIL_BYTES, Exit, Stream, Usage
-from ec2e.protocol.ports import Progress
+from ec2e.protocol.ports import Cancelled, Progress
 from ec2e.protocol.structs import replace
 from ec2e.protocol.work import Container, SharedPaths
 from ec2e.sandbox.instance_side.instance import Sandbox
@@ -42,8 +46,10 @@ class JobRunner:
         facilities: Facilities | None = None,
         hooks: str = str(shipped.HOOKS),
         sharing: tuple[InstancePaths, Requester] | None = None,
+        services: AttemptServices | None = None,
     ) -> None:
         """`sharing` is what a job with shared paths needs."""
+        self._services = services
         self._sharing = sharing
         self._paths: JobPaths | None = None
         self._sandbox = sandbox
@@ -55,6 +61,7 @@ class JobRunner:
         self._hooks = hooks
         self._container_options: list[str] = []
         self._run: JobStart | None = None
+        self.entrance: JobEntrance | None = None  # for `ec2e exec`, while the job's process runs
         self._confinement = Confinement(self._facilities, self._work, seat)
         self._run_began = 0.0
         self._signalled = False
@@ -66,12 +73,21 @@ class JobRunner:
 
     def prepare(self, progress: Progress) -> Terms:
         work, seat = self._work, self._seat
-        self._account.make_directory(seat.scratch, process.ad_files(work, seat))
+        services, files = self._services, process.ad_files(work, seat)
+        if services and work.files.chirp:
+            files[process.CHIRP_CONFIG] = services.serve_chirp(work)
+        self._account.make_directory(seat.scratch, files)
         # It stays the agent's, so that the account cannot put a link in place of what is to be mounted.
         os.mkdir(seat.private, 0o711)
         for directory in (seat.home, *seat.temporary_directories.values()):
             self._account.make_directory(directory)
-        self._usage = Usage(input_bytes=self._sandbox.unpack(self._account.name, seat.scratch, progress))
+        if progress.cancelled.is_set():  # before there was anything for `end_waits` to halt
+            raise Cancelled
+        if services and work.files.credentials:  # first, since the plugins need them
+            services.supply_credentials(self._install_secrets)
+        objects = services.objects if services and work.files.s3 else None
+        size = self._sandbox.unpack(self._account.name, seat.scratch, progress, objects)
+        self._usage = Usage(input_bytes=size)
         if work.files.shared_paths:
             self._paths = self._open_shared_paths(work.files.shared_paths)
         if work.container:
@@ -94,6 +110,7 @@ class JobRunner:
         confinement = self._confinement = Confinement(self._facilities, self._work, self._seat, self._paths)
         contained = self._work.container is not None
         run = self._run = JobStart(self._account, self._describe, contained, confinement.enter)
+        entrance = self.entrance = JobEntrance(run, confinement, self._work.container)
         try:
             exit = None if self._signalled else slots.run(run)
             killed_for_memory = confinement.killed_for_memory()
@@ -105,12 +122,15 @@ class JobRunner:
             raise
         finally:
             self._run, wall = None, time.monotonic() - self._run_began
+            entrance.close()
             if run.main:
                 processes.kill_tree(run.main)
             with self._helper_lock:
                 processes.kill_account(self._account)
             confinement.close()
             self._nameless = disk_usage.Nameless()
+        if self._signalled and self._services and self._services.chirp:
+            self._services.chirp.flush(timings.CHIRP_FLUSH)
         self._check_shared_paths()
         if exit is None:
             return None
@@ -131,6 +151,8 @@ class JobRunner:
         """Fails the job's requests from now on. Even SIGKILL does not end a wait for a shared file."""
         if self._sharing:
             self._sharing[1].halted.set()
+        if self._services:
+            self._services.halted.set()
 
     def measure_memory(self, census: Census) -> int:
         """In megabytes."""
@@ -179,6 +201,21 @@ class JobRunner:
             return self._paths.read(path, offset, MAX_TAIL_BYTES)
         return self._sandbox.tail(stream, offset)
 
+    def tail_file(self, path: str, offset: int) -> tuple[int, bytes, int]:
+        """Also gives an errno. The path is relative to the directory in which the job started."""
+        files = self._work.files
+        inside = self._work.container.target_dir if self._work.container else None
+        if inside and path.startswith(f"{inside}/"):
+            path = path.removeprefix(f"{inside}/")
+        start = process.own_directory(self._work) or self._seat.scratch
+        if self._paths and self._paths.covers(full := os.path.join(start, path)):
+            return *self._paths.read(full, offset, MAX_TAIL_BYTES), 0
+        found = self._sandbox.tail_file(path, offset)
+        # Its owner knows a stream by the name in the submit file, which is not its name in the sandbox.
+        if found.errno == errno.ENOENT and path in (files.stdout, files.stderr):
+            return *self.tail("stdout" if path == files.stdout else "stderr", offset), 0
+        return found.offset, found.data, found.errno
+
     def upload_changes(self) -> Usage:
         if self._paths:
             self._paths.upload_changes(Progress(), with_result=False)
@@ -190,6 +227,8 @@ class JobRunner:
     def upload_result(self, exit: Exit, progress: Progress) -> Usage:
         release = releases.of(self._work.ad.get("CondorVersion", ""))
         wait_status = release >= releases.FAILED_UPLOAD_HAS_WAIT_STATUS
+        if self._services and self._services.chirp:
+            exit = replace(exit, attributes=self._services.chirp.unsent())
         if self._paths:
             self._paths.upload_changes(progress, with_result=True)
             exit = replace(exit, usage=self._with_shared_figures(exit.usage))
@@ -197,6 +236,8 @@ class JobRunner:
 
     def clean(self) -> None:
         ran_unconfined = bool(self._work.container or self._work.files.plugins)  # as it was being prepared
+        if self._services:
+            self._services.close()
         if self._paths:
             self._paths.close()
         with self._helper_lock:
@@ -208,6 +249,12 @@ class JobRunner:
         leftovers.remove_files(self._account, (*self._seat.directories, self._seat.shared_writes))
         leftovers.remove_keys(self._account, self._hooks)
         self._containers.release(self._seat)
+
+    def _install_secrets(self, secrets: Secrets) -> None:
+        with self._helper_lock:
+            if self._services and self._services.halted.is_set():  # the sandbox may be on its way out
+                raise Cancelled
+            self._sandbox.install(self._account.name, self._seat.scratch, secrets)
 
     def _open_shared_paths(self, shared: SharedPaths) -> JobPaths:
         seat, ids = self._seat, (self._account.uid, self._account.gid)

@@ -1,7 +1,10 @@
 """Performs the core's actions, on the real machine and the real AWS clients."""
 
+import contextlib
 import errno
 import io
+import os
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,6 +14,7 @@ from ec2e.agent.accounts import account
 from ec2e.agent.confinement import Facilities
 from ec2e.agent.containers import Containers
 from ec2e.agent.disk_watch import DiskWatch
+from ec2e.agent.exec_sessions import CannotExec, ExecSessions, JobCommand
 from ec2e.agent.job import JobRunner
 from ec2e.agent.process import InstanceFacts, Seat
 from ec2e.agent.slots import Slots
@@ -18,11 +22,24 @@ from ec2e.agent.traffic import TrafficTotals
 from ec2e.aws.metadata import MetadataClient
 from ec2e.aws.meter import Meter
 from ec2e.job_requests import RequestChannel, Requester
+from ec2e.job_services.instance import AttemptServices
+from ec2e.job_services.sealing import InstanceKey
 from ec2e.protocol import abilities
 from ec2e.protocol.charges import charged_to
+from ec2e.protocol.exec_steps import ExecStep
 from ec2e.protocol.failures import Cause, Fault, fault
 from ec2e.protocol.manifest import MB
-from ec2e.protocol.messages import VERSION, Boot, JobRequest, Report, TailReply, TailRequest, encode
+from ec2e.protocol.messages import (
+    VERSION,
+    Boot,
+    ExecOrder,
+    ExecReply,
+    JobRequest,
+    Report,
+    TailReply,
+    TailRequest,
+    encode,
+)
 from ec2e.protocol.names import Names
 from ec2e.protocol.ports import Cancelled, NoSuchQueue, Progress, Queues, Received, Store
 from ec2e.protocol.structs import replace
@@ -71,6 +88,8 @@ class AgentPerformer:
         self._sandboxes = InstanceSide(helper, store, names, home / "cache", settings.cache_mb, plugins)
         self._containers = Containers(settings.apptainer, images, settings.cache_mb)
         self._requests = RequestChannel(self.host.instance, self._send, store, names)
+        self._key = InstanceKey()
+        self._exec_sessions = ExecSessions(self._start_command)
         self._shared_paths = InstancePaths(store, names, home / "shared", settings.cache_mb * MB)
         self._can_share = bool(facilities and facilities.namespaces and can_mount())
         self._jobs: dict[str, JobRunner] = {}
@@ -124,8 +143,11 @@ class AgentPerformer:
                     places = Path(self._settings.agent_dir), Path(self._config["LOG"])
                     boot_script.run(self._boot, self._store, *places, self._settings.boot_script_wrapper)
                 hardware = checks.check_machine(self._settings, self._config)
+                user = account(f"{self._settings.job_account_prefix}1")
+                plugins = abilities.of_plugins(self._sandboxes.plugins(user.name, Progress()))
                 self._slots.fetching.wait()
-                return replace(hardware, abilities=(abilities.SHARED_PATHS,) * self._can_share)
+                found = (abilities.SHARED_PATHS,) * self._can_share + plugins
+                return replace(hardware, abilities=found, key=self._key.public)
             case act.ReadInbox(wait):
                 return self._receive(wait)
             case act.DeleteFromInbox(receipts):
@@ -134,6 +156,8 @@ class AgentPerformer:
                 self._send(self._traffic.added_to(report))
             case act.Tail(request):
                 self._send(self._tail(request))
+            case act.TakeExecStep(order):
+                threading.Thread(target=self._take_exec_step, args=(order,), name="exec", daemon=True).start()
             case act.PassReply(reply):
                 self._requests.hear(reply)
             case act.SendLogs():
@@ -183,8 +207,9 @@ class AgentPerformer:
         progress = self._progress_of(id)
         sandbox, hooks = self._sandboxes.open(action.placement, progress), self._config["EC2E_HOOKS"]
         sharing = (self._shared_paths, Requester(self._requests, id)) if self._can_share else None
+        services = AttemptServices(Requester(self._requests, id), self._key)
         job = self._jobs[id] = JobRunner(
-            sandbox, seat, user, self._containers, self._facilities, hooks, sharing
+            sandbox, seat, user, self._containers, self._facilities, hooks, sharing, services
         )
         return job.prepare(progress)
 
@@ -208,13 +233,35 @@ class AgentPerformer:
 
     def _tail(self, request: TailRequest) -> TailReply:
         job = self._jobs.get(request.attempt)
-        offset, data = job.tail(request.stream, request.offset) if job else (max(0, request.offset), b"")
+        offset, data, number = max(0, request.offset), b"", 0
+        if job and request.path:
+            offset, data, number = job.tail_file(os.fsdecode(request.path), request.offset)
+        elif job:
+            offset, data = job.tail(request.stream, request.offset)
         instance = self.host.instance
         return TailReply(
-            version=VERSION, instance=instance, request=request.request, offset=offset, data=data
+            version=VERSION,
+            instance=instance,
+            request=request.request,
+            offset=offset,
+            data=data,
+            errno=number,
         )
 
-    def _send(self, message: Report | TailReply | JobRequest) -> None:
+    def _take_exec_step(self, order: ExecOrder) -> None:
+        # The user's command sends a step again if it gets no reply.
+        with contextlib.suppress(Fault):
+            state = self._exec_sessions.take(order.attempt, self._key.open(order.step, ExecStep))
+            self._send(
+                ExecReply(version=VERSION, instance=self.host.instance, request=order.request, state=state)
+            )
+
+    def _start_command(self, attempt: str, argv: tuple[bytes, ...]) -> JobCommand:
+        if not (job := self._jobs.get(attempt)) or not (entrance := job.entrance):
+            raise CannotExec("the job's process is not running")
+        return entrance.start(argv)
+
+    def _send(self, message: Report | TailReply | JobRequest | ExecReply) -> None:
         try:
             self._queues.send(self._names.status_queue, [encode(message)])
         except NoSuchQueue as error:

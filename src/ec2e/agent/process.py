@@ -13,12 +13,14 @@ from msgspec import Struct
 from ec2e.condor.ads import quote
 from ec2e.protocol.failures import Cause, Failure, one_line
 from ec2e.protocol.work import INSTANCE_ATTRIBUTES, Work
+from ec2e.sandbox.format.rules import credential_variables
 
 if TYPE_CHECKING:  # the startd is started before the sandbox's code loads
     from ec2e.sandbox.instance_side.instance import Layout
 
 JOB_AD = ".job.ad"
 MACHINE_AD = ".machine.ad"
+CHIRP_CONFIG = ".chirp.config"
 _REFERENCE = re.compile(rf"\$\$\(({'|'.join(INSTANCE_ATTRIBUTES)})(?::([^)]*))?\)", re.I)
 # What submit puts in an environment for the starter to replace.
 _SCRATCH_MARK = "#CoNdOrScRaTcHdIr#"
@@ -172,6 +174,12 @@ def _environment(work: Work, layout: Layout, seat: Seat, starter: Mapping[str, s
     }
     if seat.gpus:
         found["_CONDOR_AssignedGPUs"] = found["NVIDIA_VISIBLE_DEVICES"] = ",".join(seat.gpus)
+    found |= {
+        name: os.path.join(seat.scratch, path) for name, path in credential_variables(work.files).items()
+    }
+    if chirp := work.files.chirp:
+        found["_CONDOR_CHIRP_CONFIG"] = os.path.join(seat.scratch, CHIRP_CONFIG)
+        found["_CHIRP_DELAYED_UPDATE_PREFIX"] = ",".join(chirp.delayed_names)
     if layout.proxy:
         found["X509_USER_PROXY"] = os.path.join(seat.scratch, layout.proxy)
     return found

@@ -44,7 +44,7 @@ class JobStart:
         self.outcome: Future[Exit | None] = Future()
         self.fatal_signal = 0  # told by the launch hook, where that is the job's init
         self._describe, self._confine = describe, confine
-        self._process: Process | None = None
+        self.process: Process | None = None
         self._lock = threading.Lock()
 
     def end(self, outcome: Exit | Fault | None) -> None:
@@ -68,8 +68,8 @@ class JobStart:
             if self.main or self.outcome.done():
                 raise ValueError("the job has been started or withdrawn")
             pairs = (os.fsdecode(entry).partition("=") for entry in environ.split(b"\0") if entry)
-            self._process = self._describe({name: value for name, _, value in pairs})
-            answer = self._process.encode()
+            self.process = self._describe({name: value for name, _, value in pairs})
+            answer = self.process.encode()
             try:
                 self._confine(pid)
             except OSError as error:
@@ -83,8 +83,8 @@ class JobStart:
             return answer
 
     def launch_failed(self, step: str, errno: int, interpreter: str) -> None:
-        if self._process:
-            self.end(Fault(self._process.failure(step, errno, interpreter)))
+        if self.process:
+            self.end(Fault(self.process.failure(step, errno, interpreter)))
 
 
 class Slots:

@@ -122,6 +122,10 @@ class AwsAccount:
             self, name, {"REGION": Stated("EC2E_REGION", self.region), **(knobs or {})}, tries, stall
         )
 
+    def keys(self) -> Any:
+        """For signing URLs. Call it through `Service.run`, which words its errors."""
+        return self._login.keys()
+
     def with_client(
         self,
         service: str,

@@ -15,6 +15,7 @@ from ec2e import __version__, settings
 from ec2e.aws.ec2 import Ec2Fleets
 from ec2e.aws.s3 import Bucket
 from ec2e.aws.session import AwsAccount
+from ec2e.aws.signing import Signer
 from ec2e.aws.sqs import SqsQueues
 from ec2e.broker.actions import LANES, Metered, Reconfigured, Stop
 from ec2e.broker.commands.cost_archive import CostArchive
@@ -24,6 +25,7 @@ from ec2e.broker.database import CannotOpen, Database
 from ec2e.broker.perform import Performer
 from ec2e.condor import config
 from ec2e.condor.schedd.client import Schedd
+from ec2e.job_services.home import HomeServices
 from ec2e.loop import Loop, log_to, steady_time
 from ec2e.protocol.failures import Fault
 from ec2e.protocol.names import Names
@@ -61,6 +63,7 @@ class Daemon:
         shared = HomePaths(store, names, Path(f"{start.database}.applied"))
         queues, ec2 = SqsQueues(account, start), Ec2Fleets(account, start)
         self._queues = queues
+        services = HomeServices(helper, Signer(account), start.bucket)
         performer = Performer(
             names,
             schedd,
@@ -71,6 +74,7 @@ class Daemon:
             lambda: self._config,
             shared_files=shared,
             archive=CostArchive(f"{start.database}.costs"),
+            services=services,
         )
 
         def perform(action: object) -> object:

@@ -9,11 +9,13 @@ from ec2e.broker.records import Entry, Launching, Spend
 from ec2e.broker.records.costs import Bill
 from ec2e.loop import Gives
 from ec2e.protocol.charges import Traffic
+from ec2e.protocol.chirp import ChirpAnswer
 from ec2e.protocol.commands import Answer, Question
+from ec2e.protocol.exec_steps import ExecStep
 from ec2e.protocol.failures import Failure
 from ec2e.protocol.fleet import Catalog, CloudInstance, Launched
 from ec2e.protocol.messages import JobRequest, Orders
-from ec2e.protocol.ports import Collected, Progress, Received, Staged, Stored
+from ec2e.protocol.ports import AskingJob, Collected, HomeQuestion, Progress, Received, Staged, Stored
 from ec2e.protocol.source import Removals, Request, Synced
 from ec2e.protocol.work import Files, JobId, SharedPaths, Work
 from ec2e.settings import Route, Settings
@@ -168,6 +170,32 @@ class AnswerPathQuestion(Gives[None], frozen=True):
     job: JobId
     shared_paths: SharedPaths
     progress: Progress
+
+
+class AnswerJob(Gives[None], frozen=True):
+    """Asks the JobServices, and sends the JobReply."""
+
+    lane: ClassVar[str] = "requests"
+    request: JobRequest
+    question: HomeQuestion
+    asker: AskingJob
+    progress: Progress
+
+
+class SendChirpAnswer(Gives[None], frozen=True):
+    lane: ClassVar[str] = "requests"
+    request: JobRequest
+    public_key: bytes
+    answer: ChirpAnswer
+
+
+class SendExecStep(Gives[None], frozen=True):
+    lane: ClassVar[str] = "requests"
+    instance: str
+    public_key: bytes
+    id: str  # of the request
+    attempt: str
+    step: ExecStep
 
 
 class DeliverChanges(Gives[bool], frozen=True):

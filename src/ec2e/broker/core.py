@@ -26,7 +26,7 @@ from ec2e.broker.schedd.link import ScheddLink
 from ec2e.broker.storage.sweeper import Sweeper
 from ec2e.broker.storage.transfers import Transfers
 from ec2e.loop import Action, ClockStepped, Done
-from ec2e.protocol.messages import JobRequest, Report, TailReply
+from ec2e.protocol.messages import ExecReply, JobRequest, Report, TailReply
 from ec2e.protocol.source import Status
 from ec2e.protocol.work import JobId
 from ec2e.settings import Settings
@@ -47,7 +47,7 @@ class Broker:
         self._fleet = fleet = Fleet(c, link, self._heard)
         self._event_writer = event_writer = EventWriter(c, link)
         self._transfers = transfers = Transfers(c, link, fleet.routes, fleet.attempts)
-        self._requests = JobRequests(c)
+        self._requests = JobRequests(c, link, event_writer)
         self._claims = claims = Claims(c, link, fleet.attempts, event_writer, transfers)
         self._shadow = Shadow(c, fleet.routes, event_writer, transfers, claims)
         self._dispatcher = dispatcher = Dispatcher(c, fleet, claims)
@@ -122,7 +122,7 @@ class Broker:
         if isinstance(message, Report):
             self._fleet.instances.reported(message)
             self._answers.reported(message)
-        elif isinstance(message, TailReply):
+        elif isinstance(message, TailReply | ExecReply):
             self._answers.tailed(message)
         elif isinstance(message, JobRequest):
             self._requests.heard(message)

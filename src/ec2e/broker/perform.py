@@ -18,12 +18,22 @@ from ec2e.condor.job_ad.rules import Rules
 from ec2e.condor.schedd import questions
 from ec2e.condor.schedd.client import Schedd
 from ec2e.job_requests import reply_to
+from ec2e.job_services.sealing import seal
 from ec2e.protocol.charges import charged_to
 from ec2e.protocol.events import Executed, Guard, Held, Terminated
 from ec2e.protocol.failures import Cause, Failure, Fault, fault
-from ec2e.protocol.messages import JobRequest, Orders, encode
+from ec2e.protocol.messages import VERSION, ExecOrder, JobRequest, Orders, encode
 from ec2e.protocol.names import Names
-from ec2e.protocol.ports import Cancelled, NoSuchQueue, Queues, Received, SharedFiles, Store, SubmitFiles
+from ec2e.protocol.ports import (
+    Cancelled,
+    JobServices,
+    NoSuchQueue,
+    Queues,
+    Received,
+    SharedFiles,
+    Store,
+    SubmitFiles,
+)
 from ec2e.protocol.source import Removals
 from ec2e.protocol.work import JobId
 
@@ -66,6 +76,7 @@ class Performer:
         shared_files: SharedFiles | None = None,
         removals: Callable[[int], Removals] = questions.removals,
         archive: CostArchive | None = None,
+        services: JobServices | None = None,
     ) -> None:
         self._archive = archive or CostArchive()
         self._names = names
@@ -78,6 +89,7 @@ class Performer:
         self._match_locally = match_locally
         self._shared_files = shared_files
         self._removals = removals
+        self._services = services
 
     def __call__(self, action: object) -> Any:
         try:
@@ -121,6 +133,8 @@ class Performer:
             case act.DeleteTemplates(region):
                 ec2.delete_templates(region)
             case act.StageInput(attempt, work, progress):
+                if self._services:
+                    self._services.check(work, progress)
                 return files.stage(attempt, work, progress)
             case act.Collect(attempt, owner, spec, progress):
                 return files.collect(attempt, owner, spec, progress)
@@ -128,6 +142,14 @@ class Performer:
                 files.pull_streams(attempt, owner, spec, progress)
             case act.AnswerPathQuestion(request, job, shared_paths, progress) if self._shared_files:
                 self._reply(request, partial(self._shared_files.answer, request, job, shared_paths, progress))
+            case act.AnswerJob(request, question, asker, progress) if self._services:
+                self._reply(request, partial(self._services.answer, question, asker, progress))
+            case act.SendChirpAnswer(request, public_key, answer):
+                self._reply(request, partial(seal, answer, public_key))
+            case act.SendExecStep(instance, public_key, id, attempt, step):
+                self._send(
+                    instance, [Orders(version=VERSION, exec=ExecOrder(id, attempt, seal(step, public_key)))]
+                )
             case act.DeliverChanges(attempt, shared_paths, again, progress) if self._shared_files:
                 return self._shared_files.deliver(attempt, shared_paths, progress, again)
             case act.WriteEvents():

@@ -22,6 +22,7 @@ class BrokerRefused(click.ClickException):
     def __init__(self, refusal: Refused) -> None:
         super().__init__(refusal.message)
         self.not_running = refusal.not_running
+        self.may_pass = refusal.may_pass
 
 
 class Client:

@@ -12,7 +12,8 @@ from ec2e.protocol.failures import Fault
 COMMANDS = {
     "try": ("try_", "Run a job on an emulated EC2, free, on this machine"),
     "why": ("why", "Say why a job is where it is, and what to do next"),
-    "tail": ("tail", "Show a running job's stdout or stderr"),
+    "tail": ("tail", "Show a running job's stdout, its stderr or a file in its sandbox"),
+    "exec": ("exec", "Run a command inside your running job"),
     "status": ("status", "Show routes, instances, jobs and dollars per hour"),
     "cost": ("cost", "Show estimated spend by owner, group, route or day"),
     "logs": ("logs", "Show an instance's agent and startd logs"),

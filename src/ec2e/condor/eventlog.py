@@ -14,6 +14,7 @@ from ec2e.protocol.events import (
     Guard,
     Held,
     LogEvent,
+    Remarked,
     ResourceDown,
     ResourceUp,
     Terminated,
@@ -109,6 +110,9 @@ def _body(event: LogEvent) -> _Body:
         case Aborted():
             reason = one_line(event.reason)
             return _Body(9, "JobAbortedEvent", ["Job was aborted.", f"\t{reason}"], {"Reason": reason})
+        case Remarked():
+            text = one_line(event.text, 1023)  # the most that HTCondor's event holds
+            return _Body(8, "GenericEvent", [text], {"Info": text})
         case ResourceUp():
             return _resource(25, "GridResourceUpEvent", "Grid Resource Back Up", event.resource)
         case ResourceDown():

@@ -124,6 +124,7 @@ class Emulator:
             agents = "".join(
                 f"{k} = {v}\n" for k, v in knobs.items() if k.removeprefix("EC2E_") in AGENT_KNOBS
             )
+            agents += "".join(f"{k} = {v}\n" for k, v in self.pool.knobs("FILETRANSFER_PLUGINS").items())
             image = Image(programs, agents, tuple(self.host.shared), self._image_files)
             cloud.set_up(image, self._faults)
             self.pool.start(self.aws("broker"))

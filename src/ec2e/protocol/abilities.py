@@ -3,6 +3,9 @@
 The names travel in messages, so they never change. An agent that names none is of the first release.
 """
 
+import re
+from collections.abc import Iterable
+
 from ec2e.protocol.work import Work
 
 FIRST_RELEASE = "0.1.0"
@@ -10,10 +13,22 @@ FIRST_RELEASE = "0.1.0"
 MOUNT_UNDER_SCRATCH = "mount-under-scratch"
 INSTANCE_STORE = "instance-store"
 BOOT_SCRIPT = "boot-script"
+S3_URLS = "s3-urls"
+SEALED_CREDENTIALS = "sealed-credentials"
+LISTS_PLUGINS = "lists-plugins"  # it names one more ability for each URL scheme that its plugins serve
+CHIRP = "chirp"
+EXEC = "exec"
+TAIL_FILES = "tail-files"
 OF_AGENT = (
     BOOT_SCRIPT,
     MOUNT_UNDER_SCRATCH,
     INSTANCE_STORE,
+    S3_URLS,
+    SEALED_CREDENTIALS,
+    LISTS_PLUGINS,
+    CHIRP,
+    EXEC,
+    TAIL_FILES,
 )
 SHARED_PATHS = "shared-paths"  # an agent has it only where its image has FUSE
 
@@ -21,11 +36,30 @@ SHARED_PATHS = "shared-paths"  # an agent has it only where its image has FUSE
 ANY_CAUSE = "any-cause"
 OF_BROKER = (ANY_CAUSE,)
 
+# Those of the plugins that every HTCondor ships.
+STOCK_SCHEMES = ("data", "dav", "davs", "file", "ftp", "http", "https")
+_PLUGIN = "plugin-for-"
+_MAX_PLUGINS = 200  # a report has room for 256 abilities
+
 
 def needed_by(work: Work) -> frozenset[str]:
     """An agent that lacks one of these would ignore part of the work, and run the job anyway."""
     uses = {
         MOUNT_UNDER_SCRATCH: work.container and work.container.mount_under_scratch,
         SHARED_PATHS: work.files.shared_paths,
+        CHIRP: work.files.chirp and work.files.chirp.is_asked_for,
+        S3_URLS: work.files.s3,
+        SEALED_CREDENTIALS: work.files.credentials,
     }
     return frozenset(ability for ability, used in uses.items() if used)
+
+
+def of_plugins(schemes: Iterable[str]) -> tuple[str, ...]:
+    """A name in a message has no dot, and a scheme has no underscore."""
+    names = (_PLUGIN + re.sub(r"[^a-z0-9-]", "_", scheme)[:50] for scheme in sorted(schemes))
+    return tuple(names)[:_MAX_PLUGINS]
+
+
+def schemes_in(abilities: Iterable[str]) -> tuple[str, ...]:
+    found = (name.removeprefix(_PLUGIN) for name in abilities if name.startswith(_PLUGIN))
+    return tuple(sorted(name.replace("_", ".") for name in found))

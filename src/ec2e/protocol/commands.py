@@ -1,9 +1,10 @@
 """What commands ask the broker over its socket: one line of JSON each way."""
 
-from typing import Generic, TypeVar
+from typing import Annotated, Generic, TypeVar
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
+from ec2e.protocol.exec_steps import ExecState, ExecStep
 from ec2e.protocol.messages import Name, Stream
 from ec2e.protocol.work import JobId
 
@@ -35,6 +36,17 @@ class AskTail(_Tagged, frozen=True):
     job: JobId
     stream: Stream
     offset: int  # negative: from the end
+
+
+class AskTailFile(_Tagged, frozen=True):
+    job: JobId
+    path: Annotated[bytes, Meta(min_length=1, max_length=4096)]
+    offset: int  # negative: from the end
+
+
+class AskExec(_Tagged, frozen=True):
+    job: JobId
+    step: ExecStep
 
 
 class AskDrain(_Tagged, frozen=True):
@@ -159,15 +171,21 @@ class TailChunk(_Tagged, frozen=True, tag="Chunk"):
     attempt: str
     offset: int
     data: bytes
+    errno: int = 0  # why a file cannot be read
+
+
+class ExecNews(_Tagged, frozen=True):
+    state: ExecState
 
 
 class Refused(_Tagged, frozen=True):
     message: str
     not_running: bool = False  # for a tail: the job has not started, or has ended
+    may_pass: bool = False  # the question is worth asking again
 
 
-Question = AskStatus | AskWhy | AskCost | AskLogs | AskTail | AskDrain
-Answer = Overview | Whys | Costs | Text | TailChunk | Refused
+Question = AskTailFile | AskExec | AskStatus | AskWhy | AskCost | AskLogs | AskTail | AskDrain
+Answer = ExecNews | Overview | Whys | Costs | Text | TailChunk | Refused
 B = TypeVar("B")
 
 

@@ -52,7 +52,13 @@ class ResourceUp(_Event, frozen=True):
     resource: str
 
 
-LogEvent = Executed | Evicted | Terminated | Held | Aborted | ResourceDown | ResourceUp
+class Remarked(_Event, frozen=True):
+    """The job's own words, by chirp's `ulog`."""
+
+    text: str
+
+
+LogEvent = Remarked | Executed | Evicted | Terminated | Held | Aborted | ResourceDown | ResourceUp
 
 
 class Guard(Struct, frozen=True):

@@ -60,6 +60,7 @@ class Cause(enum.Enum):
     COST_CAP = "cost-cap"
     UNVERIFIED = "unverified"
     NO_PROGRESS = "no-progress"
+    TOKEN = "token"
 
     @classmethod
     def _missing_(cls, value: object) -> "Cause":
@@ -78,6 +79,7 @@ HOLD, RETRY, RERUN, WAIT = Response
 
 TABLE: dict[Cause, Row] = {
     # These also happen on a local pool, and keep HTCondor's codes.
+    Cause.TOKEN: Row(HOLD, 4, 0, "Job credentials are not available: {}"),
     Cause.CANNOT_START: Row(HOLD, 6, None, "{}"),
     Cause.CANNOT_OPEN_OUTPUT: Row(HOLD, 7, None, "{}"),
     Cause.CANNOT_OPEN_INPUT: Row(HOLD, 8, None, "{}"),

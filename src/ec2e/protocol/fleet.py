@@ -71,6 +71,7 @@ class Catalog(Struct, frozen=True):
     max_scratch_mb: int = MAX_SCRATCH_MB  # what the route's largest disk leaves for jobs
     boot_script: str = ""  # the SHA-256 of the site's, if there is one
     private_zones: frozenset[str] = frozenset()  # their subnets give an instance no public address
+    url_schemes: tuple[str, ...] | None = None  # of the image's plugins, once an instance has listed them
 
 
 class CapacityPool(Struct, frozen=True):

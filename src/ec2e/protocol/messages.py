@@ -12,7 +12,11 @@ from msgspec import Meta, Struct
 
 from ec2e.protocol.abilities import FIRST_RELEASE
 from ec2e.protocol.charges import Traffic
+from ec2e.protocol.chirp import ChirpQuestion, Text
+from ec2e.protocol.credentials import CredentialsQuestion
+from ec2e.protocol.exec_steps import ExecState
 from ec2e.protocol.failures import MAX_DETAIL, Failure
+from ec2e.protocol.s3_urls import SignQuestion
 from ec2e.protocol.shared_paths import PathQuestion
 from ec2e.protocol.work import Resources
 
@@ -59,6 +63,13 @@ class TailRequest(Struct, frozen=True):
     attempt: Name
     stream: Stream
     offset: int  # negative: from the end
+    path: bytes = b""  # a file, in place of the stream
+
+
+class ExecOrder(Struct, frozen=True):
+    request: Name
+    attempt: Name
+    step: bytes  # a sealed ExecStep
 
 
 class JobReply(Struct, frozen=True, omit_defaults=True):
@@ -81,6 +92,7 @@ class Orders(Struct, frozen=True, omit_defaults=True, kw_only=True):
     tail: TailRequest | None = None
     send_logs: bool = False
     reply: JobReply | None = None
+    exec: ExecOrder | None = None
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):
@@ -100,12 +112,13 @@ class Usage(Struct, frozen=True, omit_defaults=True):
     awaited: Annotated[str, Meta(max_length=MAX_DETAIL)] = ""  # a shared file that is slow to come
 
 
-class Exit(Struct, frozen=True):
+class Exit(Struct, frozen=True, omit_defaults=True):
     """The job's process ended by itself."""
 
     by_signal: bool
     value: Annotated[int, Meta(ge=0, le=255)]  # the exit code or the signal
     usage: Usage
+    attributes: dict[Text, Text] = {}  # the delayed ones of chirp's that the broker has not been sent
 
 
 class Stage(enum.Enum):
@@ -148,6 +161,7 @@ class Report(Struct, frozen=True, omit_defaults=True, kw_only=True, tag="report"
     abilities: Annotated[tuple[Name, ...], Meta(max_length=256)] = ()
     traffic: Traffic | None = None  # all since the agent started; None from one that counts nothing
     why_closed: Annotated[str, Meta(max_length=200)] = ""  # in words, also where no failure is why
+    key: Annotated[bytes, Meta(max_length=32)] = b""  # public; only that of the hello counts
 
 
 class TailReply(Struct, frozen=True, kw_only=True, tag="tail"):
@@ -156,10 +170,18 @@ class TailReply(Struct, frozen=True, kw_only=True, tag="tail"):
     request: Name
     offset: Count  # where `data` starts
     data: Annotated[bytes, Meta(max_length=MAX_TAIL_BYTES)]
+    errno: Annotated[int, Meta(ge=0, le=4095)] = 0  # why a file cannot be read
+
+
+class ExecReply(Struct, frozen=True, kw_only=True, tag="exec"):
+    version: int
+    instance: Name
+    request: Name
+    state: ExecState
 
 
 # A union of tagged structs, one for each service. A broker drops a request whose tag it does not know.
-JobQuestion = PathQuestion
+JobQuestion = PathQuestion | SignQuestion | CredentialsQuestion | ChirpQuestion
 
 
 class JobRequest(Struct, frozen=True, kw_only=True, tag="request"):
@@ -190,7 +212,7 @@ class _Envelope(Struct):
 T = TypeVar("T")
 
 
-def encode(message: Boot | Orders | Report | TailReply | JobRequest) -> str:
+def encode(message: Boot | Orders | Report | TailReply | JobRequest | ExecReply) -> str:
     return msgspec.json.encode(message).decode()
 
 
@@ -208,8 +230,8 @@ def _decode(text: str, decoder: "msgspec.json.Decoder[T]") -> T:
 
 _BOOT = msgspec.json.Decoder(Boot)
 _ORDERS = msgspec.json.Decoder(Orders)
-_STATUS: "msgspec.json.Decoder[Report | TailReply | JobRequest]" = msgspec.json.Decoder(
-    Report | TailReply | JobRequest
+_STATUS: "msgspec.json.Decoder[Report | TailReply | JobRequest | ExecReply]" = msgspec.json.Decoder(
+    Report | TailReply | JobRequest | ExecReply
 )
 BOOT_MARK = "# ec2e-boot: "
 
@@ -218,7 +240,7 @@ def decode_orders(text: str) -> Orders:
     return _decode(text, _ORDERS)
 
 
-def decode_status(text: str) -> Report | TailReply | JobRequest:
+def decode_status(text: str) -> Report | TailReply | JobRequest | ExecReply:
     return _decode(text, _STATUS)
 
 

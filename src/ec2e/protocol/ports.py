@@ -1,15 +1,18 @@
 """The I/O that the daemons are given. Calls block, may come from any thread, and fail by raising Fault."""
 
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO, NamedTuple, Protocol
 
 from msgspec import Struct
 
+from ec2e.protocol.chirp import FileCall
+from ec2e.protocol.credentials import CredentialsQuestion
 from ec2e.protocol.events import Guard
 from ec2e.protocol.failures import Failure
 from ec2e.protocol.messages import Exit, JobRequest
+from ec2e.protocol.s3_urls import Grant, ObjectVersion, SignQuestion
 from ec2e.protocol.work import Files, JobId, SharedPaths, Work
 
 
@@ -36,6 +39,21 @@ class Store(Protocol):
         """By key, in order."""
 
     def delete(self, keys: Iterable[str]) -> None: ...
+
+
+class Objects(Protocol):
+    """The objects that one job names by S3 URLs. A refusal is a failure of its input or its output."""
+
+    def expect(self, downloads: Sequence[str] = (), uploads: Sequence[str] = ()) -> None:
+        """Is told which URLs come next, so that they can be signed together."""
+
+    def version(self, url: str) -> ObjectVersion:
+        """As it is now. It also shows that the job may read the object."""
+
+    def get(self, url: str, version: ObjectVersion, sink: IO[bytes]) -> None:
+        """Fails as BAD_RESULT if the object is no longer of that version."""
+
+    def put(self, url: str, source: IO[bytes]) -> None: ...
 
 
 class Received(NamedTuple):
@@ -148,3 +166,27 @@ class SharedFiles(Protocol):
 
     def forget(self, deleted: Iterable[str]) -> None:
         """Is told of the keys that have been deleted from S3."""
+
+
+HomeQuestion = SignQuestion | CredentialsQuestion | FileCall
+
+
+class AskingJob(Struct, frozen=True):
+    """Who puts a question, and on what terms. It comes from the broker's records, and never the instance."""
+
+    owner: str
+    files: Files
+    key: bytes  # the instance's public key
+    grants: tuple[Grant, ...] = ()
+    signature_seconds: int = 3600
+    again: bool = False  # this question has been heard before
+
+
+class JobServices(Protocol):
+    """Signed URLs, credentials and chirp's files. The owner's files are read and written as the owner."""
+
+    def check(self, work: Work, progress: Progress) -> None:
+        """Fails for a credential that cannot be read, before an instance has been paid for."""
+
+    def answer(self, question: HomeQuestion, asker: AskingJob, progress: Progress) -> bytes:
+        """Gives the reply's body."""

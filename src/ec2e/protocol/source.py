@@ -202,8 +202,22 @@ class FinishRemoval(Struct, frozen=True):
     job: JobId
 
 
-Request = Edit | Annotate | Describe | Judge | Remove | FinishRemoval
-Answer = bool | Work | Failure | Verdict | None
+class WriteForJob(Struct, frozen=True):
+    """Sets the attributes that a job may set in its own ad. Answered with whether that was all of them."""
+
+    job: JobId
+    sources: dict[str, str]  # they come from an instance, and need not be expressions
+
+
+class ReadForJob(Struct, frozen=True):
+    """Answered with the attribute's expression, as the job may see it; None if the job is gone."""
+
+    job: JobId
+    name: str
+
+
+Request = WriteForJob | ReadForJob | Edit | Annotate | Describe | Judge | Remove | FinishRemoval
+Answer = str | bool | Work | Failure | Verdict | None
 
 
 class Synced(Struct, frozen=True):

@@ -1,7 +1,8 @@
 """What a job needs in order to run, parsed from its ad once, on the submit host."""
 
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
 
 from msgspec import Struct
 
@@ -59,6 +60,49 @@ class SharedPaths(Struct, frozen=True, omit_defaults=True):
         return is_shared(path, self.paths)
 
 
+class S3Access(Struct, frozen=True, omit_defaults=True):
+    """How a job's S3 URLs are signed: with the keys in its owner's files, or else under the site's grants."""
+
+    key_id_file: str = ""
+    secret_file: str = ""
+    session_token_file: str = ""
+    region: str = ""  # aws_region
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.key_id_file or self.secret_file)
+
+
+class Credentials(Struct, frozen=True, omit_defaults=True):
+    """What is sealed to the job's instance, and renewed there. None of it is in the job's sandbox in S3."""
+
+    proxy: bool = False  # Files.proxy
+    services: tuple[str, ...] = ()  # use_oauth_services, by the names of their files
+    token_file: str = ""  # scitokens_file
+    credd_directory: str = ""
+
+
+class Chirp(Struct, frozen=True, omit_defaults=True):
+    """Which of chirp's commands a job has."""
+
+    files: bool = False
+    updates: bool = False  # attributes at once, and log events
+    delayed: bool = True
+    delayed_names: tuple[str, ...] = ("Chirp*",)  # CHIRP_DELAYED_UPDATE_PREFIX
+    max_delayed: int = 100
+    exclude: tuple[str, ...] = ()  # EC2E_SHARED_EXCLUDE
+
+    @property
+    def is_asked_for(self) -> bool:
+        """Every job has the delayed commands, so nothing shows which will use them."""
+        return self.files or self.updates
+
+    def delayable(self, sources: Mapping[str, str]) -> dict[str, str]:
+        patterns = [pattern.lower() for pattern in self.delayed_names] if self.delayed else []
+        names = [name for name in sources if any(fnmatchcase(name.lower(), each) for each in patterns)]
+        return {name: sources[name] for name in names[: self.max_delayed]}
+
+
 class Files(Struct, frozen=True, omit_defaults=True):
     """The job's transfer commands. Paths are as in its ad: absolute, or relative to `iwd`."""
 
@@ -88,6 +132,9 @@ class Files(Struct, frozen=True, omit_defaults=True):
     account: str | None = None  # the Unix account that owns the files, where that is not the owner's
     group: str | None = None  # primary_unix_group
     shared_paths: SharedPaths | None = None
+    s3: S3Access | None = None  # None: any S3 URL is a plugin's to move
+    credentials: Credentials | None = None
+    chirp: Chirp | None = None
 
 
 class Container(Struct, frozen=True, omit_defaults=True):

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from ec2e.protocol.charges import Rates
 from ec2e.protocol.disks import LARGEST_VOLUME_GB
 from ec2e.protocol.fleet import Market
+from ec2e.protocol.s3_urls import Grant
 from ec2e.settings.knobs import (
     AGENT_KNOBS,
     BROKER_KNOBS,
@@ -75,6 +76,11 @@ class Route(Struct, frozen=True):
     proxy: str = ""
     no_proxy: tuple[str, ...] = ()
     boot_script: str = ""
+    s3_grants: tuple[Grant, ...] = ()
+    s3_signature_lifetime: int = 3600
+    allow_tokens: bool = False
+    seal_proxies: bool = True
+    allow_exec: bool = True
 
     @property
     def has_stock_image(self) -> bool:

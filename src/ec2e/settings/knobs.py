@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ec2e.protocol import disks
+from ec2e.settings.s3_syntax import s3_grants, signature_lifetime
 from ec2e.settings.syntax import (
     absolute_path,
     at_least,
@@ -113,6 +114,11 @@ ROUTE_KNOBS = {
     "LOCAL_WAIT": Knob(at_least(0, "seconds"), "90"),
     "SHARED_PATHS": Knob(shared_directories, ""),
     "SHARED_EXCLUDE": Knob(path_patterns, ".ssh .aws .gnupg .condor .netrc"),
+    "S3_GRANTS": Knob(s3_grants, ""),
+    "S3_SIGNATURE_LIFETIME": Knob(signature_lifetime, "3600"),
+    "ALLOW_TOKENS": Knob(boolean, "false"),
+    "SEAL_PROXIES": Knob(boolean, "true"),
+    "ALLOW_EXEC": Knob(boolean, "true", if_bad="false"),
 }
 # Read on the instance, from the image's own HTCondor configuration.
 AGENT_KNOBS = {

@@ -4,6 +4,7 @@ from ec2e import settings
 from ec2e.condor.expressions import Ad
 from ec2e.condor.job_ad.reader import Reader
 from ec2e.condor.job_ad.rules import Rules
+from ec2e.protocol.abilities import STOCK_SCHEMES
 from ec2e.protocol.fleet import Catalog, InstanceType
 
 TYPES = (
@@ -12,7 +13,7 @@ TYPES = (
     InstanceType("g4dn.xlarge", 4, 16384, 15000, 1, "T4", 16384, 7.5),
     InstanceType("g5.xlarge", 4, 16384, 15000, 1, "A10G", 24576, 8.6),
 )
-CATALOG = Catalog("ami-1", "X86_64", "/dev/xvda", 8, {}, TYPES)
+CATALOG = Catalog("ami-1", "X86_64", "/dev/xvda", 8, {}, TYPES, url_schemes=STOCK_SCHEMES)
 CONFIG = {
     "JOB_ROUTER_ROUTE_NAMES": "ec2",
     "JOB_ROUTER_ROUTE_EC2": 'SET EC2Route "ec2"',

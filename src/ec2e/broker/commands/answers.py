@@ -6,6 +6,7 @@ from functools import partial
 
 from ec2e.broker import timings
 from ec2e.broker.actions import Command, ReadLogs
+from ec2e.broker.commands.inside_jobs import InsideJobs
 from ec2e.broker.context import Context
 from ec2e.broker.fleet.assembly import Fleet
 from ec2e.broker.fleet.routes import EVERY_ROUTE
@@ -17,7 +18,7 @@ from ec2e.broker.storage.transfers import Transfers
 from ec2e.loop import Done
 from ec2e.protocol import commands as wire
 from ec2e.protocol import messages
-from ec2e.protocol.messages import Orders, Report, TailReply, TailRequest
+from ec2e.protocol.messages import ExecReply, Orders, Report, TailReply
 from ec2e.protocol.source import Status
 
 
@@ -49,7 +50,7 @@ class Answers:
         self._transfers = transfers
         self._reasons = reasons
         self.notices: tuple[str, ...] = ()  # about a configuration that was not applied
-        self._tails: dict[str, tuple[Command, str, str]] = {}  # with the attempt and its instance, by request
+        self._inside_jobs = InsideJobs(context, fleet.attempts)
         self._log_readers: dict[str, list[Command]] = {}  # by instance
         self._logs_sent: dict[str, int] = {}
 
@@ -70,8 +71,10 @@ class Answers:
                         tuple(wire.CostRow(r.day, r.route, r.owner, r.group, r.dollars) for r in visible)
                     )
                 )
-            case wire.AskTail():
-                self._tail(command, question)
+            case wire.AskTail() | wire.AskTailFile():
+                self._inside_jobs.tail(command, question)
+            case wire.AskExec():
+                self._inside_jobs.execute(command, question)
             case _ if not command.admin:
                 command.reply(
                     wire.Refused(f"only root and EC2E_ADMINS may do that, and you are {command.user}")
@@ -174,32 +177,8 @@ class Answers:
             c.touch_route(name)
         return self._overview()
 
-    def _tail(self, command: Command, question: wire.AskTail) -> None:
-        c = self._c
-        job, claim = c.jobs.get(question.job), c.records.claims.get(question.job)
-        attempt = c.records.attempts.get(claim.attempt) if claim else None
-        if job and job.owner != command.user:
-            command.reply(
-                wire.Refused(f"job {job.id} belongs to {job.owner}, and only its owner may read its output")
-            )
-        elif not job or not attempt or not attempt.slot or attempt.ended:
-            command.reply(wire.Refused(f"job {question.job} is not running on EC2", not_running=True))
-        else:
-            request = TailRequest(c.new_id(), attempt.id, question.stream, question.offset)
-            self._tails[request.request] = (command, attempt.id, attempt.instance)
-            self._attempts.order(attempt.instance, Orders(version=messages.VERSION, tail=request))
-            c.later(timings.ANSWER_WAIT, partial(self._tail_timed_out, request.request))
-
-    def tailed(self, reply: TailReply) -> None:
-        if reply.request in self._tails and self._tails[reply.request][2] == reply.instance:
-            command, attempt, _ = self._tails.pop(reply.request)
-            command.reply(wire.TailChunk(attempt, reply.offset, reply.data))
-
-    def _tail_timed_out(self, request: str) -> None:
-        if request in self._tails:
-            command, attempt, instance = self._tails.pop(request)
-            ended = attempt not in self._c.records.attempts or bool(self._c.records.attempts[attempt].ended)
-            command.reply(wire.Refused(f"instance {instance} did not answer", not_running=ended))
+    def tailed(self, reply: TailReply | ExecReply) -> None:
+        self._inside_jobs.heard(reply)
 
     def _logs(self, command: Command, instance: str) -> None:
         self._log_readers.setdefault(instance, []).append(command)

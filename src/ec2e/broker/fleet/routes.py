@@ -15,7 +15,7 @@ from ec2e.broker.plan.model import Offer
 from ec2e.broker.records import AgentRelease, Boots, Instance, Life
 from ec2e.broker.schedd.link import ScheddLink
 from ec2e.loop import Done
-from ec2e.protocol.abilities import INSTANCE_STORE
+from ec2e.protocol import abilities
 from ec2e.protocol.failures import Cause, Failure, Response
 from ec2e.protocol.fleet import CapacityPool, Catalog, Launch, Launched, Market
 from ec2e.protocol.source import Shape
@@ -151,6 +151,8 @@ class Routes:
         agent = self._agent_of(name)
         if not (agent and shape and (lacking := shape.abilities - agent.abilities)):
             return None
+        if abilities.LISTS_PLUGINS in agent.abilities and len(abilities.schemes_in(lacking)) == len(lacking):
+            return None  # the catalog now lists the image's plugins, so admission will name the job's URL
         knob = self._c.settings.routes[name].knob("IMAGE")
         return Failure(
             Cause.IMAGE_TOO_OLD,
@@ -191,6 +193,7 @@ class Routes:
         trouble, one = state.troubles.get(AwsCall.LAUNCH), 0 if booting else 1
         if trouble and c.now >= trouble.retry_at:  # a probe, which may try every pool
             return Offer(route, catalog, frozenset(), route.market, one, self._probe_cpus(state, trouble))
+        agent = self._agent_of(name)
         max_launch = one if name in c.records.boots else None
         # When capacity or a quota has run out, other pools and markets are still worth a launch.
         backing_off = trouble and trouble.failure.cause not in (Cause.CAPACITY, Cause.QUOTA)
@@ -202,14 +205,15 @@ class Routes:
             frozenset(state.avoid),
             markets,
             max_launch,
-            max_untried=None if self._agent_of(name) else one,
+            max_untried=None if agent else one,
+            abilities=agent.abilities if agent else None,
             mounts_store=self._mounts_store(route),
         )
 
     def _mounts_store(self, route: Route) -> bool:
         agent = self._agent_of(route.name)
         return route.instance_store and (
-            INSTANCE_STORE in agent.abilities if agent else route.has_stock_image
+            abilities.INSTANCE_STORE in agent.abilities if agent else route.has_stock_image
         )
 
     def _probe_cpus(self, state: _State, trouble: Trouble) -> int | None:
@@ -291,6 +295,8 @@ class Routes:
                 kind = replace(kind, cpus=cpus, usable_memory_mb=memory)
             types.append(kind)
         catalog = replace(catalog, types=tuple(types))
+        if (agent := self._agents.get(catalog.image)) and abilities.LISTS_PLUGINS in agent.abilities:
+            catalog = replace(catalog, url_schemes=abilities.schemes_in(agent.abilities))
         if self.catalogs.get(name) != catalog:
             self.catalogs[name] = catalog
             self._link.rules_changed()

@@ -8,12 +8,20 @@ from ec2e.broker.actions import Acknowledge, Receive
 from ec2e.broker.context import Context
 from ec2e.broker.fleet.routes import AwsCall, Routes
 from ec2e.loop import Done
-from ec2e.protocol.messages import BadMessage, JobRequest, Report, TailReply, WrongVersion, decode_status
+from ec2e.protocol.messages import (
+    BadMessage,
+    ExecReply,
+    JobRequest,
+    Report,
+    TailReply,
+    WrongVersion,
+    decode_status,
+)
 from ec2e.protocol.ports import Received
 
 log = logging.getLogger(__name__)
 
-Message = Report | JobRequest | TailReply | WrongVersion
+Message = Report | JobRequest | TailReply | ExecReply | WrongVersion
 
 
 class StatusQueue:

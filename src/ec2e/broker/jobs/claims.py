@@ -29,6 +29,7 @@ from ec2e.protocol.source import (
     Request,
     SourceJob,
     Status,
+    WriteForJob,
 )
 from ec2e.protocol.structs import replace
 from ec2e.protocol.work import JobId, Work
@@ -124,6 +125,9 @@ class Claims:
     def publish_outcome(self, claim: Claim, exit: Exit) -> None:
         """A local job that is held for its output shows how it exited, and periodic_release may ask."""
         self._link.ask(Annotate(claim.job, ad_attributes.of_outcome(exit)))
+
+    def publish_chirped(self, attributes: WriteForJob) -> None:
+        self._link.ask(attributes)
 
     def publish_backups(self, claim: Claim, backups: tuple[str, ...]) -> None:
         self._link.ask(Annotate(claim.job, {"EC2OutputBackups": ", ".join(backups)}))
@@ -242,7 +246,7 @@ class Claims:
 
 
 def _should_have_worked(request: Request, job: SourceJob | None) -> bool:
-    if not job:
+    if not job or isinstance(request, WriteForJob):
         return False
     if isinstance(request, Edit):
         return job.claimable if request.claims else job.claimed and job.status in request.expected

@@ -19,8 +19,9 @@ from ec2e.broker.records.history import KeptChanges
 from ec2e.broker.schedd.event_writer import EventWriter
 from ec2e.broker.storage.transfers import Transfers
 from ec2e.protocol.failures import Cause, Failure, Response
+from ec2e.protocol.messages import Exit
 from ec2e.protocol.ports import Collected
-from ec2e.protocol.source import Answer, Judge, Remove, SourceJob, Status, Verdict
+from ec2e.protocol.source import Answer, Judge, Remove, SourceJob, Status, Verdict, WriteForJob
 from ec2e.protocol.structs import replace
 from ec2e.protocol.work import JobId, SharedPaths
 
@@ -198,6 +199,9 @@ class Shadow:
         history = c.records.history(claim.job)
         if attempt:  # it may have run and ended with no report getting through
             attempt = c.records.attempts.found_result(attempt.id, collected.exit.usage)
+        chirped = WriteForJob(claim.job, _delayed_attributes(claim, collected.exit))
+        if collected.failure and chirped.sources:
+            self._claims.publish_chirped(chirped)
         if collected.backups:
             self._claims.publish_backups(claim, collected.backups)
         if collected.failure:
@@ -213,7 +217,12 @@ class Shadow:
             # Periodic policy must not take the last try away from a job that has just used it well.
             counted = {"EC2RunAttempts": overlay.pop("EC2RunAttempts")} if attempt else {}
             overlay |= {"JobStatus": int(Status.RUNNING), "EC2JobSuccessful": True, "ShadowBday": None}
-            self._claims.ask(Judge(claim.job, overlay, counted), partial(self._judged, claim.job, collected))
+            judged = partial(self._judged, claim.job, collected)
+            judge = partial(self._claims.ask, Judge(claim.job, overlay, counted), judged)
+            if chirped.sources:  # exit policy may read them
+                self._claims.ask(chirped, lambda _: judge())
+            else:
+                judge()
 
     def _judged(self, job_id: JobId, collected: Collected, verdict: Answer) -> None:
         c = self._c
@@ -245,3 +254,7 @@ def _was_edited(claim: Claim, job: SourceJob) -> bool:
     reshaped = job.shape is not None and job.shape != claim.shape
     moved = (job.route, job.project) != (claim.route, claim.project)
     return reshaped or moved or job.fingerprint != claim.fingerprint
+
+
+def _delayed_attributes(claim: Claim, exit: Exit) -> dict[str, str]:
+    return claim.files.chirp.delayable(exit.attributes) if claim.files and claim.files.chirp else {}

@@ -106,6 +106,8 @@ class LaunchPlanner:
         # One instance shows what an image can do, before more are bought for jobs that it may not honour.
         if lane.group.shape.abilities and offer.max_untried is not None and drafted >= offer.max_untried:
             return NEXT_PASS
+        if offer.abilities is not None and not lane.group.shape.abilities <= offer.abilities:
+            return NEXT_PASS  # the job is about to be held
         if offer.max_cpus is not None and self._drafted_cpus[route] + option.room.cpus > offer.max_cpus:
             return self._type_options[route].no_capacity()
         return None

@@ -64,6 +64,7 @@ class Offer(Struct, frozen=True):
     # While the image's abilities are unknown, this limits new instances for jobs that need one.
     max_untried: int | None = None
     mounts_store: bool = False  # its instances are known to put scratch space on instance-store disks
+    abilities: frozenset[str] | None = None  # the image's, once they are known
 
 
 class Situation(Struct, frozen=True):

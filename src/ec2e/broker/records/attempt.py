@@ -64,6 +64,7 @@ class Attempt(Struct, frozen=True, omit_defaults=True):
     may_have_result: bool = False
     failure: Failure | None = None  # how it ended, unless there is a result
     shared_paths: SharedPaths | None = None
+    chirps: int = 0  # the sequence number of the last chirp question that was taken up
 
     @property
     def state(self) -> AttemptState:
@@ -81,6 +82,7 @@ class AttemptFields(TypedDict, total=False):
     """What may change beside the state."""
 
     cost: float
+    chirps: int
 
 
 class AttemptTable(StateTable[Attempt, AttemptState]):

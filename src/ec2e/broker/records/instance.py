@@ -71,6 +71,7 @@ class Instance(Struct, frozen=True, omit_defaults=True):
     extras: Extras = Extras()
     payers: Shares = ()  # whose jobs it was launched for, or last ran
     traffic: Traffic = Traffic()  # what has been billed of its calls
+    public_key: bytes = b""  # that of its hello, which no later report replaces
 
     @property
     def hourly(self) -> float | None:
@@ -95,6 +96,7 @@ class InstanceFields(TypedDict, total=False):
     extras: Extras
     payers: Shares
     traffic: Traffic
+    public_key: bytes
 
 
 class InstanceTable(StateTable[Instance, Life]):

@@ -3,13 +3,13 @@
 from collections.abc import Hashable, Mapping, Sequence
 
 from ec2e.condor.expressions import Ad, is_true, parse
-from ec2e.condor.job_ad import describe, need, sharing, slot, unsupported
-from ec2e.protocol.abilities import BOOT_SCRIPT
+from ec2e.condor.job_ad import chirp, credentials, describe, need, sharing, slot, unsupported, urls
+from ec2e.protocol import abilities
 from ec2e.protocol.failures import Cause, Failure, Fault, fault
 from ec2e.protocol.fleet import Catalog, InstanceType, Market
 from ec2e.protocol.source import Shape
 from ec2e.protocol.structs import replace
-from ec2e.protocol.work import Resources
+from ec2e.protocol.work import Resources, Work
 from ec2e.settings import Route
 
 _REMEMBERED = 2000
@@ -26,15 +26,16 @@ class Gate:
         self._matches: dict[Hashable, Shape | Failure] = {}
         self._problem: Failure | None = None
         self.slot: slot.Sources = {}
+        self._transports = urls.Transports(route, frozenset(), declared=False, reported=False)
         knob = "ALLOW"
         try:
             self._allow = parse(route.allow)
             knob = "MACHINE_ATTRS"
             if catalog:
                 self.slot = slot.of_route(route, catalog, config)
+                self._transports = urls.Transports.of(route, catalog, config)
         except ValueError as error:
             self._problem = Failure(Cause.SETTING, f"{route.knob(knob)}: {error}")
-        self._schemes = Ad.of(self.slot).text("HasFileTransferPluginMethods")
         self._slot_references = " ".join(s for s in self.slot.values() if not s.startswith('"'))
 
     def admit(self, job: Ad) -> Shape | Failure | None:
@@ -44,16 +45,21 @@ class Gate:
         try:
             self._check_allowed(job)
             unsupported.check_commands(job, self.route)
+            sealed = credentials.of_job(job, self.route, self._config)
             wanted = Shape(
                 need.of(job, self._config),
                 on_demand=self._insists_on_demand(job),
                 abilities=describe.abilities_needed(job)
                 | sharing.abilities_needed(self.route)
-                | ({BOOT_SCRIPT} if self.route.boot_script else set()),
+                | ({abilities.BOOT_SCRIPT} if self.route.boot_script else set()),
             )
             if not self._catalog:
                 return None
-            unsupported.check_urls(job, self._schemes)
+            plugins, signs = self._transports.check(job)
+            chirps = (terms := chirp.of_job(job, self.route, self._config)) and terms.is_asked_for
+            uses = {abilities.S3_URLS: signs, abilities.SEALED_CREDENTIALS: sealed, abilities.CHIRP: chirps}
+            more = [*abilities.of_plugins(plugins), *(name for name, used in uses.items() if used)]
+            wanted = replace(wanted, abilities=wanted.abilities.union(more))
             _check_arch(job, self._catalog.arch)
         except Fault as refusal:
             return refusal.failure
@@ -65,6 +71,16 @@ class Gate:
             by_type = any(map(slot.TYPE_ATTRIBUTES.fullmatch, reached)) or job.has("RequireGPUs")
             self._matches[key] = self._match(job, wanted, self._catalog.types, by_type)
         return self._matches[key]
+
+    def with_services(self, work: Work, job: Ad) -> Work:
+        """Adds what the submit host is to do for the job while it runs."""
+        files = replace(
+            work.files,
+            s3=self._transports.s3_access(job),
+            chirp=chirp.of_job(job, self.route, self._config),
+            credentials=credentials.of_job(job, self.route, self._config),
+        )
+        return replace(work, files=files)
 
     def _check_allowed(self, job: Ad) -> None:
         # As its own target, so that TARGET.Owner means what admins expect.
@@ -94,7 +110,9 @@ class Gate:
         fitting = [kind for kind in offered if wanted.need.fits_in(kind.room())]
         if not fitting:
             return Failure(Cause.TOO_LARGE, _shortfall(wanted.need, offered, self.route))
-        job_slot = slot.of_job(self.slot, job, wanted.need)
+        # The job goes only to an instance that has these plugins, so its requirements may count on them.
+        route_slot = slot.with_schemes(self.slot, abilities.schemes_in(wanted.abilities))
+        job_slot = slot.of_job(route_slot, job, wanted.need)
         unmet = {
             kind.name: _unmet(job, slot.of_type(job_slot, kind, wanted.need), wanted.need)
             for kind in (fitting if by_type else fitting[:1])

@@ -26,6 +26,10 @@ _PRIVATE = re.compile(
 )
 
 
+def is_private(attribute: str) -> bool:
+    return _PRIVATE.fullmatch(attribute) is not None
+
+
 class _Strings:
     """A job's string attributes, with `$$()` expanded against its slot."""
 
@@ -61,7 +65,7 @@ class _Strings:
 
     def ad(self) -> dict[str, str]:
         """As the job sees it."""
-        sources = {name: text for name, text in self._job.sources().items() if not _PRIVATE.fullmatch(name)}
+        sources = {name: text for name, text in self._job.sources().items() if not is_private(name)}
         for name, source in sources.items():
             if "$$(" in source and self._job.text(name):
                 sources[name] = quote(on_one_line(self.get(name, instance_expands=True) or ""))

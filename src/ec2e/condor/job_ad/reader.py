@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Mapping
 
 from ec2e.condor.expressions import Ad
-from ec2e.condor.job_ad import charging, describe, larger_retry, sharing, unsupported
+from ec2e.condor.job_ad import charging, chirp, describe, larger_retry, sharing, unsupported
 from ec2e.condor.job_ad import logs as job_logs
 from ec2e.condor.job_ad.admission import Gate
 from ec2e.condor.job_ad.policy import Policy
@@ -150,9 +150,13 @@ class Reader:
             return account
         try:
             work = describe.work(job_id, job, admitted.need, gate.slot, self._config, self._release, account)
+            work = gate.with_services(work, job)
             return sharing.with_shared_paths(work, job, gate.route, job_logs.of_job(job, self._log_options))
         except Fault as error:
             return error.failure
+
+    def settable(self, sources: Mapping[str, str]) -> dict[str, str]:
+        return chirp.settable(sources, self._config)
 
     def _account(self, job_id: JobId, job: Ad) -> str | Failure | None:
         """The account that owns the job's files; None if it is the owner's own."""

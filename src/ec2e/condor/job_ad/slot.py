@@ -1,12 +1,14 @@
 """The ad of the slot that a job would get."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import htcondor2
 
 from ec2e.condor.ads import quote, unparse
-from ec2e.condor.expressions import Ad, parse, split
+from ec2e.condor.expressions import Ad, parse, split, words
+from ec2e.protocol import s3_urls
+from ec2e.protocol.abilities import STOCK_SCHEMES
 from ec2e.protocol.fleet import Catalog, InstanceType
 from ec2e.protocol.work import Resources
 from ec2e.settings import Route
@@ -27,8 +29,7 @@ _ABILITIES = (
     "HasDocker",
     "HasDockerURL",
 )
-# Those of the plugins that every HTCondor ships.
-_URL_SCHEMES = "data,dav,davs,file,ftp,http,https"
+URL_SCHEMES = "HasFileTransferPluginMethods"
 _DEBIAN_ALIAS = re.compile(r"/aws/service/debian/release/(\d+)/")
 # In lower case, what `of_type` adds.
 TYPE_ATTRIBUTES = re.compile(r"ec2instancetype|(total|detected)(cpus|memory|gpus)|availablegpus|gpus_\w+")
@@ -67,7 +68,7 @@ def of_route(route: Route, catalog: Catalog, config: Mapping[str, str]) -> Sourc
         "OpSys": "LINUX",
         "OpSysLegacy": "LINUX",
         "CondorVersion": htcondor2.version(),
-        "HasFileTransferPluginMethods": _URL_SCHEMES,
+        URL_SCHEMES: ",".join(STOCK_SCHEMES if catalog.url_schemes is None else catalog.url_schemes),
         "EC2Region": route.region,
         "EC2Route": route.name,
         # A job can ask to avoid a machine, but only the instance knows its own name.
@@ -79,7 +80,12 @@ def of_route(route: Route, catalog: Catalog, config: Mapping[str, str]) -> Sourc
         strings |= {"OpSysName": "Debian", "OpSysShortName": "Debian", "OpSysAndVer": f"Debian{debian[1]}"}
         usual["OpSysMajorVer"] = debian[1]
     usual |= {name: quote(text) for name, text in strings.items()}
-    return _merged(usual, declared(route.machine_attrs, config))
+    return with_schemes(_merged(usual, declared(route.machine_attrs, config)), s3_urls.SCHEMES)
+
+
+def with_schemes(sources: Sources, schemes: Iterable[str]) -> Sources:
+    listed = words(Ad.of(sources).text(URL_SCHEMES))
+    return _merged(sources, {URL_SCHEMES: quote(",".join(dict.fromkeys([*listed, *schemes])))})
 
 
 def of_job(route_slot: Sources, job: Ad, need: Resources) -> Sources:

@@ -38,20 +38,13 @@ def _held_for_some(commands: str, why: str) -> AttributeRow:
     return AttributeRow(Treatment.HELD_FOR_SOME_VALUES, tuple(commands.split()), why)
 
 
-_TOKENS = "tokens are not sent to instances"
 _KEYS = "jobs run in the site's AWS account, and cannot bring keys of their own"
 _LATER = "an instance would be paid for while the job waits"
 _LOCAL = "only a local slot provides it"
 
 TABLE = {
     # Each of these would change what a job does, and EC2E does not provide it.
-    "OAuthServicesNeeded": _held("use_oauth_services", _TOKENS),
-    "ScitokensFile": _held("scitokens_file use_scitokens use_scitoken", _TOKENS),
-    "SendCredential": _held("send_credential", _TOKENS),
-    "EC2AccessKeyId": _held("aws_access_key_id_file s3_access_key_id_file gs_access_key_id_file", _KEYS),
-    "EC2SecretAccessKey": _held(
-        "aws_secret_access_key_file s3_secret_access_key_file gs_secret_access_key_file", _KEYS
-    ),
+    "SendCredential": _held("send_credential", "Kerberos credentials are not sent to instances"),
     "AmazonAccessKey": _held("+AmazonAccessKey", _KEYS),
     "AmazonSecretKey": _held("+AmazonSecretKey", _KEYS),
     "CronMinute": _held("cron_minute", _LATER),
@@ -61,7 +54,6 @@ TABLE = {
     "CronDayOfWeek": _held("cron_day_of_week", _LATER),
     "DeferralTime": _held("deferral_time", _LATER),
     "NextJobStartDelay": _held("next_job_start_delay", _LATER),
-    "WantIOProxy": _held("want_io_proxy", "chirp cannot reach the submit host from an instance"),
     "ConcurrencyLimits": _held(
         "concurrency_limits concurrency_limits_expr", "the negotiator, which counts them, never sees EC2 jobs"
     ),
@@ -162,6 +154,14 @@ TABLE = {
     "MaxTransferInputMB": _honoured("max_transfer_input_mb"),
     "MaxTransferOutputMB": _honoured("max_transfer_output_mb"),
     "x509userproxy": _honoured("x509userproxy use_x509userproxy"),
+    "OAuthServicesNeeded": _honoured("use_oauth_services"),
+    "ScitokensFile": _honoured("scitokens_file use_scitokens use_scitoken"),
+    "EC2AccessKeyId": _honoured("aws_access_key_id_file s3_access_key_id_file gs_access_key_id_file"),
+    "EC2SecretAccessKey": _honoured(
+        "aws_secret_access_key_file s3_secret_access_key_file gs_secret_access_key_file"
+    ),
+    "WantIOProxy": _honoured("want_io_proxy"),
+    "AWSRegion": _honoured("aws_region"),
     "PrimaryUnixGroup": _honoured("primary_unix_group"),
     "SuccessCheckpointExitCode": _honoured("checkpoint_exit_code"),
     "WantFTOnCheckpoint": _honoured("checkpoint_exit_code"),
@@ -288,7 +288,6 @@ TABLE = {
     "DontEncryptInputFiles": _harmless("dont_encrypt_input_files"),
     "DontEncryptOutputFiles": _harmless("dont_encrypt_output_files"),
     # They mean nothing without an attribute that is held.
-    "AWSRegion": _harmless("aws_region"),
     "DeferralWindow": _harmless("deferral_window cron_window"),
     "DeferralPrepTime": _harmless("deferral_prep_time cron_prep_time"),
     "ScheddInterval": _harmless(),

@@ -15,7 +15,6 @@ VANILLA = 5
 COMMANDS = {
     name: (row.commands[0], row.why) for name, row in TABLE.items() if row.treatment is Treatment.HELD
 }
-_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9.+-]*)://")
 
 
 def _refuse(command: str, why: str) -> Exception:
@@ -68,25 +67,3 @@ def input_lists(job: Ad) -> list[str]:
     common = ["CommonInputFiles", *(f"_x_catalog_{catalog}" for catalog in catalogs)]
     names = ("TransferInput", *protected, "PublicInputFiles", *common)
     return [name for name in dict.fromkeys(names) if job.has(name)]
-
-
-def check_urls(job: Ad, slot_schemes: str) -> None:
-    """A local pool leaves such a job idle for ever."""
-    inputs = ",".join(map(job.text, input_lists(job)))
-    remapped = [remap.partition("=")[2] for remap in job.text("TransferOutputRemaps").split(";")]
-    places = (
-        (Cause.INPUT, inputs.split(",") if "://" in inputs else []),
-        (Cause.OUTPUT, [job.text("OutputDestination"), *remapped]),
-    )
-    for cause, urls in places:
-        for url in map(str.strip, urls):
-            if found := _SCHEME.match(url):
-                # Before a plus is the name of a credential.
-                scheme = found[1].lower().rpartition("+")[2]
-                known = {*slot_schemes.lower().replace(",", " ").split(), *own_plugins(job)}
-                if scheme not in known:
-                    # A query or a user part may hold a secret.
-                    shown = re.sub(r"(?<=://)[^/]*@|\?.*", "", url)
-                    raise fault(
-                        cause, f"{shown}: no transfer plugin for {scheme}, only {', '.join(sorted(known))}"
-                    )

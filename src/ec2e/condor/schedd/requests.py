@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from ec2e.condor.ads import on_one_line, quote, unparse
-from ec2e.condor.job_ad import policy
+from ec2e.condor.job_ad import chirp, policy
 from ec2e.condor.job_ad.reader import HELD_WHILE_IDLE, IDLE_CLAIM, MANAGER, stamp_of
 from ec2e.condor.schedd.connection import Connection, ScheddRefused, among, batches
 from ec2e.condor.schedd.mirror import Mirror
@@ -22,10 +22,12 @@ from ec2e.protocol.source import (
     Expression,
     FinishRemoval,
     Judge,
+    ReadForJob,
     Remove,
     Request,
     Status,
     Value,
+    WriteForJob,
     hold_for,
 )
 from ec2e.protocol.structs import replace
@@ -134,6 +136,7 @@ class Requests:
 
     def _round(self, requests: Sequence[Request]) -> dict[JobId, Answer]:
         answers = self._read([r for r in requests if isinstance(r, Describe | Judge)])
+        answers |= self._chirp([r for r in requests if isinstance(r, ReadForJob | WriteForJob)])
         edits = [r for r in requests if isinstance(r, Edit)]
         removals = [r for r in requests if isinstance(r, Remove | FinishRemoval)]
         self._write_figures([r for r in requests if isinstance(r, Annotate)], durable=True)
@@ -145,7 +148,7 @@ class Requests:
             answers[removal.job] = job is None or (
                 isinstance(removal, Remove) and job.status is Status.REMOVED
             )
-        if any(isinstance(request, Annotate) for request in requests):
+        if any(isinstance(request, Annotate | WriteForJob) for request in requests):
             self._mirror.update()
         return answers
 
@@ -161,6 +164,21 @@ class Requests:
                 answers[job] = hold_for(verdict) if isinstance(verdict, Failure) else verdict
             else:
                 answers[job] = self._mirror.examine(job, ad, partial(reader.work, job, ad))
+        return answers
+
+    def _chirp(self, requests: Sequence[ReadForJob | WriteForJob]) -> dict[JobId, Answer]:
+        by_job = {request.job: request for request in requests}
+        answers: dict[JobId, Answer] = {}
+        writes = []
+        for job, ad in self._mirror.ads(by_job):
+            if isinstance(request := by_job[job], ReadForJob):
+                answers[job] = chirp.readable(ad, request.name)
+                continue
+            allowed = self._mirror.examine(job, ad, partial(self._mirror.reader.settable, request.sources))
+            if not isinstance(allowed, Failure):
+                writes.append(Annotate(job, {name: Expression(source) for name, source in allowed.items()}))
+                answers[job] = len(allowed) == len(request.sources)
+        self._write_figures(writes, durable=True)
         return answers
 
     def _write_figures(self, requests: Sequence[Edit | Annotate], durable: bool) -> None:

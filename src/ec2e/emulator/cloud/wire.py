@@ -65,7 +65,8 @@ def identify(request: Request) -> ApiCall:
     who = key if key.startswith("i-") else _CALLERS.get(key, "user")
     parameters: dict[str, Any]
     if service == "s3":
-        parameters = dict(parse_qsl(query, keep_blank_values=True))
+        pairs = parse_qsl(query, keep_blank_values=True)
+        parameters = {name: value for name, value in pairs if not name.startswith("X-Amz-")}  # a signed URL's
         resource = unquote(path).removeprefix("/")
         shape = request.method, bool(resource.partition("/")[2])
         known = (_S3_OPERATIONS.get((*shape, marker)) for marker in parameters or [""])

@@ -6,9 +6,10 @@ import re
 
 from msgspec import Struct
 
+from ec2e.protocol import credentials, s3_urls
 from ec2e.protocol.manifest import MB
 from ec2e.protocol.messages import Exit, Stream
-from ec2e.protocol.work import Files, Work
+from ec2e.protocol.work import Credentials, Files, Work
 from ec2e.sandbox.format import remaps
 
 STDOUT = "_condor_stdout"
@@ -77,6 +78,47 @@ def parents(name: str) -> list[str]:
 
 def input_urls(files: Files) -> list[str]:
     return [path for path in (*files.inputs, files.stdin, files.executable) if path and scheme(path)]
+
+
+def is_signed(files: Files, url: str) -> bool:
+    """Whether the agent moves it by a signed URL, in place of a plugin."""
+    return files.s3 is not None and s3_urls.is_s3(url)
+
+
+def signed_inputs(files: Files) -> list[str]:
+    return [url for url in input_urls(files) if is_signed(files, url)]
+
+
+def output_urls(files: Files) -> list[str]:
+    """Each is where one file goes, or a folder for many."""
+    places = (files.output_destination, files.stdout, files.stderr, *remaps.parse(files.remaps).values())
+    return [place for place in places if place and scheme(place)]
+
+
+def token_file_name(wanted: Credentials) -> str:
+    """Of the scitokens_file. The credd's own token keeps the usual name, if the job has that too."""
+    return (
+        f"{credentials.DIRECTORY}/{'scitokens_file' if 'scitokens' in wanted.services else 'scitokens'}.use"
+    )
+
+
+def credential_variables(files: Files) -> dict[str, str]:
+    """The variables that lead a job and its plugins to its tokens, with paths in the sandbox."""
+    wanted = files.credentials
+    if not wanted or not (wanted.services or wanted.token_file):
+        return {}
+    bearer = {"BEARER_TOKEN_FILE": token_file_name(wanted)} if wanted.token_file else {}
+    return {"_CONDOR_CREDS": credentials.DIRECTORY, **bearer}
+
+
+def sealed_names(files: Files) -> set[str]:
+    """What lies at the top of the sandbox, and must never be in the bucket."""
+    if not files.credentials:
+        return set()
+    return {
+        credentials.DIRECTORY,
+        *([base_name(files.proxy)] if files.proxy and files.credentials.proxy else []),
+    }
 
 
 def uses_urls(files: Files) -> bool:

@@ -5,19 +5,22 @@ import errno
 import functools
 import os
 import shutil
+import stat
+import tempfile
 from collections.abc import Iterable
 
 from msgspec import Struct
 
-from ec2e.protocol import manifest
+from ec2e.protocol import credentials, manifest
+from ec2e.protocol.credentials import Secrets
 from ec2e.protocol.failures import Cause, Failure, Fault, fault
 from ec2e.protocol.manifest import BLOCK_BYTES, MB, Checkpoint, Directory, Input
 from ec2e.protocol.messages import Count, Exit
 from ec2e.protocol.work import Files
 from ec2e.sandbox.file_helper.channel import Channel
 from ec2e.sandbox.format import archive, rules
-from ec2e.sandbox.format.errors import READING, blame
-from ec2e.sandbox.format.file_writer import FileWriter
+from ec2e.sandbox.format.errors import READING, WRITING, blame
+from ec2e.sandbox.format.file_writer import FileWriter, write_all
 from ec2e.sandbox.format.listing import Item, Listing
 from ec2e.sandbox.instance_side import plugins
 from ec2e.sandbox.instance_side.plugins import Plugin, Plugins, UrlTransfer
@@ -76,7 +79,7 @@ class Discover(Struct, frozen=True, tag=True):
 
 
 class Unpack(Struct, frozen=True, tag=True):
-    """Is sent the input, and then each of its shared files."""
+    """Is sent the input, then each of its shared files, then the size and bytes of each object from S3."""
 
     scratch: str
     installed: dict[str, Plugin]
@@ -94,19 +97,48 @@ class Unpack(Struct, frozen=True, tag=True):
                 if writer.failure:
                     break
             size = reader.size + sum(shared.size for shared in contents.shared)
+            for url in rules.signed_inputs(contents.work.files):
+                if writer.failure:
+                    break
+                size += channel.receive(int)
+                data = iter(functools.partial(channel.reading().read, BLOCK_BYTES), b"")
+                writer.file(rules.base_name(url), 0o644, data)
             if writer.failure and writer.failure.errno == errno.ENOSPC:
                 _blame_input(size, contents.work.need.disk_mb)
             _commit(writer)
         return Unpacked(size + self._download(contents.work.files), _catalog())
 
     def _download(self, files: Files) -> int:
-        transfers = [UrlTransfer(url, rules.base_name(url)) for url in rules.input_urls(files)]
+        urls = (url for url in rules.input_urls(files) if not rules.is_signed(files, url))
+        transfers = [UrlTransfer(url, rules.base_name(url)) for url in urls]
         if failure := Plugins(self.installed, files, upload=False).move(transfers):
             raise Fault(failure)
         with blame(Cause.INPUT, READING):
             if files.executable and rules.scheme(files.executable):
                 os.chmod(rules.base_name(files.executable), 0o755)
         return sum(os.path.getsize(path) for _, path in transfers if os.path.isfile(path))
+
+
+class InstallSecrets(Struct, frozen=True, tag=True):
+    """Each file is replaced whole, so a running job never reads half of one."""
+
+    scratch: str
+    secrets: Secrets
+
+    def run(self, channel: Channel) -> None:
+        _enter(self.scratch)
+        with blame(Cause.INPUT, WRITING):
+            # A file that is cut short must not be left where it would pass for output.
+            os.makedirs(credentials.DIRECTORY, 0o700, exist_ok=True)
+            for name, secret in self.secrets.files.items():
+                fd, temporary = tempfile.mkstemp(prefix=".", dir=credentials.DIRECTORY)
+                try:
+                    write_all(fd, [secret])
+                finally:
+                    os.close(fd)
+                os.replace(temporary, name)
+        with contextlib.suppress(OSError):  # a job that has only a proxy has no use for it
+            os.rmdir(credentials.DIRECTORY)
 
 
 class Restore(Struct, frozen=True, tag=True):
@@ -125,6 +157,12 @@ class Restore(Struct, frozen=True, tag=True):
         return reader.size
 
 
+def _lies_in(path: str, places: set[str]) -> bool:
+    """It goes by where a link leads."""
+    real = os.path.realpath(path)
+    return real in places or os.path.dirname(real) in places
+
+
 class _Pack(Struct, frozen=True, tag=True):
     scratch: str
     files: Files
@@ -134,7 +172,39 @@ class _Pack(Struct, frozen=True, tag=True):
         for path in paths:
             listing.add(path, preserve)
         hidden = rules.STARTER_FILES | {rules.STDOUT, rules.STDERR}
-        return [item for item in listing.items.values() if item.name not in hidden]
+        sealed = {os.path.abspath(name) for name in rules.sealed_names(self.files)}
+        return [
+            item
+            for item in listing.items.values()
+            if item.name not in hidden and not (sealed and _lies_in(item.source, sealed))
+        ]
+
+    def _result(self, exit: Exit) -> tuple[list[Item], Failure | None]:
+        listing = Listing(Cause.OUTPUT, Cause.OUTPUT_TOO_LARGE)
+        paths = self._outputs() if rules.returns_files(self.files, exit) else ()
+        try:
+            outputs = self._list(listing, paths, self.files.preserve_relative_paths)
+        except Fault as too_many:
+            outputs, listing.failure = [], too_many.failure
+        if listing.failure and listing.failure.errno == errno.EIO:
+            raise Fault(listing.failure)  # the disk is at fault, so there must be no result to hold the job
+        return self._streams(Cause.OUTPUT) + outputs, listing.failure
+
+    def _split(self, items: list[Item]) -> tuple[list[Item], list[tuple[str, Item]]]:
+        """Gives those that go to the submit host, and the files that go to URLs."""
+        if not rules.uses_urls(self.files):
+            return items, []
+        destinations = rules.Destinations(self.files)
+        left, sent = [], []
+        for item in items:
+            url = None
+            with contextlib.suppress(OSError):  # a cycle of remaps, which the submit side reports
+                url = destinations.url(item.name, os.path.normpath(item.source))
+            if not url:
+                left.append(item)
+            elif not item.is_directory:
+                sent.append((url, item))
+        return left, sent
 
     def _outputs(self) -> Iterable[str]:
         if self.files.outputs is not None:
@@ -149,46 +219,43 @@ class _Pack(Struct, frozen=True, tag=True):
         return list(listing.items.values())
 
 
+class SendToS3(_Pack, frozen=True):
+    """Sends the S3 URLs that output goes to, and then the bytes for each. Gives their sum."""
+
+    exit: Exit
+
+    def run(self, channel: Channel) -> int:
+        _enter(self.scratch)
+        _, sent = self._split(self._result(self.exit)[0])
+        signed = [(url, item) for url, item in sent if rules.is_signed(self.files, url)]
+        channel.send([os.fsencode(url) for url, _ in signed])
+        for _, item in signed:
+            with blame(Cause.OUTPUT, READING), channel.writing() as sink:
+                for block in archive.blocks(item.source, item.size):
+                    sink.write(block)
+        return sum(item.size for _, item in signed)
+
+
 class PackResult(_Pack, frozen=True):
     """Sends what goes to URLs there, and an archive of the rest. What is missing is told in the archive."""
 
     exit: Exit
     installed: dict[str, Plugin]
     wait_status: bool = False
+    s3_failure: Failure | None = None  # what SendToS3 met
 
     def run(self, channel: Channel) -> int:
         _enter(self.scratch)
-        listing = Listing(Cause.OUTPUT, Cause.OUTPUT_TOO_LARGE)
-        paths = self._outputs() if rules.returns_files(self.files, self.exit) else ()
-        try:
-            outputs = self._list(listing, paths, self.files.preserve_relative_paths)
-        except Fault as too_many:
-            outputs, listing.failure = [], too_many.failure
-        if listing.failure and listing.failure.errno == errno.EIO:
-            raise Fault(listing.failure)  # the disk is at fault, so there must be no result to hold the job
-        items, upload_failure = self._upload(self._streams(Cause.OUTPUT) + outputs)
+        listed, missing = self._result(self.exit)
+        items, sent = self._split(listed)
+        plugins = Plugins(self.installed, self.files, upload=True, wait_status=self.wait_status)
+        upload_failure = plugins.move(
+            UrlTransfer(url, item.source) for url, item in sent if not rules.is_signed(self.files, url)
+        )
         items, size_failure = self._within_limit(items)
         with blame(Cause.OUTPUT, READING), channel.writing() as sink:
-            archive.write(sink, items, listing.failure or upload_failure or size_failure)
+            archive.write(sink, items, missing or self.s3_failure or upload_failure or size_failure)
         return sum(item.size for item in items)
-
-    def _upload(self, items: list[Item]) -> tuple[list[Item], Failure | None]:
-        """Returns the items that are left."""
-        if not rules.uses_urls(self.files):
-            return items, None
-        destinations = rules.Destinations(self.files)
-        transfers, left = [], []
-        for item in items:
-            url = None
-            with contextlib.suppress(OSError):  # a cycle of remaps, which the submit side reports
-                url = destinations.url(item.name, os.path.normpath(item.source))
-            if not url:
-                left.append(item)
-            elif not item.is_directory:
-                transfers.append(UrlTransfer(url, item.source))
-        return left, Plugins(self.installed, self.files, upload=True, wait_status=self.wait_status).move(
-            transfers
-        )
 
     def _within_limit(self, items: list[Item]) -> tuple[list[Item], Failure | None]:
         room = rules.byte_limit(self.files.max_output_mb)
@@ -224,6 +291,7 @@ class PackCheckpoint(_Pack, frozen=True):
 class Range(Struct, frozen=True):
     offset: Count
     data: bytes
+    errno: int = 0
 
 
 class ReadRange(Struct, frozen=True, tag=True):
@@ -242,4 +310,29 @@ class ReadRange(Struct, frozen=True, tag=True):
         return Range(0, b"")
 
 
-AccountTask = Discover | Unpack | Restore | PackResult | PackCheckpoint | ReadRange
+class ReadSandboxFile(Struct, frozen=True, tag=True):
+    """Like ReadRange, for a path that a user has typed. EXDEV says that it leads out of the sandbox."""
+
+    scratch: str
+    path: bytes
+    offset: int
+    limit: int
+
+    def run(self, channel: Channel) -> Range:
+        _enter(self.scratch)
+        try:
+            path = os.path.realpath(os.fsdecode(self.path))
+            if not f"{path}/".startswith(f"{os.getcwd()}/"):
+                raise OSError(errno.EXDEV, "")
+            if not stat.S_ISREG(mode := os.stat(path).st_mode):
+                raise OSError(errno.EISDIR if stat.S_ISDIR(mode) else errno.ESPIPE, "")
+            return ReadRange(path, self.offset, self.limit).run(channel)
+        except OSError as error:
+            return Range(0, b"", error.errno or errno.EIO)
+        except Fault as error:
+            return Range(0, b"", error.failure.errno)
+
+
+AccountTask = ReadSandboxFile | (
+    InstallSecrets | SendToS3 | Discover | Unpack | Restore | PackResult | PackCheckpoint | ReadRange
+)

@@ -1,11 +1,12 @@
-"""An instance's copies of shared inputs, which only the agent can read."""
+"""An instance's copies of shared inputs and of objects from S3, which only the agent can read."""
 
 import contextlib
 import hashlib
 import shutil
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import IO, cast
 
@@ -16,6 +17,7 @@ from ec2e.sandbox.file_helper.locks import Locks
 from ec2e.sandbox.format.parallel import SharedDigest
 
 _SUFFIX = ".shared"
+Download = Callable[[IO[bytes]], None]
 
 
 class Cache:
@@ -33,17 +35,22 @@ class Cache:
             left_over.unlink()
 
     def copy(self, key: str, shared: Shared, sink: IO[bytes], progress: Progress) -> None:
+        """Of a large input in the bucket."""
+        self.copy_from(key, shared.size, partial(self._download, key, shared), sink, progress)
+
+    def copy_from(self, key: str, size: int, download: Download, sink: IO[bytes], progress: Progress) -> None:
+        """`key` must name one owner and one version of the bytes."""
         with self._pinned(key):
             with self._downloads.hold(key, progress):
                 cached = key in self._sizes
-                if not cached and self._reserve(key, shared.size):
-                    self._fill(key, shared, sink)
+                if not cached and self._reserve(key, size):
+                    self._fill(key, size, download, sink)
                     return
             if cached:
                 with self._path(key).open("rb") as file:
                     shutil.copyfileobj(file, sink, BLOCK_BYTES)
             else:
-                self._download(key, shared, _Tee(sink, None))
+                download(sink)
 
     def empty(self) -> None:
         """Deletes every file that no job is reading."""
@@ -83,35 +90,41 @@ class Cache:
         del self._sizes[key]
         self._path(key).unlink(missing_ok=True)
 
-    def _fill(self, key: str, shared: Shared, sink: IO[bytes]) -> None:
+    def _fill(self, key: str, size: int, download: Download, sink: IO[bytes]) -> None:
         kept = False
         try:
             with self._path(key).open("wb", buffering=0) as file:
-                tee = _Tee(sink, file)
-                self._download(key, shared, tee)
-                kept = file.tell() == shared.size
+                download(cast(IO[bytes], _Tee(sink, file)))
+                kept = file.tell() == size
         finally:
             if not kept:
                 with self._lock:
                     self._drop(key)
 
-    def _download(self, key: str, shared: Shared, tee: "_Tee") -> None:
-        name = shared.file.name.decode(errors="replace")
-        if not self._store.get(key, cast(IO[bytes], tee)):
+    def _download(self, key: str, shared: Shared, sink: IO[bytes]) -> None:
+        name, checked = shared.file.name.decode(errors="replace"), _Digesting(sink)
+        if not self._store.get(key, cast(IO[bytes], checked)):
             raise fault(Cause.LOST, f"the input {name} is no longer in S3")
-        if tee.digest.hexdigest() != shared.digest:
+        if checked.digest.hexdigest() != shared.digest:
             raise fault(Cause.BAD_RESULT, f"the input {name} fails its SHA-256 check")
 
 
-class _Tee:
-    def __init__(self, sink: IO[bytes], copy: IO[bytes] | None) -> None:
-        self._sink, self._copy = sink, copy
+class _Digesting:
+    def __init__(self, sink: IO[bytes]) -> None:
+        self._sink = sink
         self.digest = SharedDigest()
 
     def write(self, data: bytes) -> int:
         self.digest.update(data)
+        return self._sink.write(data)
+
+
+class _Tee:
+    def __init__(self, sink: IO[bytes], copy: IO[bytes]) -> None:
+        self._sink, self._copy = sink, copy
+
+    def write(self, data: bytes) -> int:
         self._sink.write(data)
-        if self._copy:
-            with contextlib.suppress(OSError):  # a full disk leaves the copy short, and it is dropped
-                self._copy.write(data)
+        with contextlib.suppress(OSError):  # a full disk leaves the copy short, and it is dropped
+            self._copy.write(data)
         return len(data)

@@ -3,32 +3,39 @@
 Those that take a Progress raise Cancelled soon after it is cancelled.
 """
 
+import errno
 import io
 import itertools
 import logging
 import os
 import threading
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ec2e.protocol import manifest
-from ec2e.protocol.failures import Cause, Fault, fault
+from ec2e.protocol import manifest, s3_urls
+from ec2e.protocol.credentials import Secrets
+from ec2e.protocol.failures import Cause, Failure, Fault, fault
 from ec2e.protocol.manifest import MAX_CHUNK_BYTES, MB, Checkpoint, Chunk, Input, Result
 from ec2e.protocol.messages import MAX_TAIL_BYTES, Exit, Placement, Stream
 from ec2e.protocol.names import Names
-from ec2e.protocol.ports import Cancelled, Progress, Store
+from ec2e.protocol.ports import Cancelled, Objects, Progress, Store
+from ec2e.sandbox.file_helper.channel import Channel
 from ec2e.sandbox.file_helper.helper import Helper
 from ec2e.sandbox.format import rules
 from ec2e.sandbox.format.rules import Layout
 from ec2e.sandbox.instance_side.account_tasks import (
     Catalog,
     Discover,
+    InstallSecrets,
     PackCheckpoint,
     PackResult,
     Range,
     ReadRange,
+    ReadSandboxFile,
     Restore,
+    SendToS3,
     Unpack,
     Unpacked,
 )
@@ -92,17 +99,22 @@ class Sandbox:
         self._account = self._scratch = ""
         self._plugins: dict[str, Plugin] = {}
         self._catalog: Catalog = {}
+        self._objects: Objects | None = None
         self._pushing = threading.Lock()
         self._pushed: dict[Stream, int] = {}
         self._chunks = itertools.count()
 
-    def unpack(self, account: str, scratch: str, progress: Progress) -> int:
+    def install(self, account: str, scratch: str, secrets: Secrets) -> None:
+        with self._side.helper.start(account, InstallSecrets(scratch, secrets)) as task:
+            task.wait()
+
+    def unpack(self, account: str, scratch: str, progress: Progress, objects: Objects | None = None) -> int:
         """Fills the scratch directory: inputs, URLs, then a checkpoint. Returns the bytes that came.
 
-        The methods below act as this account, in this directory.
+        The methods below act as this account, in this directory. `objects` moves the job's S3 URLs.
         """
         side = self._side
-        self._account, self._scratch = account, scratch
+        self._account, self._scratch, self._objects = account, scratch, objects
         if rules.uses_urls(self.work.files):
             self._plugins = side.plugins(account, progress)
         with side.helper.start(account, Unpack(scratch, self._plugins), progress) as task:
@@ -114,6 +126,8 @@ class Sandbox:
             for shared in self._shared:
                 with task.writing() as sink:
                     side.cache.copy(side.names.shared(self.work.owner, shared.digest), shared, sink, progress)
+            if objects:
+                self._download_objects(objects, task, progress)
             unpacked = task.answer(Unpacked)
         self._whole, self._catalog = None, unpacked.catalog
         return unpacked.size + self._restore(progress)
@@ -125,10 +139,12 @@ class Sandbox:
         With `wait_status`, the subcode of a failed upload to a URL is its plugin's wait status.
         """
         side, attempt = self._side, self._placement.attempt
-        pack = PackResult(self._scratch, self.work.files, self._catalog, exit, self._plugins, wait_status)
+        sent, refusal = self._upload_objects(exit, progress)
+        files = self.work.files
+        pack = PackResult(self._scratch, files, self._catalog, exit, self._plugins, wait_status, refusal)
         with side.helper.start(self._account, pack, progress) as task:
             side.store.put(side.names.result(attempt), task.reading(manifest.encode(Result(attempt, exit))))
-            return task.answer(int)
+            return sent + task.answer(int)
 
     def upload_checkpoint(self, progress: Progress, *, evicted: bool) -> None:
         """Replaces the attempt's checkpoint, whole or not at all. The job must not be running."""
@@ -149,9 +165,47 @@ class Sandbox:
         found = self._read(stream, offset, MAX_TAIL_BYTES)
         return found.offset, found.data
 
+    def tail_file(self, path: str, offset: int) -> Range:
+        if not self._scratch or "\0" in path:
+            return Range(0, b"", errno.ENOENT)
+        order = ReadSandboxFile(self._scratch, os.fsencode(path), offset, MAX_TAIL_BYTES)
+        with self._side.helper.start(self._account, order) as task:
+            return task.answer(Range)
+
     def close(self) -> None:
         """Frees what `open` kept. Call it however the attempt ends."""
         self._whole, self._catalog = None, {}
+
+    def _download_objects(self, objects: Objects, task: Channel, progress: Progress) -> None:
+        """Every job asks S3 for the version itself, so the cache serves nothing stale or forbidden."""
+        objects.expect(downloads=(urls := rules.signed_inputs(self.work.files)))
+        for url in urls:
+            version = objects.version(url)
+            download = partial(objects.get, url, version)
+            task.send(version.size)
+            with task.writing() as sink:
+                if version.etag:
+                    key = repr((self.work.owner, url, *version))
+                    self._side.cache.copy_from(key, version.size, download, sink, progress)
+                else:
+                    download(sink)
+
+    def _upload_objects(self, exit: Exit, progress: Progress) -> tuple[int, Failure | None]:
+        """Gives the bytes that went to S3 URLs. A refusal travels in the result, with the other output."""
+        files, objects = self.work.files, self._objects
+        if not objects or not any(rules.is_signed(files, url) for url in rules.output_urls(files)):
+            return 0, None
+        order = SendToS3(self._scratch, files, self._catalog, exit)
+        try:
+            with self._side.helper.start(self._account, order, progress) as task:
+                objects.expect(uploads=(urls := list(map(_as_key, task.receive(list[bytes])))))
+                for url in urls:
+                    objects.put(url, task.reading())
+                return task.answer(int), None
+        except Fault as error:
+            if error.failure.cause is not Cause.OUTPUT or error.failure.errno == errno.EIO:
+                raise
+            return 0, error.failure
 
     def _restore(self, progress: Progress) -> int:
         side = self._side
@@ -210,6 +264,16 @@ class _Beginning(io.BytesIO):
             if self.tell() > wanted:
                 raise _Enough
         return size
+
+
+def _as_key(url: bytes) -> str:
+    try:
+        if len(url) <= s3_urls.MAX_URL:
+            return url.decode()
+    except UnicodeError:
+        pass
+    why = "a key in S3 must be UTF-8, and 1,024 bytes at most"
+    raise fault(*s3_urls.blame(url.decode(errors="replace")[:1100], True, why), errno.EILSEQ)
 
 
 def _gone() -> Fault:

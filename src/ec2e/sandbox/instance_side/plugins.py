@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,23 +47,27 @@ class _Problem(NamedTuple):
 
 def discover(programs: Iterable[str]) -> dict[str, Plugin]:
     """By scheme. As in HTCondor, a plugin that does not answer is left out, and a later one wins."""
-    table: dict[str, Plugin] = {}
-    for program in programs:
-        try:
-            ad = subprocess.run(
-                [program, "-classad"],
-                env={"PATH": SEARCH_PATH},
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=_QUERY_SECONDS,
-                check=True,
-            ).stdout
-        except (OSError, subprocess.SubprocessError):
-            continue
-        plugin = Plugin(program, _attribute(ad, "MultipleFileSupport").lower() == "true")
-        table |= dict.fromkeys(words(_attribute(ad, "SupportedMethods").lower()), plugin)
-    return table
+    with ThreadPoolExecutor() as pool:  # the hello waits for this
+        return {
+            scheme: plugin for found in pool.map(_served_by, programs) for scheme, plugin in found.items()
+        }
+
+
+def _served_by(program: str) -> dict[str, Plugin]:
+    try:
+        ad = subprocess.run(
+            [program, "-classad"],
+            env={"PATH": SEARCH_PATH},
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_QUERY_SECONDS,
+            check=True,
+        ).stdout
+    except (OSError, subprocess.SubprocessError):
+        return {}
+    plugin = Plugin(program, _attribute(ad, "MultipleFileSupport").lower() == "true")
+    return dict.fromkeys(words(_attribute(ad, "SupportedMethods").lower()), plugin)
 
 
 class Plugins:
@@ -83,6 +88,9 @@ class Plugins:
             "_CONDOR_SCRATCH_DIR": os.getcwd(),
             "_CONDOR_JOB_AD": os.path.abspath(".job.ad"),
             "_CONDOR_MACHINE_AD": os.path.abspath(".machine.ad"),
+        }
+        self._environment |= {
+            name: os.path.abspath(path) for name, path in rules.credential_variables(files).items()
         }
         if files.proxy:
             self._environment["X509_USER_PROXY"] = os.path.abspath(rules.base_name(files.proxy))

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from ec2e.protocol import manifest
+from ec2e.protocol import credentials, manifest
 from ec2e.protocol.events import Guard
 from ec2e.protocol.failures import Cause, Fault, fault
 from ec2e.protocol.manifest import MB, Chunk, Digest, File
@@ -24,6 +24,7 @@ from ec2e.sandbox.format.errors import READING, WRITING, blame
 from ec2e.sandbox.format.listing import Item, Listing
 from ec2e.sandbox.format.parallel import SharedDigest
 from ec2e.sandbox.submit_side import event_log
+from ec2e.sandbox.submit_side.chirp_files import ChirpFile
 from ec2e.sandbox.submit_side.result_tasks import ClearAway, Deliver
 
 LARGE_BYTES = 4 * MB  # from here up an input is worth requests of its own, for jobs to share it
@@ -108,7 +109,8 @@ class PackInput(Struct, frozen=True, tag=True):
                 listing.add_file(source, rules.base_name(source), mode)
         if listing.failure:
             raise Fault(listing.failure)
-        return listing.items
+        sealed = rules.sealed_names(files)
+        return {name: item for name, item in listing.items.items() if name not in sealed}
 
 
 def _large(item: Item) -> Large:
@@ -204,4 +206,28 @@ class RunProgram(Struct, frozen=True, tag=True):
                 )
 
 
-OwnerTask = PackInput | HashLarge | SendLarge | Deliver | ClearAway | WriteChunk | Append | RunProgram
+class ReadSecret(Struct, frozen=True, tag=True):
+    """A key, a proxy or a token."""
+
+    path: str
+
+    def run(self, channel: Channel) -> bytes:
+        with blame(Cause.INPUT, READING, self.path):
+            secret = b"".join(archive.blocks(self.path, credentials.MAX_BYTES + 1))
+            if len(secret) > credentials.MAX_BYTES:
+                raise OSError(errno.EFBIG, "It is too large to be a credential")
+        return secret
+
+
+OwnerTask = (
+    ChirpFile
+    | ReadSecret
+    | PackInput
+    | HashLarge
+    | SendLarge
+    | Deliver
+    | ClearAway
+    | WriteChunk
+    | Append
+    | RunProgram
+)

@@ -61,6 +61,7 @@ class FileServer:
         self._served: Recent[str, _Served] = Recent(100_000)  # by attempt
 
     def answer(self, request: JobRequest, job: JobId, shared: SharedPaths, progress: Progress) -> bytes:
+        assert isinstance(request.question, PathQuestion)
         served = self._served.setdefault(request.attempt, _Served())
         _check_limits(served)
         start = partial(self._helper.start, shared.user, progress=progress, group=shared.group)

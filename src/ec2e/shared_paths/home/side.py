@@ -9,6 +9,7 @@ from ec2e.protocol.failures import Cause, fault
 from ec2e.protocol.messages import JobRequest
 from ec2e.protocol.names import Names
 from ec2e.protocol.ports import Progress, Store
+from ec2e.protocol.shared_paths import PathQuestion
 from ec2e.protocol.work import JobId, SharedPaths
 from ec2e.sandbox.file_helper.channel import WorkerEnded
 from ec2e.sandbox.file_helper.helper import Helper
@@ -32,6 +33,7 @@ class HomePaths:
     def answer(self, request: JobRequest, job: JobId, shared: SharedPaths, progress: Progress) -> bytes:
         _, server, _ = self._start()
         # After a checkpoint, a job reads back what it wrote before.
+        assert isinstance(request.question, PathQuestion)
         owed = request.question.change_sets
         if owed and self._receipts.last(request.attempt).change_set < owed:
             self._apply(request.attempt, shared, progress, has_result=False)

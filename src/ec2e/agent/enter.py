@@ -1,0 +1,98 @@
+"""Becomes a command inside a running job, for `ec2e exec`. The agent runs this file as a script.
+
+It starts with the agent's identity, and then joins namespaces whose files the job controls. So it imports
+everything first, and the job's environment reaches only the command.
+"""
+
+import ctypes
+import errno
+import marshal
+import os
+import signal
+import sys
+
+_PR_SET_NO_NEW_PRIVS, _KEYCTL_JOIN_SESSION_KEYRING = 38, 1
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _join(namespace: int) -> None:
+    if _libc.setns(namespace, 0):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def _enter(pid: int, uid: int, gid: int, cgroup: str, keyctl: int) -> None:
+    process = os.open(f"/proc/{pid}", os.O_RDONLY)
+    # Everything is opened through one descriptor, so a pid that has been reused cannot pass for the job's.
+    with open(os.open("status", os.O_RDONLY, dir_fd=process), "rb") as status:
+        if b"\nUid:\t%d\t" % uid not in status.read():
+            raise OSError(errno.ESRCH, "its process has ended")
+    root = os.open("root", os.O_RDONLY, dir_fd=process)
+    foreign = {}
+    for kind in ("user", "ipc", "uts", "pid", "mnt"):
+        namespace = os.open(f"ns/{kind}", os.O_RDONLY, dir_fd=process)
+        if not os.path.samestat(os.fstat(namespace), os.stat(f"/proc/self/ns/{kind}")):
+            foreign[kind] = namespace
+    if cgroup:
+        os.write(os.open(f"{cgroup}/cgroup.procs", os.O_WRONLY), b"0")
+    is_root = os.getuid() == 0
+    # Root joins a container's user namespace last, as the account that owns it. Others need it for the rest.
+    user = foreign.pop("user", None)
+    if user is not None and not is_root:
+        _join(user)
+    for namespace in foreign.values():
+        _join(namespace)
+    if "mnt" in foreign:
+        os.fchdir(root)
+        os.chroot(".")
+    if is_root:
+        os.setgroups([])
+        os.setresgid(gid, gid, gid)
+        os.setresuid(uid, uid, uid)
+        if keyctl:
+            _libc.syscall(keyctl, _KEYCTL_JOIN_SESSION_KEYRING, None)
+        if user is not None:
+            _join(user)
+
+
+def _is_program(path: bytes) -> bool:
+    return os.path.isfile(path) and os.access(path, os.X_OK)
+
+
+def _run(argv: list[bytes], environment: dict[bytes, bytes], directory: bytes, search: list[bytes]) -> None:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would too
+        signal.signal(number, signal.SIG_DFL)
+    subject = directory
+    try:
+        os.chdir(directory)
+        subject = argv[0]
+        found = (path for folder in search if _is_program(path := os.path.join(folder, subject)))
+        program = subject if b"/" in subject else next(found, None)
+        if program is None:
+            raise OSError(errno.ENOENT, "")
+        os.execve(program, argv, environment)
+    except (OSError, ValueError) as error:
+        why = os.strerror(getattr(error, "errno", None) or errno.EINVAL)
+        os.write(2, b"ec2e exec: %b: %b\n" % (subject, why.encode()))
+        os._exit(127 if isinstance(error, FileNotFoundError) else 126)
+
+
+def main() -> None:
+    with open(int(sys.argv[1]), "rb") as orders:
+        place, contained, argv, environment, directory, search = marshal.load(orders)
+    try:
+        _enter(*place)
+    except OSError as error:
+        os.write(2, b"ec2e exec: cannot enter the job: %b\n" % str(error.strerror).encode())
+        os._exit(255)
+    if contained:  # as Apptainer does
+        _libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    # Only a child is in the PID namespace that its parent has joined.
+    if not (child := os.fork()):
+        _run(argv, environment, directory, search)
+    os.closerange(0, 3)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    os._exit(code if code >= 0 else 128 - code)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,100 @@
+"""Starts commands inside one run of a job: its account, namespaces, cgroup, environment and container."""
+
+import contextlib
+import marshal
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+
+from ec2e.agent import enter
+from ec2e.agent.accounts import SYSTEM_PATH
+from ec2e.agent.confinement import Confinement
+from ec2e.agent.exec_sessions import JOB_ENDED, CannotExec, JobCommand
+from ec2e.agent.namespaces import SYSTEM_CALLS
+from ec2e.agent.slots import JobStart
+from ec2e.protocol.work import Container
+
+_START_SECONDS = 30.0  # the broker calls a job running a moment before its process, or its container, starts
+
+
+class JobEntrance:
+    def __init__(self, run: JobStart, confinement: Confinement, container: Container | None) -> None:
+        self._run, self._confinement, self._container = run, confinement, container
+        self._over = threading.Event()
+        self._lock = threading.Lock()
+        self._commands: list[JobCommand] = []
+
+    def start(self, argv: tuple[bytes, ...]) -> JobCommand:
+        if any(b"\0" in word for word in argv):
+            raise CannotExec("the command holds a zero byte")
+        pid, environment, directory = self._await_process()
+        account, keyctl = self._run.account, SYSTEM_CALLS.get(os.uname().machine, (0, 0))[1]
+        place = pid, account.uid, account.gid, self._confinement.cgroup_path, keyctl
+        # A job has no PATH unless it asks for one, and the command must still be found.
+        search = environment.get(b"PATH", SYSTEM_PATH.encode()).split(b":")
+        with open(os.memfd_create("exec"), "w+b") as orders, self._lock:
+            if self._over.is_set():
+                raise CannotExec(JOB_ENDED)
+            marshal.dump((place, bool(self._container), list(argv), environment, directory, search), orders)
+            orders.seek(0)
+            process = subprocess.Popen(
+                [sys.executable, "-IS", enter.__file__, str(orders.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                pass_fds=[orders.fileno()],
+                env={},
+                cwd="/",
+                start_new_session=True,
+            )
+            self._commands = [each for each in self._commands if each.process.returncode is None]
+            self._commands.append(command := JobCommand(process, self._over))
+            return command
+
+    def close(self) -> None:
+        """Call it before the account's processes are killed: a command that is starting is still root's."""
+        with self._lock:
+            self._over.set()
+            for command in self._commands:
+                command.kill()
+
+    def _await_process(self) -> tuple[int, dict[bytes, bytes], bytes]:
+        """Gives the process whose namespaces to join, and the environment and directory of the job."""
+        deadline = time.monotonic() + _START_SECONDS
+        while not self._over.is_set():
+            if (main := self._run.main) and (process := self._run.process):
+                if not self._container:
+                    variables = {os.fsencode(k): os.fsencode(v) for k, v in process.environment.items()}
+                    return main.pid, variables, os.fsencode(process.directory or process.seat.scratch)
+                if found := _contained(main):
+                    return *found, os.fsencode(
+                        process.directory or self._container.target_dir or process.seat.scratch
+                    )
+            if time.monotonic() > deadline:
+                raise CannotExec("the job's process has not started yet")
+            self._over.wait(0.02)
+        raise CannotExec(JOB_ENDED)
+
+
+def _contained(main: psutil.Process) -> tuple[int, dict[bytes, bytes]] | None:
+    """Gives the job's own process, which is the first child of the container's init, and its environment.
+
+    Only that process has the variables that the image adds.
+    """
+    with contextlib.suppress(psutil.Error, OSError):
+        outside = os.readlink(f"/proc/{main.pid}/ns/pid")
+        for init in main.children(recursive=True):
+            if os.readlink(f"/proc/{init.pid}/ns/pid") != outside:
+                for job in sorted(init.children(), key=psutil.Process.create_time):
+                    entries = Path(f"/proc/{job.pid}/environ").read_bytes().split(b"\0")
+                    # Until the job has been executed, this is still Apptainer's own process.
+                    if os.readlink(f"/proc/{job.pid}/exe") != os.readlink(f"/proc/{init.pid}/exe"):
+                        pairs = (entry.partition(b"=") for entry in entries)
+                        return job.pid, {name: value for name, equals, value in pairs if name and equals}
+                break
+    return None

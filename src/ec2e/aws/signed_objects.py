@@ -1,0 +1,252 @@
+"""A job's objects in S3, moved by URLs that the submit host signs: the Objects port.
+
+A signed URL is a credential, and the SDK's errors quote it. So no error's text is ever passed on.
+"""
+
+import contextlib
+import errno
+import functools
+import itertools
+import os
+import re
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, Any, NamedTuple
+from xml.sax.saxutils import escape, unescape
+
+import urllib3
+from botocore.awsrequest import AWSRequest
+from botocore.exceptions import BotoCoreError, SSLError
+from botocore.httpsession import URLLib3Session
+from botocore.utils import get_environ_proxies
+
+from ec2e.aws import parts
+from ec2e.aws.parts import Buffers
+from ec2e.protocol import s3_urls
+from ec2e.protocol.failures import Cause, Fault, fault
+from ec2e.protocol.manifest import BLOCK_BYTES
+from ec2e.protocol.ports import Cancelled
+from ec2e.protocol.s3_urls import MAX_CALLS, ObjectVersion, S3Call, SignedUrls
+from ec2e.protocol.structs import replace
+
+_PAUSES = (0.0, 0.5, 1.0, 2.0, 4.0)  # seconds before each try
+_PASSING_CODES = ("RequestTimeout", "InternalError", "SlowDown")
+_MAX_PARTS = 10_000
+_MAX_XML_BYTES = 64 * 1024
+
+
+class _Response(NamedTuple):
+    status: int
+    headers: Any
+    text: str  # the body, unless that is an object's
+    part: IO[bytes] | None
+
+    def field(self, name: str) -> str:
+        found = re.search(f"<{name}>([^<]*)</{name}>", self.text)
+        return unescape(found[1]) if found else ""
+
+
+class SignedObjects:
+    """One attempt's. Calls raise Cancelled once `halted` is set."""
+
+    def __init__(self, sign: Callable[[tuple[S3Call, ...]], SignedUrls], halted: threading.Event) -> None:
+        self._sign, self._halted = sign, halted
+        self._lock = threading.Lock()
+        self._signed: dict[S3Call, tuple[str, float]] = {}  # with the time at which to ask again
+        self._expected: dict[S3Call, None] = {}
+        self._regions: dict[str, str] = {}  # by bucket, as S3 has given them
+
+    def expect(self, downloads: Sequence[str] = (), uploads: Sequence[str] = ()) -> None:
+        calls = [call for url in downloads for call in (S3Call("head", url), S3Call("get", url))]
+        self._expected = dict.fromkeys([*calls, *(S3Call("put", url) for url in uploads)])
+
+    def version(self, url: str) -> ObjectVersion:
+        head = self._try(S3Call("head", url))
+        if head.status == 200:
+            size = int(head.headers.get("Content-Length", 0))
+            return ObjectVersion(size, head.headers.get("ETag", ""), head.headers.get("Last-Modified", ""))
+        # The answer to a HEAD has no body, so only a GET says what is wrong.
+        self._call(S3Call("get", url), {"Range": "bytes=0-0"})
+        raise _refusal(S3Call("head", url), head)
+
+    def get(self, url: str, version: ObjectVersion, sink: IO[bytes]) -> None:
+        with contextlib.closing(Buffers()) as buffers:
+            starts = range(0, version.size, parts.PART_BYTES)
+            tasks = (functools.partial(self._get_part, url, version, start, buffers) for start in starts)
+            with contextlib.closing(parts.overlapped(tasks)) as fetched:
+                for part in fetched:
+                    part.seek(0)
+                    shutil.copyfileobj(part, sink, BLOCK_BYTES)
+                    buffers.give_back(part)
+
+    def put(self, url: str, source: IO[bytes]) -> None:
+        with contextlib.closing(Buffers()) as buffers:
+            first = buffers.fill(source, parts.PART_BYTES)
+            if first.tell() < parts.PART_BYTES:
+                self._put_part(S3Call("put", url), first, buffers)
+                return
+            upload = self._call(S3Call("begin", url)).field("UploadId")
+            try:
+                etags = list(parts.overlapped(self._part_uploads(url, upload, first, source, buffers)))
+                self._call(S3Call("complete", url, upload=upload), body=_completion(etags))
+            except BaseException:
+                with contextlib.suppress(Fault, Cancelled):
+                    self._send(abort := S3Call("abort", url, upload=upload), self._url(abort), {}, b"", None)
+                raise
+
+    def _get_part(self, url: str, version: ObjectVersion, start: int, buffers: Buffers) -> IO[bytes]:
+        size = min(parts.PART_BYTES, version.size - start)
+        headers = {"Range": f"bytes={start}-{start + size - 1}"}
+        headers |= {"If-Match": version.etag} if version.etag else {}
+        response = self._call(S3Call("get", url), headers, buffers=buffers)
+        if not response.part or response.part.tell() != size or (response.status != 206 and start):
+            raise fault(*s3_urls.blame(url, False, "the server did not send the range that it was asked for"))
+        return response.part
+
+    def _part_uploads(
+        self, url: str, upload: str, part: IO[bytes], source: IO[bytes], buffers: Buffers
+    ) -> Iterator[Callable[[], str]]:
+        calls = [S3Call("part", url, upload=upload, part=number) for number in range(1, _MAX_PARTS + 1)]
+        with self._lock:
+            # The abort is signed at once, since an attempt that has been stopped can ask for nothing.
+            self._expected = dict.fromkeys([S3Call("abort", url, upload=upload), *calls]) | self._expected
+        try:
+            for call in calls:
+                yield functools.partial(self._put_part, call, part, buffers)
+                part = buffers.fill(source, parts.part_bytes(call.part + 1))
+                if not part.tell():
+                    return
+        finally:
+            with self._lock:
+                self._expected = {call: None for call in self._expected if not call.upload}
+        raise fault(*s3_urls.blame(url, True, "it is over the limit of 4 TiB for one object"), errno.EFBIG)
+
+    def _put_part(self, call: S3Call, part: IO[bytes], buffers: Buffers) -> str:
+        try:
+            return str(self._call(call, {"Content-Length": str(part.tell())}, part).headers.get("ETag", ""))
+        finally:
+            buffers.give_back(part)
+
+    def _call(
+        self,
+        call: S3Call,
+        headers: dict[str, str] | None = None,
+        body: bytes | IO[bytes] = b"",
+        buffers: Buffers | None = None,
+    ) -> _Response:
+        response = self._try(call, headers, body, buffers)
+        if response.status == 412:
+            raise fault(Cause.BAD_RESULT, f"{s3_urls.shown(call.url)} changed while it was read")
+        # The end of a multipart upload can fail inside a reply that succeeds.
+        if response.status >= 300 or response.field("Code"):
+            raise _refusal(call, response)
+        return response
+
+    def _try(
+        self,
+        call: S3Call,
+        headers: dict[str, str] | None = None,
+        body: bytes | IO[bytes] = b"",
+        buffers: Buffers | None = None,
+    ) -> _Response:
+        """Gives the first answer that another try would not change."""
+        bucket, signed_afresh = call.url.split("/")[2], False
+        for pause in _PAUSES:
+            if self._halted.wait(pause):
+                raise Cancelled
+            url = self._url(call)
+            try:
+                response = self._send(call, url, headers or {}, body, buffers)
+            except (BotoCoreError, urllib3.exceptions.HTTPError, OSError) as error:
+                problem = _unreachable(call, url, error)
+                continue
+            problem = fault(Cause.OUTAGE, _refusal(call, response).failure.detail)
+            region = response.headers.get("x-amz-bucket-region") or response.field("Region")
+            is_elsewhere = re.fullmatch(s3_urls.REGION, region) and f"%2F{region}%2Fs3%2F" not in url
+            if response.status in (301, 307, 400) and is_elsewhere:
+                with self._lock:
+                    self._regions[bucket] = region
+                    self._expected, self._signed = dict.fromkeys([*self._signed, *self._expected]), {}
+            elif response.status in (400, 403) and not signed_afresh:
+                # A signature dies with the temporary keys that made it, whatever its own lifetime.
+                signed_afresh = True
+                self._signed.pop(call, None)
+            elif (
+                response.status < 500
+                and response.status != 429
+                and response.field("Code") not in _PASSING_CODES
+            ):
+                return response
+        raise problem
+
+    def _url(self, call: S3Call) -> str:
+        """A round trip to the submit host is slow, so calls that are expected soon are signed along."""
+        with self._lock:
+            url, renew_at = self._signed.get(call, ("", 0.0))
+            if time.monotonic() < renew_at:
+                return url
+            self._expected.pop(call, None)
+            batch = [call, *itertools.islice(self._expected, MAX_CALLS - 1)]
+            for each in batch:
+                self._expected.pop(each, None)
+            asked = time.monotonic()
+            signed = self._sign(
+                tuple(replace(each, region=self._regions.get(each.url.split("/")[2], "")) for each in batch)
+            )
+            self._signed |= {
+                each: (url, asked + signed.seconds / 2) for each, url in zip(batch, signed.urls, strict=True)
+            }
+            return signed.urls[0]
+
+    def _send(
+        self,
+        call: S3Call,
+        url: str,
+        headers: dict[str, str],
+        body: bytes | IO[bytes],
+        buffers: Buffers | None,
+    ) -> _Response:
+        if not isinstance(body, bytes):
+            body.seek(0)
+        request = AWSRequest(call.method, url, headers, body or None, stream_output=True).prepare()
+        response = _session("/".join(url.split("/")[:3])).send(request)
+        with contextlib.closing(response.raw) as raw:
+            if call.verb == "get" and response.status_code < 300:
+                part = buffers.fill(raw, parts.PART_BYTES) if buffers else None
+                return _Response(response.status_code, response.headers, "", part)
+            text = raw.read(_MAX_XML_BYTES).decode(errors="replace")
+        return _Response(response.status_code, response.headers, text, None)
+
+
+@functools.lru_cache(maxsize=16)
+def _session(origin: str) -> Any:
+    """It follows no redirect, so no server can send the agent on to the metadata service."""
+    trusted = os.environ.get("AWS_CA_BUNDLE") or True  # as for the SDK's own clients
+    return URLLib3Session(trusted, get_environ_proxies(origin), timeout=(10, 60), max_pool_connections=32)
+
+
+def _completion(etags: Sequence[str]) -> bytes:
+    listed = "".join(
+        f"<Part><PartNumber>{number}</PartNumber><ETag>{escape(etag)}</ETag></Part>"
+        for number, etag in enumerate(etags, 1)
+    )
+    return f"<CompleteMultipartUpload>{listed}</CompleteMultipartUpload>".encode()
+
+
+def _refusal(call: S3Call, response: _Response) -> Fault:
+    """Only the code is quoted. S3's other fields repeat the signature and the key's id."""
+    code = re.sub(r"\W", "", response.field("Code"))[:64]
+    why = f"the server answered {response.status} {code}".rstrip()
+    number = {403: errno.EACCES, 404: errno.ENOENT}.get(response.status, errno.EPROTO)
+    return fault(*s3_urls.blame(call.url, call.writes, why), number)
+
+
+def _unreachable(call: S3Call, signed_url: str, error: Exception) -> Fault:
+    """AWS comes back by itself. Any other host may be a typing mistake."""
+    host = signed_url.split("/")[2]
+    why = "its certificate is not trusted" if isinstance(error, SSLError) else type(error).__name__
+    cause, detail = s3_urls.blame(call.url, call.writes, f"{host} cannot be reached ({why})")
+    is_own_host = host == call.url.split("/")[2] and not host.endswith(".amazonaws.com")
+    return fault(cause if is_own_host else Cause.OUTAGE, detail, errno.EHOSTUNREACH)

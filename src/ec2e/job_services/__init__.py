@@ -1,0 +1,1 @@
+"""What the submit host does for a running job: signed URLs, credentials and chirp."""

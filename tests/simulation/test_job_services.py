@@ -1,0 +1,136 @@
+"""Who is given credentials and signatures, and what becomes of chirp's commands through faults."""
+
+import pytest
+
+from ec2e.job_services.sealing import InstanceKey
+from ec2e.protocol import abilities, messages
+from ec2e.protocol.chirp import ChirpQuestion, FileCall, LogText, SetAttributes
+from ec2e.protocol.commands import AskExec
+from ec2e.protocol.credentials import CredentialsQuestion
+from ec2e.protocol.exec_steps import ExecStep
+from ec2e.protocol.failures import Cause, Fault
+from ec2e.protocol.s3_urls import S3Call, SignQuestion
+from ec2e.protocol.source import Status
+from ec2e.protocol.structs import replace
+from ec2e.protocol.work import Resources
+from tests.simulation.scenario import check_promises
+from tests.simulation.steps import alter_reports, run_to, settle, submit
+from tests.simulation.world import World, configured
+
+GENERIC = 8
+
+
+@pytest.fixture
+def world():
+    world = World()
+    world.checks.append(check_promises)
+    return world
+
+
+def send(world, instance, job, id, question):
+    request = messages.JobRequest(
+        version=messages.VERSION,
+        instance=instance.info.id,
+        attempt=job.ran[-1],
+        request=id,
+        question=question,
+    )
+    world.queues.report(messages.encode(request))
+
+
+def ask(world, instance, job, id, question):
+    """Sends it until it has a reply, as an agent does."""
+    for _ in range(50):
+        send(world, instance, job, id, question)
+        world.run_for(5)
+        if reply := instance.machine.replies.get(id):
+            return reply
+    raise AssertionError("no reply")
+
+
+def test_credentials_open_only_with_the_key_in_the_hello_of_the_jobs_own_instance(world):
+    job, other = (submit(world, 600, need=Resources(8, 100, 1)) for _ in range(2))
+    own, neighbour = (run_to(world, each, Status.RUNNING) for each in (job, other))
+    assert own is not neighbour
+    send(world, neighbour, job, "theirs", CredentialsQuestion())
+    alter_reports(
+        world, lambda sent: replace(sent, key=neighbour.machine.key.public) if hasattr(sent, "key") else sent
+    )
+    world.run_for(120)
+    assert (world.services.asked, neighbour.machine.replies) == ([], {})
+    world.kill_broker(down_for=1)
+    sealed = ask(world, own, job, "1", CredentialsQuestion()).body
+    assert own.machine.key.open(sealed, str) == job.owner
+    for key in (neighbour.machine.key, InstanceKey()):
+        with pytest.raises(Fault):
+            key.open(sealed, str)
+
+
+def test_a_job_that_has_been_removed_is_given_nothing_more(world):
+    job = submit(world, 600)
+    instance = run_to(world, job, Status.RUNNING)
+    world.schedd.remove(job)
+    world.run_until(lambda: not world.records.claims)
+    send(world, instance, job, "1", CredentialsQuestion())
+    settle(world)
+    assert world.services.asked == []
+
+
+def test_a_signature_goes_by_the_grants_as_they_stand_and_waits_out_a_stall(world):
+    job, question = submit(world, 600), SignQuestion((S3Call("get", "s3://data/x"),))
+    instance = run_to(world, job, Status.RUNNING)
+    world.services.failure = Cause.STALLED
+    send(world, instance, job, "1", question)
+    world.run_for(5)
+    assert instance.machine.replies == {}
+    world.services.failure = None
+    ask(world, instance, job, "1", question)
+    world.reconfigure(configured(S3_GRANTS="* read s3://data"))
+    ask(world, instance, job, "2", question)
+    assert [len(asker.grants) for _, asker in world.services.asked] == [0, 1]
+
+
+@pytest.mark.parametrize("steps", range(8))
+def test_a_chirp_acts_once_however_often_it_is_sent_and_whenever_the_broker_is_killed(world, steps):
+    job = submit(world, 600)
+    instance = run_to(world, job, Status.RUNNING)
+    wants = [
+        SetAttributes({"Step": "1"}),
+        LogText("once"),
+        FileCall("write", b"notes", flags="wa", data=b"x"),
+    ]
+    questions = [ChirpQuestion(n, want) for n, want in enumerate([*wants, SetAttributes({"Step": "2"})], 1)]
+    for question in questions:
+        send(world, instance, job, str(question.sequence), question)
+        world.run_for(steps / 20)
+        world.kill_broker(down_for=1)
+        ask(world, instance, job, str(question.sequence), question)
+    for question in questions:
+        send(world, instance, job, "late", question)
+        world.run_for(1)
+    assert job.ad["Step"] == "2"
+    settle(world)
+    assert [number for number in job.events if number in (1, GENERIC, 5)] == [1, GENERIC, 5]
+    assert [asker.again for _, asker in world.services.asked].count(False) <= 1 <= len(world.services.asked)
+
+
+def test_an_instance_can_set_only_delayed_names_by_the_delayed_command(world):
+    job = submit(world, 600)
+    instance = run_to(world, job, Status.RUNNING)
+    ask(world, instance, job, "1", ChirpQuestion(1, SetAttributes({"chirpA": "1", "Cmd": "1"}, delayed=True)))
+    assert ("chirpA" in job.ad, "Cmd" in job.ad) == (True, False)
+
+
+def test_jobs_that_need_a_plugin_which_the_image_lacks_cause_one_launch(world):
+    for _ in range(5):
+        submit(world, abilities=frozenset(abilities.of_plugins(["osdf"])), need=Resources(8, 100, 1))
+    world.run_for(1200)
+    assert len(world.ec2.all) == 1
+
+
+def test_exec_on_an_old_image_names_the_image(world):
+    world.ec2.old_images = {"ami-1"}
+    job = submit(world, 600)
+    run_to(world, job, Status.RUNNING)
+    refusal = world.ask(AskExec(job.id, ExecStep("0" * 16, (b"true",))), job.owner, admin=False)
+    assert "ami-1 is too old" in refusal.message
