@@ -25,6 +25,7 @@ from ec2e.emulator.emulator import Emulator
 from tests.waiting import wait_for
 
 IDLE, RUNNING, REMOVED, COMPLETED, HELD = 1, 2, 3, 4, 5
+DETAILS = ("FILE_TRANSFER", "IMAGE_SIZE", "REMOTE_ERROR")
 # The stock negotiator takes up to 20 s to give a local slot its first job.
 BRISK = "NEGOTIATOR_INTERVAL = 2\nNEGOTIATOR_CYCLE_DELAY = 1\nNEGOTIATOR_MIN_INTERVAL = 1\n"
 # Makes a shared path of the rig's directory, which holds the users' homes and working directories.
@@ -99,8 +100,8 @@ class Job:
             ]
 
     def event_names(self):
-        """Like SUBMIT, EXECUTE, JOB_TERMINATED."""
-        return [event.type.name for event in self.events()]
+        """Like SUBMIT, EXECUTE, JOB_TERMINATED. It leaves out those that only give details."""
+        return [event.type.name for event in self.events() if event.type.name not in DETAILS]
 
     def read(self, name):
         return (self.directory / name).read_text()

@@ -27,6 +27,7 @@ TYPES = {
     for name, cpus, gb, price in (("m.large", 2, 8, 0.1), ("m.xlarge", 4, 16, 0.2), ("m.2xlarge", 8, 32, 0.4))
 }
 VISIBILITY = 30.0
+DETAILS = (6, 21, 40)  # The pool tests check these events, for image size, errors and transfers.
 LISTED_AFTER_END = 3600.0
 
 
@@ -289,4 +290,5 @@ class FakeFiles:
                     continue
             if not (unless_present and record in written):
                 written.append(record)
-                self._world.schedd.all[path].events.append(int(record[:3]))
+                if int(record[:3]) not in DETAILS:
+                    self._world.schedd.all[path].events.append(int(record[:3]))

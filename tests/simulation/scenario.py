@@ -12,7 +12,7 @@ from ec2e.protocol.abilities import MOUNT_UNDER_SCRATCH, SHARED_PATHS
 from ec2e.protocol.commands import AskDrain, AskStatus, AskWhy
 from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.fleet import Market
-from ec2e.protocol.source import Act, Status, Verdict
+from ec2e.protocol.source import Act, Capacity, LimitUse, Status, Verdict
 from ec2e.protocol.structs import replace
 from ec2e.protocol.work import Resources
 from tests.fakes.machine import Script
@@ -45,6 +45,10 @@ def check_promises(world):
                     wanted[world.files.job_of[id].id].append(id)
     assert all(len(ids) == 1 for ids in wanted.values()), f"a job runs twice: {wanted}"
     assert len(wanted) <= limits.max_jobs, "too many jobs"
+    assert len(wanted) <= (world.schedd.capacity.jobs or len(wanted)), "over MAX_JOBS_RUNNING"
+    for name, use in world.schedd.limits.items():
+        held = sum(dict(world.schedd.all[job].concurrency).get(name, 0) for job in wanted)
+        assert held + use.elsewhere <= use.size, f"over the concurrency limit {name}"
     for job in world.schedd.all.values():
         assert job.stolen or not (job.is_local and job.id in wanted), f"job {job.id} runs in both places"
         assert job.completions <= 1 and job.events.count(5) <= 1, f"job {job.id} completed twice"
@@ -77,6 +81,12 @@ class Scenario:
         world.lost_replies, world.crashes = random.choice([0, 0.05, 0.25]), random.choice([0, 0.02, 0.1])
         world.ec2.describe_lag, world.ec2.dead_boots = random.choice([0, 15]), random.choice([0, 0, 0, 1, 3])
         world.ec2.old_images = random.choice([set(), set(), {"ami-1"}])
+        self.is_limited = seed % 4 == 1  # whether the pool limits running jobs
+        if self.is_limited:
+            world.schedd.capacity, world.schedd.limits = (
+                Capacity(jobs=3),
+                {"licence": LimitUse(3, elsewhere=1)},
+            )
         self.shares = seed % 3 == 0  # whether the site has shared paths
         self.last_word = {}  # what its owner last did to each job
         self.by_policy = set()  # jobs that their policy may have removed
@@ -116,8 +126,17 @@ class Scenario:
                 script, terms=terms, codes=codes, reads_shared=choice([False, not failure])
             )
             abilities |= {SHARED_PATHS}
+        limits = choice([(), (("licence", 1),), (("licence", 2),)]) if self.is_limited else ()
         return Job(
-            f"{number + 1}.0", owner, need, script, route, choice([0, 2]), missing, abilities=abilities
+            f"{number + 1}.0",
+            owner,
+            need,
+            script,
+            route,
+            choice([0, 2]),
+            missing,
+            abilities=abilities,
+            concurrency=limits,
         )
 
     def _short_job(self, number):

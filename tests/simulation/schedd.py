@@ -8,6 +8,7 @@ from ec2e.protocol.failures import Cause, fault
 from ec2e.protocol.source import (
     Act,
     Annotate,
+    Capacity,
     Describe,
     Edit,
     FinishRemoval,
@@ -40,6 +41,7 @@ class Job:
     stage_seconds: float = 0.0
     abilities: frozenset = frozenset()
     retry_memory_mb: int = 0
+    concurrency: tuple = ()
     policy: Verdict | None = None  # what its periodic policy calls for while it runs
     ad: dict = field(default_factory=lambda: {"JobStatus": 1, "NumHolds": 0})
     events: list = field(default_factory=list)  # the numbers in its log
@@ -71,6 +73,9 @@ class FakeSchedd:
         self.describe_failure = None
         self.free_slots = 0  # of the local pool, as the collector shows them
         self.version = (23, 9)
+        self.capacity = Capacity()
+        self.limits = {}  # a LimitUse for each concurrency limit
+        self.slot_ads = {}  # in the collector, by name
         self._removed = []
         self._rules = None
         self._dirty = set()
@@ -113,6 +118,16 @@ class FakeSchedd:
         if self.free_slots is None:
             raise fault(Cause.OUTAGE, "the collector is down")
         return frozenset(jobs[: self.free_slots])
+
+    def concurrency(self, broker, names):
+        self.match_locally(())
+        return {name: self.limits[name] for name in names}
+
+    def advertise(self, running, gone, broker, counted, config):
+        self.match_locally(())
+        self.slot_ads = {name: ad for name, ad in self.slot_ads.items() if name not in gone}
+        self.slot_ads |= {slot.name: slot for slot in running}
+        return 300
 
     def removals(self, since):
         jobs = tuple(RemovedJob(job.id, job.owner, "via condor_rm", (Log(job.id),)) for job in self._removed)
@@ -162,7 +177,13 @@ class FakeSchedd:
             set(),
         )
         changed = tuple(self._view(self.queue[id]) for id in dirty if id in self.queue)
-        return Synced(answers, changed, tuple(id for id in dirty if id not in self.queue), complete)
+        return Synced(
+            answers,
+            changed,
+            tuple(id for id in dirty if id not in self.queue),
+            complete,
+            capacity=self.capacity,
+        )
 
     def _answer(self, request):
         job = self.queue.get(request.job)
@@ -225,7 +246,9 @@ class FakeSchedd:
             claimable=self._claimable(job),
             stranded=job.status is Status.RUNNING and not job.claimed and not job.is_local,
             policy=job.policy if job.claimed and job.status is Status.RUNNING else None,
-            shape=Shape(job.need, abilities=job.abilities) if route in self._rules.catalogs else None,
+            shape=Shape(job.need, abilities=job.abilities, concurrency=job.concurrency)
+            if route in self._rules.catalogs
+            else None,
             holds=ad["NumHolds"],
             hold=Verdict(Act.HOLD, *hold) if job.status is Status.HELD else None,
             hold_logged=job.hold_logged and job.claimed and job.status is Status.HELD,

@@ -75,6 +75,8 @@ class World:
             self.shared_files,
             removals=self.schedd.removals,
             services=self.services,
+            concurrency=self.schedd.concurrency,
+            advertise_slots=self.schedd.advertise,
         )
         self._agenda, self._order, self._ids = [], itertools.count(), itertools.count()
         self._events = []

@@ -32,6 +32,7 @@ INNER_LAYERS = {
     "broker": [
         "__main__",
         "core perform database",
+        "event_delivery",
         "commands",
         "jobs",
         "storage",
@@ -42,10 +43,12 @@ INNER_LAYERS = {
         "records",
     ],
     "condor": [
-        "schedd route_order route_lint mail versions",
-        "routes eventlog",
-        "job_ad config",
-        "expressions releases",
+        "schedd route_order route_lint mail versions site_log slot_ads",
+        "routes eventlog epochs collector",
+        "job_ad",
+        "site_knobs",
+        "config",
+        "expressions releases instance_slot daemon_files",
         "ads",
     ],
     # Each side has a front, which runs in the daemon, and tasks, which the helper runs as the user.

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from msgspec import Struct
 
 from ec2e import settings as knobs
-from ec2e.admin import account_limits, credentials, shared_directories
+from ec2e.admin import account_limits, credentials, pool_checks, shared_directories
 from ec2e.admin.account_limits import QuotaRow
 from ec2e.aws.ec2 import Ec2Fleets
 from ec2e.aws.errors import DENIED, NOT_AWS, UNKNOWN_CREDENTIALS, UNREACHABLE, AwsFault
@@ -102,6 +102,7 @@ def check(config: Mapping[str, str]) -> CheckReport:
     report.warnings += versions.warnings(config)
     with contextlib.suppress(Fault):  # a tool that fails is among the problems already
         report.warnings += route_order.warnings(config)
+    report.warnings += pool_checks.warnings(config)
     # The rest is still tried, with defaults for the values that could not be read.
     unread = {problem.knob.upper() for problem in settings.problems}
     settings = knobs.load({knob: value for knob, value in config.items() if knob not in unread})

@@ -18,6 +18,7 @@ class FoundHardware(Struct, frozen=True):
     gpus: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES names them
     abilities: tuple[str, ...] = ()  # those that depend on the image
     key: bytes = b""  # public; what the broker sends in secret is sealed to it
+    sandboxes: str = ""  # the directory that holds them
 
 
 class Notices(Struct, frozen=True):

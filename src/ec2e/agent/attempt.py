@@ -220,7 +220,8 @@ class TakenAttempt:
             case act.UploadChanges() as changes:
                 self.status = replace(self.status, usage=act.result_of(changes, done) or self.status.usage)
             case act.UploadCheckpoint() if done.result:
-                self.status = replace(self.status, checkpoints=self.status.checkpoints + 1)
+                saved = replace(self.status.usage, checkpointed=self.status.usage.wall)
+                self.status = replace(self.status, checkpoints=self.status.checkpoints + 1, usage=saved)
             case act.UploadResult() as upload if usage := act.result_of(upload, done):
                 self.status = replace(self.status, usage=usage, has_result=True)
 

@@ -283,6 +283,7 @@ class Agent:
             release=__version__,
             abilities=(*abilities.OF_AGENT, *self._hardware.abilities),
             key=self._hardware.key,
+            sandboxes=self._hardware.sandboxes,
         )
         return report if abilities.ANY_CAUSE in self._boot.abilities else first_release.translated(report)
 

@@ -28,6 +28,18 @@ def inodes(directories: Iterable[str]) -> int:
     return _du("--inodes", directories)
 
 
+def files_below(directory: str) -> int:
+    """With no process to start, since it is asked at every job's end. It follows no link."""
+    count, pending = 0, [directory]
+    while pending:
+        with contextlib.suppress(OSError), os.scandir(pending.pop()) as entries:
+            for entry in entries:
+                count += 1
+                if entry.is_dir(follow_symlinks=False):
+                    pending.append(entry.path)
+    return count
+
+
 def _du(unit: str, directories: Iterable[str]) -> int:
     """What is missing, or is deleted during the count, counts for nothing."""
     lines = subprocess.run(["du", "-sx", unit, "--", *directories], capture_output=True).stdout.splitlines()

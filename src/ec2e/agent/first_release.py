@@ -15,6 +15,7 @@ _STAND_INS = {
     Cause.IMAGE_TOO_OLD: Cause.SETTING,
     Cause.STALLED: Cause.OUTAGE,
     Cause.UNKNOWN: Cause.INTERNAL,
+    Cause.WRAPPER: Cause.INTERNAL,
 }
 
 

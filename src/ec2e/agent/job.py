@@ -12,7 +12,7 @@ from signal import SIGKILL
 import psutil
 
 from ec2e import shipped
-from ec2e.agent import disk_usage, leftovers, process, processes, timings
+from ec2e.agent import disk_usage, leftovers, process, processes, timings, wrapper
 from ec2e.agent.accounts import JobAccount
 from ec2e.agent.actions import Terms
 from ec2e.agent.confinement import Confinement, Facilities
@@ -24,7 +24,7 @@ from ec2e.condor import releases
 from ec2e.job_requests import Requester
 from ec2e.job_services.instance import AttemptServices
 from ec2e.protocol.credentials import Secrets
-from ec2e.protocol.failures import Cause, Fault, fault
+from ec2e.protocol.failures import MAX_DETAIL, Cause, Fault, fault
 from ec2e.protocol.manifest import MB
 from ec2e.protocol.messages import MAX_TAIL_BYTES, Exit, Stream, Usage
 from ec2e.protocol.ports import Cancelled, Progress
@@ -60,6 +60,7 @@ class JobRunner:
         self._facilities = facilities or Facilities()
         self._hooks = hooks
         self._container_options: list[str] = []
+        self._wrapper = ""
         self._run: JobStart | None = None
         self.entrance: JobEntrance | None = None  # for `ec2e exec`, while the job's process runs
         self._confinement = Confinement(self._facilities, self._work, seat)
@@ -73,7 +74,7 @@ class JobRunner:
 
     def prepare(self, progress: Progress) -> Terms:
         work, seat = self._work, self._seat
-        services, files = self._services, process.ad_files(work, seat)
+        services, files = self._services, process.ad_files(work, seat, self._sandbox.layout, int(time.time()))
         if services and work.files.chirp:
             files[process.CHIRP_CONFIG] = services.serve_chirp(work)
         self._account.make_directory(seat.scratch, files)
@@ -90,6 +91,8 @@ class JobRunner:
         self._usage = Usage(input_bytes=size)
         if work.files.shared_paths:
             self._paths = self._open_shared_paths(work.files.shared_paths)
+        if work.wrapper:
+            self._wrapper = wrapper.install(work.wrapper, seat, work.files.shared_paths)
         if work.container:
             self._prepare_container(work.container, progress)
         return Terms(
@@ -109,7 +112,9 @@ class JobRunner:
             self._paths.resume()
         confinement = self._confinement = Confinement(self._facilities, self._work, self._seat, self._paths)
         contained = self._work.container is not None
-        run = self._run = JobStart(self._account, self._describe, contained, confinement.enter)
+        run = self._run = JobStart(
+            self._account, self._describe, contained, confinement.enter, self._work.core_bytes
+        )
         entrance = self.entrance = JobEntrance(run, confinement, self._work.container)
         try:
             exit = None if self._signalled else slots.run(run)
@@ -136,8 +141,12 @@ class JobRunner:
             return None
         if killed_for_memory:
             raise fault(Cause.MEMORY, f"the kernel killed it at its limit of {self._work.need.memory_mb} MB")
+        if self._wrapper and os.path.lexists(os.path.join(self._seat.scratch, wrapper.ERROR_FILE)):
+            said = self._sandbox.beginning_of(wrapper.ERROR_FILE, MAX_DETAIL).decode(errors="replace")
+            raise fault(Cause.WRAPPER, said.strip())
         self._peak_kb = max(self._peak_kb, exit.usage.rss_kb)
         self._usage = self._usage_with(exit.usage.user_cpu, exit.usage.system_cpu, wall)
+        self._usage = replace(self._usage, sandbox_files=disk_usage.files_below(self._seat.scratch))
         return replace(exit, usage=self._usage)
 
     def signal(self, number: int) -> None:
@@ -223,6 +232,9 @@ class JobRunner:
 
     def upload_checkpoint(self, evicted: bool) -> None:
         self._sandbox.upload_checkpoint(Progress(), evicted=evicted)
+        self._usage = replace(
+            self._usage, checkpoints=self._usage.checkpoints + 1, checkpointed=self._usage.wall
+        )
 
     def upload_result(self, exit: Exit, progress: Progress) -> Usage:
         release = releases.of(self._work.ad.get("CondorVersion", ""))
@@ -291,6 +303,10 @@ class JobRunner:
         return [member for member in members if member.pid != init]
 
     def _describe(self, starter: dict[str, str]) -> Process:
+        bare = self._without_wrapper(starter)
+        return wrapper.wrap(bare, self._wrapper) if self._wrapper else bare
+
+    def _without_wrapper(self, starter: dict[str, str]) -> Process:
         plain = process.describe(self._work, self._sandbox.layout, self._seat, starter)
         if self._work.container is None:
             return plain

@@ -146,8 +146,9 @@ class AgentPerformer:
                 user = account(f"{self._settings.job_account_prefix}1")
                 plugins = abilities.of_plugins(self._sandboxes.plugins(user.name, Progress()))
                 self._slots.fetching.wait()
+                self.host = replace(self.host, startd_ad=self._slots.first_ad)
                 found = (abilities.SHARED_PATHS,) * self._can_share + plugins
-                return replace(hardware, abilities=found, key=self._key.public)
+                return replace(hardware, abilities=found, key=self._key.public, sandboxes=str(self._scratch))
             case act.ReadInbox(wait):
                 return self._receive(wait)
             case act.DeleteFromInbox(receipts):

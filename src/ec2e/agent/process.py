@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from ec2e.condor.ads import quote
 from ec2e.protocol.failures import Cause, Failure, one_line
-from ec2e.protocol.work import INSTANCE_ATTRIBUTES, Work
+from ec2e.protocol.work import INSTANCE_ATTRIBUTES, START_DATES, Work
 from ec2e.sandbox.format.rules import credential_variables
 
 if TYPE_CHECKING:  # the startd is started before the sandbox's code loads
@@ -31,6 +31,7 @@ class InstanceFacts(Struct, frozen=True):
     instance: str
     instance_type: str
     thread_variables: tuple[str, ...]  # STARTER_NUM_THREADS_ENV_VARS
+    startd_ad: dict[str, str] = {}  # of an idle slot: it tells of the processor and the system
 
 
 class Seat(Struct, frozen=True):
@@ -128,7 +129,7 @@ class Process(Struct, frozen=True):
 def describe(work: Work, layout: Layout, seat: Seat, starter: Mapping[str, str]) -> Process:
     """`starter` is the environment that the starter gave the launch hook."""
     command = [os.path.join(seat.scratch, layout.command)] if layout.command else []
-    argv = (*command, *map(seat.expand, work.arguments))
+    argv = (*command, *(seat.expand(word).replace(_SCRATCH_MARK, seat.scratch) for word in work.arguments))
     # A shared file may hold an earlier run's output. A starter keeps that only for a job that checkpoints.
     empties = work.files.shared_paths and work.checkpoint_exit_code is None
     emptied = tuple(work.files.untransferred.values()) if empties else ()
@@ -185,13 +186,23 @@ def _environment(work: Work, layout: Layout, seat: Seat, starter: Mapping[str, s
     return found
 
 
-def ad_files(work: Work, seat: Seat) -> dict[str, bytes]:
+def ad_files(work: Work, seat: Seat, layout: Layout | None = None, date: int = 0) -> dict[str, bytes]:
     slot = {name: quote(value) for name, value in seat.attributes.items()}
     where = {"Iwd": quote(own_directory(work) or seat.scratch), "RemoteHost": slot["Name"]}
     where |= {"AssignedGPUs": slot["AssignedGPUs"]} if seat.gpus else {}
+    where["RemoteSlotID"] = str(seat.slot)
+    if date:
+        is_first = work.ad.get("JobStartDate") == work.ad.get("JobCurrentStartDate")
+        where |= dict.fromkeys((*START_DATES, *["JobStartDate"] * is_first), str(date))
+    for name, path in (("Out", layout.stdout), ("Err", layout.stderr)) if layout else ():
+        if path.startswith("_condor_") and name in work.ad:
+            where |= {name: quote(path), f"Original{name}": work.ad[name]}
+    user = work.ad.get("User", "undefined")
+    claimed = {"State": '"Claimed"', "RemoteUser": user, "RemoteOwner": user, "JobUniverse": "5"}
+    slot |= {"SlotID": str(seat.slot), "CondorScratchDir": quote(seat.scratch)}
     return {
         JOB_AD: _render({name: seat.expand(text) for name, text in work.ad.items()}, where),
-        MACHINE_AD: _render(work.machine_ad, slot, {"SlotID": str(seat.slot)}),
+        MACHINE_AD: _render(seat.host.startd_ad, claimed, work.machine_ad, slot),
     }
 
 

@@ -22,6 +22,7 @@ from ec2e.protocol.messages import Exit, Usage
 START_TIMEOUT = 120.0
 # The startd evicts a fetched job when its lease is over, which by default is after 20 minutes.
 LEASE = 365 * 86400
+_LINE = re.compile(r"^(?!\w*(?:ClaimId|Capability)\w* )(\w+) = (.+)$", re.M | re.I)
 
 
 class JobStart:
@@ -36,7 +37,9 @@ class JobStart:
         describe: Callable[[dict[str, str]], Process],
         contained: bool = False,
         confine: Callable[[int], None] = lambda pid: None,
+        core_bytes: int = 0,
     ) -> None:
+        self.core_bytes = core_bytes
         self.account = account
         self.contained = contained
         self.ticket = secrets.token_hex(16)
@@ -92,6 +95,7 @@ class Slots:
         self.fetching = threading.Event()
         self.startd_pid = 0
         self.address = ""
+        self.first_ad: dict[str, str] = {}  # the text of each attribute, of the first slot that fetched
         self._launcher = launcher
         self._slots = range(1, count + 1)
         self._waiting: SimpleQueue[JobStart] = SimpleQueue()
@@ -149,6 +153,7 @@ class Slots:
         slot = int(ad.get("slotid", ""))
         if _parent(call.pid) != self.startd_pid or slot not in self._slots or ad.get("activity") != "Idle":
             raise ValueError("only an idle slot of the startd may fetch")
+        self.first_ad = self.first_ad or dict(_LINE.findall(call.body.decode(errors="replace")))
         self.fetching.set()
         # A starter waits for its exit hook, and a slot for its starter. No other hook tells of a death.
         if last := self._given.pop(slot, None):
@@ -157,12 +162,12 @@ class Slots:
             pass
         self._given[slot] = run
         name = run.account.name
-        # Nothing in it comes from the user. Starters before 24 obey Owner, and later ones OsUser or User.
+        # No text in it is the user's. Starters before 24 obey Owner, and later ones OsUser or User.
         return (
             f'Cmd = "{self._launcher}"\nArguments = "{self.address} {run.ticket}"\n'
             f'Owner = "{name}"\nOsUser = "{name}"\nUser = "{name}@localhost"\n'
             f'JobUniverse = 5\nJobLeaseDuration = {LEASE}\nEC2ETicket = "{run.ticket}"\n'
-            f"EC2EContained = {run.contained}\n"
+            f"EC2EContained = {run.contained}\nCoreSize = {run.core_bytes}\n"
         ).encode()
 
 

@@ -16,7 +16,7 @@ from ec2e.protocol.failures import Failure
 from ec2e.protocol.fleet import Catalog, CloudInstance, Launched
 from ec2e.protocol.messages import JobRequest, Orders
 from ec2e.protocol.ports import AskingJob, Collected, HomeQuestion, Progress, Received, Staged, Stored
-from ec2e.protocol.source import Removals, Request, Synced
+from ec2e.protocol.source import LimitUse, Removals, Request, RunningSlot, Synced
 from ec2e.protocol.work import Files, JobId, SharedPaths, Work
 from ec2e.settings import Route, Settings
 from ec2e.settings.projects import Project
@@ -35,6 +35,8 @@ LANES = {
     "collector": 1,
     "history": 1,
     "archive": 1,
+    "slots": 1,
+    "limits": 1,
 }
 
 
@@ -55,6 +57,20 @@ class MatchLocally(Gives[frozenset[JobId]], frozen=True):
 
     lane: ClassVar[str] = "collector"
     jobs: tuple[JobId, ...]
+
+
+class AskConcurrency(Gives[dict[str, LimitUse]], frozen=True):
+    lane: ClassVar[str] = "limits"
+    names: tuple[str, ...]
+
+
+class AdvertiseSlots(Gives[float], frozen=True):
+    """Gives the seconds after which an ad must be sent again."""
+
+    lane: ClassVar[str] = "slots"
+    running: tuple[RunningSlot, ...]
+    gone: tuple[str, ...]
+    counted: bool  # in the users' priorities
 
 
 class ListRemovals(Gives[Removals], frozen=True):

@@ -23,6 +23,7 @@ from ec2e.broker.jobs.wait_reasons import Reasons
 from ec2e.broker.records import Records
 from ec2e.broker.schedd.event_writer import EventWriter
 from ec2e.broker.schedd.link import ScheddLink
+from ec2e.broker.schedd.slot_ads import SlotAds
 from ec2e.broker.storage.sweeper import Sweeper
 from ec2e.broker.storage.transfers import Transfers
 from ec2e.loop import Action, ClockStepped, Done
@@ -53,6 +54,7 @@ class Broker:
         self._dispatcher = dispatcher = Dispatcher(c, fleet, claims)
         reasons = Reasons(c, fleet, transfers, dispatcher)
         self._wait_publisher = WaitPublisher(c, link, event_writer, claims, reasons)
+        self._slot_ads = SlotAds(c)
         self._sweeper = Sweeper(c, dispatcher.waiting_owners, fleet.billing.traffic.listed)
         self._cap_watch = CapWatch(c, fleet)
         self._answers = Answers(c, link, fleet, transfers, reasons, self._sweeper)
@@ -140,6 +142,7 @@ class Broker:
             self._wait_publisher.tick()
             self._cap_watch.tick()
             self._fleet.billing.bills.tick()
+            self._slot_ads.tick()
         out = records.claims or records.owed_events or records.instances or records.launches
         if self._restart_due and not out:
             self.finished = True  # condor_master starts the next broker

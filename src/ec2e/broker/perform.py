@@ -2,7 +2,6 @@
 
 import io
 import logging
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -11,17 +10,17 @@ import msgspec
 
 from ec2e.aws.ec2 import Ec2Fleets
 from ec2e.broker import actions as act
+from ec2e.broker import event_delivery
 from ec2e.broker.commands.cost_archive import CostArchive
-from ec2e.broker.records import Entry, Spend
-from ec2e.condor import eventlog, mail
+from ec2e.broker.records import Spend
+from ec2e.condor import slot_ads
 from ec2e.condor.job_ad.rules import Rules
 from ec2e.condor.schedd import questions
 from ec2e.condor.schedd.client import Schedd
 from ec2e.job_requests import reply_to
 from ec2e.job_services.sealing import seal
 from ec2e.protocol.charges import charged_to
-from ec2e.protocol.events import Executed, Guard, Held, Terminated
-from ec2e.protocol.failures import Cause, Failure, Fault, fault
+from ec2e.protocol.failures import Cause, fault
 from ec2e.protocol.messages import VERSION, ExecOrder, JobRequest, Orders, encode
 from ec2e.protocol.names import Names
 from ec2e.protocol.ports import (
@@ -34,7 +33,7 @@ from ec2e.protocol.ports import (
     Store,
     SubmitFiles,
 )
-from ec2e.protocol.source import Removals
+from ec2e.protocol.source import LimitUse, Removals
 from ec2e.protocol.work import JobId
 
 log = logging.getLogger(__name__)
@@ -77,6 +76,8 @@ class Performer:
         removals: Callable[[int], Removals] = questions.removals,
         archive: CostArchive | None = None,
         services: JobServices | None = None,
+        concurrency: Callable[[str, Sequence[str]], dict[str, LimitUse]] = questions.concurrency,
+        advertise_slots: Callable[..., float] = slot_ads.advertise,
     ) -> None:
         self._archive = archive or CostArchive()
         self._names = names
@@ -90,6 +91,8 @@ class Performer:
         self._shared_files = shared_files
         self._removals = removals
         self._services = services
+        self._concurrency = concurrency
+        self._advertise_slots = advertise_slots
 
     def __call__(self, action: object) -> Any:
         try:
@@ -106,6 +109,10 @@ class Performer:
                 return self._schedd.sync(requests, rules)
             case act.MatchLocally(jobs):
                 return self._match_locally(jobs)
+            case act.AskConcurrency(limits):
+                return self._concurrency(names.broker, limits)
+            case act.AdvertiseSlots(running, gone, counted):
+                return self._advertise_slots(running, gone, names.broker, counted, self._config())
             case act.ListRemovals(since):
                 return self._removals(since)
             case act.Receive(wait):
@@ -153,7 +160,7 @@ class Performer:
             case act.DeliverChanges(attempt, shared_paths, again, progress) if self._shared_files:
                 return self._shared_files.deliver(attempt, shared_paths, progress, again)
             case act.WriteEvents():
-                return self._write_events(action)
+                return event_delivery.deliver(action, files, self._config())
             case act.ListObjects():
                 return store.objects_below(names.jobs)
             case act.DeleteObjects(keys, shared):
@@ -212,38 +219,3 @@ class Performer:
                     Cause.SETTING, f"the ledger {key} in EC2E_BUCKET is damaged ({error}): {advice}"
                 ) from error
         return rows
-
-    def _write_events(self, action: act.WriteEvents) -> dict[int, Failure]:
-        by_log: dict[tuple[str, str | None, str], dict[int, bytes]] = defaultdict(dict)
-        guards: dict[bytes, Guard] = {}
-        for entry in action.entries:
-            for job_log in entry.logs:
-                if record := eventlog.render(entry.job, entry.event, job_log):
-                    by_log[entry.account or entry.owner, entry.primary_group, job_log.path][entry.number] = (
-                        record
-                    )
-                    if guard := eventlog.guard(entry.job, entry.event):
-                        guards[record] = guard
-        failures = {}
-        for (account, group, path), records in by_log.items():
-            texts = list(records.values())
-            own_guards = {text: guards[text] for text in texts if text in guards}
-            try:
-                self._files.append(
-                    account, path, texts, action.unless_present, group, action.patience, own_guards
-                )
-            except Fault as error:
-                failures.update(dict.fromkeys(records, error.failure))
-        for entry in action.entries:
-            if entry.number not in failures:
-                self._mail(entry, action.patience)
-        return failures
-
-    def _mail(self, entry: Entry, patience: float | None) -> None:
-        if not entry.notify or not isinstance(entry.event, Executed | Terminated | Held):
-            return
-        if letter := mail.compose(entry.job, entry.notify, entry.event, self._config()):
-            try:
-                self._files.run(entry.account or entry.owner, *letter, entry.primary_group, patience)
-            except Fault as error:
-                log.warning("job %s: no mail was sent: %s", entry.job, error.failure.detail)

@@ -1,8 +1,9 @@
 """ClassAd text in the old syntax, which hooks and the schedd read. It loads without the bindings."""
 
+import contextlib
 import math
 
-from ec2e.protocol.source import Expression, Value
+from ec2e.protocol.source import Expression, Scalar, Value
 
 
 def quote(text: str) -> str:
@@ -40,3 +41,15 @@ def unparse(value: Value) -> str:
         case Expression():
             return value.text
     return quote(value)
+
+
+def literal(source: str) -> Scalar | None:
+    """Reads back what `unparse` wrote. None for anything else."""
+    if source.startswith('"'):
+        return source[1:-1].replace('\\"', '"')
+    if source in ("true", "false"):
+        return source == "true"
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(source)
+    return None

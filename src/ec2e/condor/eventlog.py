@@ -1,6 +1,7 @@
 """Events as a local run writes them to a job's log. The bindings can only read events."""
 
 import json
+import re
 import time
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -11,17 +12,20 @@ from ec2e.protocol.events import (
     Aborted,
     Evicted,
     Executed,
+    FileTransfer,
     Guard,
     Held,
+    ImageSize,
     LogEvent,
     Remarked,
+    RemoteError,
     ResourceDown,
     ResourceUp,
     Terminated,
 )
 from ec2e.protocol.failures import one_line
 from ec2e.protocol.messages import Exit, Usage
-from ec2e.protocol.source import Log
+from ec2e.protocol.source import Extras, Log, Scalar
 from ec2e.protocol.work import JobId, Resources
 
 Fields = Mapping[str, "bool | int | float | str | Fields"]
@@ -36,32 +40,76 @@ class _Body(NamedTuple):
     fields: Fields  # in an XML or JSON one
 
 
-def render(job: JobId, event: LogEvent, log: Log) -> bytes | None:
-    """None if the log's mask leaves the event out. The same arguments always give the same bytes."""
+def render(job: JobId, event: LogEvent, log: Log, extras: Extras | None = None) -> bytes | None:
+    """None if the log's mask leaves the event out. The same arguments always give the same bytes.
+
+    Where the log wants them, an ad-information event follows.
+    """
     body = _body(event)
     if log.mask is not None and body.number not in log.mask:
         return None
+    record = _record(job, event.time, body, log)
+    extras = extras or Extras()
+    wanted = extras.for_site_log if log.is_sites else None if log.is_dags else extras.for_own_log
+    if wanted is None:
+        return record
+    return record + _record(job, event.time, _information(job, event.time, body, wanted, log), log)
+
+
+def render_header(text: str, date: float, log: Log) -> bytes:
+    """The first event of a site's log."""
+    return _record("-1.-1", date, _Body(8, "GenericEvent", [text], {"Info": text}), log)
+
+
+def _record(job: JobId, date: float, body: _Body, log: Log) -> bytes:
     syntax, *options = log.format.split()
     cluster, proc = map(int, job.split("."))
-    when, zone = (time.gmtime(event.time), "Z") if "utc" in options else (time.localtime(event.time), "")
-    fraction = f".{int(event.time * 1000) % 1000:03}"
+    when, zone = (time.gmtime(date), "Z") if "utc" in options else (time.localtime(date), "")
+    fraction = f".{int(date * 1000) % 1000:03}"
     if syntax == "text":
         stamp = time.strftime("%m/%d %H:%M:%S" if "legacy" in options else "%Y-%m-%d %H:%M:%S", when)
         stamp += (fraction if "sub_second" in options else "") + zone
         lines = "\n".join(body.lines)
-        return f"{body.number:03} ({cluster:03}.{proc:03}.000) {stamp} {lines}\n...\n".encode()
-    fields: Fields = {
-        "MyType": body.type,
-        "EventTypeNumber": body.number,
-        "EventTime": time.strftime("%Y-%m-%dT%H:%M:%S", when) + fraction + zone,
-        "Cluster": cluster,
-        "Proc": proc,
-        "Subproc": 0,
-        **body.fields,
-    }
+        return (
+            f"{body.number:03} ({cluster:03}.{proc:03}.{min(cluster, 0):03}) {stamp} {lines}\n...\n".encode()
+        )
+    fields = _fields(job, date, body, log)
     return (
         f"{_xml(fields) if syntax == 'xml' else json.dumps(fields, indent=2, ensure_ascii=False)}\n".encode()
     )
+
+
+def _fields(job: JobId, date: float, body: _Body, log: Log) -> Fields:
+    cluster, proc = map(int, job.split("."))
+    when, zone = (time.gmtime(date), "Z") if "utc" in log.format.split() else (time.localtime(date), "")
+    return {
+        "MyType": body.type,
+        "EventTypeNumber": body.number,
+        "EventTime": f"{time.strftime('%Y-%m-%dT%H:%M:%S', when)}.{int(date * 1000) % 1000:03}{zone}",
+        "Cluster": cluster,
+        "Proc": proc,
+        "Subproc": min(cluster, 0),
+        **body.fields,
+    }
+
+
+def _information(job: JobId, date: float, trigger: _Body, wanted: Fields, log: Log) -> _Body:
+    words = re.sub(r"(?<!^)(?=[A-Z])", "_", trigger.type.removesuffix("Event")).upper()
+    fields: Fields = {
+        **_fields(job, date, trigger, log),
+        **wanted,
+        "EventTypeNumber": 28,
+        "TriggerEventTypeNumber": trigger.number,
+        "TriggerEventTypeName": f"ULOG_{words.replace('JOB_IMAGE', 'IMAGE')}",
+    }
+    lines = [f"{name} = {_classad(fields[name])}" for name in sorted(fields, key=str.lower)]
+    return _Body(28, "JobAdInformationEvent", ["Job ad information event triggered.", *lines], fields)
+
+
+def _classad(value: "Scalar | Fields") -> str:
+    if not isinstance(value, Mapping):
+        return unparse(value)
+    return f"[ {'; '.join(f'{name} = {_classad(item)}' for name, item in value.items())} ]"
 
 
 def guard(job: JobId, event: LogEvent) -> Guard | None:
@@ -113,6 +161,12 @@ def _body(event: LogEvent) -> _Body:
         case Remarked():
             text = one_line(event.text, 1023)  # the most that HTCondor's event holds
             return _Body(8, "GenericEvent", [text], {"Info": text})
+        case FileTransfer():
+            return _file_transfer(event)
+        case ImageSize():
+            return _image_size(event)
+        case RemoteError():
+            return _remote_error(event)
         case ResourceUp():
             return _resource(25, "GridResourceUpEvent", "Grid Resource Back Up", event.resource)
         case ResourceDown():
@@ -124,14 +178,49 @@ def _resource(number: int, kind: str, title: str, resource: str) -> _Body:
     return _Body(number, kind, [title, f"    GridResource: {name}"], {"GridResource": name})
 
 
+def _address(instance: str) -> str:
+    """Tools take the host to be what lies between the bracket and the colon. No port is open there."""
+    return f"<{one_line(instance)}:0>"
+
+
+def _file_transfer(event: FileTransfer) -> _Body:
+    verb, direction = "Finished" if event.is_finished else "Started", "output" if event.is_output else "input"
+    lines = [f"{verb} transferring {direction} files"]
+    fields: dict[str, Scalar] = {"Type": 2 + 3 * event.is_output + event.is_finished}
+    if event.instance:
+        lines.append(f"\tTransferring to host: {_address(event.instance)}")
+        fields["Host"] = _address(event.instance)
+    return _Body(40, "FileTransferEvent", lines, fields)
+
+
+def _image_size(event: ImageSize) -> _Body:
+    kilobytes, megabytes = event.rss_kb, -(-event.rss_kb // 1024)
+    lines = [
+        f"Image size of job updated: {kilobytes}",
+        f"\t{megabytes}  -  MemoryUsage of job (MB)",
+        f"\t{kilobytes}  -  ResidentSetSize of job (KB)",
+    ]
+    fields = {"Size": kilobytes, "MemoryUsage": megabytes, "ResidentSetSize": kilobytes}
+    return _Body(6, "JobImageSizeEvent", lines, fields)
+
+
+def _remote_error(event: RemoteError) -> _Body:
+    slot, reason = one_line(event.slot), one_line(event.reason, 4000)
+    lines = [f"Error from starter on {slot}:", f"\t{reason}", f"\tCode {event.code} Subcode {event.subcode}"]
+    fields: Fields = {"Daemon": "starter", "ExecuteHost": slot, "ErrorMsg": reason}
+    codes = {"HoldReasonCode": event.code, "HoldReasonSubCode": event.subcode}
+    return _Body(21, "RemoteErrorEvent", lines, {**fields, **codes})
+
+
 def _sizes(need: Resources) -> dict[str, int]:
     return {"Cpus": need.cpus, "Disk": need.disk_mb * 1024, "GPUs": need.gpus, "Memory": need.memory_mb}
 
 
 def _executed(event: Executed) -> _Body:
-    host = one_line(event.instance)
-    slot = f"slot1_{event.slot}@{host}"
-    properties: dict[str, int | str] = {
+    host = _address(event.instance)
+    slot = f"slot1_{event.slot}@{one_line(event.instance)}"
+    properties: dict[str, Scalar] = {
+        **{name: one_line(v) if isinstance(v, str) else v for name, v in event.properties.items()},
         **_sizes(event.need),
         "EC2InstanceType": one_line(event.instance_type),
     }
@@ -162,7 +251,10 @@ def _bytes(scope: str, sent: float, received: float) -> tuple[list[str], Fields]
     return lines, {f"{prefix}SentBytes": float(sent), f"{prefix}ReceivedBytes": float(received)}
 
 
-def _ending(end: Exit) -> tuple[list[str], Fields]:
+def _ending(end: Exit, core_file: str = "") -> tuple[list[str], Fields]:
+    if end.by_signal and core_file:
+        lines = [f"\t(0) Abnormal termination (signal {end.value})", f"\t(1) Corefile in: {core_file}"]
+        return lines, {"TerminatedNormally": False, "TerminatedBySignal": end.value, "CoreFile": core_file}
     if end.by_signal:
         lines = [f"\t(0) Abnormal termination (signal {end.value})", "\t(0) No core file"]
         return lines, {"TerminatedNormally": False, "TerminatedBySignal": end.value}
@@ -176,20 +268,19 @@ def _table(usage: Usage, need: Resources) -> tuple[list[str], Fields]:
         "Disk": usage.disk_kb,
         "Memory": -(-usage.rss_kb // 1024),
         "TimeExecute": int(usage.wall),
-        "TimeSlotBusy": int(usage.wall),
+        "TimeSlotBusy": int(usage.setup + usage.wall + usage.teardown),
     }
-    sizes = {name: size for name, size in _sizes(need).items() if size}
-    rows = [("Partitionable Resources", "Usage", "Request", "Allocated")]
+    sizes = _sizes(need)
+    requests = {name: size for name, size in sizes.items() if size}
+    rows: list[tuple[str, ...]] = [("Partitionable Resources", "Usage", "Request", "Allocated")]
     for name in sorted({*used, *sizes}):
-        size = str(sizes.get(name, ""))
-        rows.append(
-            (f"   {name}{_UNITS.get(name, '')}", str(used.get(name, "")).removesuffix(".0"), size, size)
-        )
+        figures = (str(column.get(name, "")).removesuffix(".0") for column in (used, requests, sizes))
+        rows.append((f"   {name}{_UNITS.get(name, '')}", *figures))
     # A reader finds each column by where its heading ends.
     width = max(9, *(len(cell) for row in rows for cell in row[1:]))
     lines = [f"\t{label:<23} : {a:>{width}} {b:>{width}} {c:>{width}} " for label, a, b, c in rows]
-    requests = {f"Request{name}": size for name, size in sizes.items()}
-    return lines, {**{f"{name}Usage": figure for name, figure in used.items()}, **requests, **sizes}
+    asked = {f"Request{name}": size for name, size in requests.items()}
+    return lines, {**{f"{name}Usage": figure for name, figure in used.items()}, **asked, **sizes}
 
 
 def _joined(number: int, kind: str, *parts: tuple[list[str], Fields]) -> _Body:
@@ -221,7 +312,7 @@ def _terminated(event: Terminated) -> _Body:
         5,
         "JobTerminatedEvent",
         (["Job terminated."], {}),
-        _ending(end),
+        _ending(end, one_line(event.core_file, 4096)),
         _cpu("Run", usage.user_cpu, usage.system_cpu),
         _cpu("Total", totals.user_cpu, totals.system_cpu),
         _bytes("Run", usage.output_bytes, usage.input_bytes),

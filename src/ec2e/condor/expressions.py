@@ -99,6 +99,14 @@ class Ad:
             classad[name] = parse(source)
         return cls(classad)
 
+    @classmethod
+    def holding(cls, ads: Mapping[str, "Ad"]) -> "Ad":
+        """An ad whose attributes are these ads."""
+        classad = classad2.ClassAd()
+        for name, ad in ads.items():
+            classad[name] = ad._classad
+        return cls(classad)
+
     def sources(self) -> dict[str, str]:
         """Each attribute's text in the old syntax, by its name as the ad spells it."""
         return {name: self.source(name) for name in self._classad}

@@ -4,10 +4,11 @@ import re
 import time
 from collections.abc import Mapping
 
+from ec2e.condor.ads import unparse
 from ec2e.condor.eventlog import duration
 from ec2e.protocol.events import Executed, Held, Terminated
 from ec2e.protocol.failures import one_line
-from ec2e.protocol.source import Notify
+from ec2e.protocol.source import Notify, Scalar
 from ec2e.protocol.work import JobId
 
 NEVER, ALWAYS, COMPLETE, ERROR, START = range(5)
@@ -17,7 +18,11 @@ _ADDRESS = re.compile(r"\w[\w.+=-]*(@\w[\w.-]*)?", re.ASCII)
 
 
 def compose(
-    job: JobId, notify: Notify, event: Executed | Terminated | Held, config: Mapping[str, str]
+    job: JobId,
+    notify: Notify,
+    event: Executed | Terminated | Held,
+    config: Mapping[str, str],
+    attributes: Mapping[str, Scalar] = {},
 ) -> tuple[list[str], bytes] | None:
     """The mailer's command and its input; None if no mail is due, or there is no way to send it."""
     domain = config.get("EMAIL_DOMAIN") or config.get("UID_DOMAIN")
@@ -26,11 +31,13 @@ def compose(
     if not addresses or not _due(notify, event):
         return None
     subject = f"[Condor] Condor Job {job}{' put on hold' if isinstance(event, Held) else ''}"
+    listed = "".join(f"{name} = {unparse(value)}\n" for name, value in attributes.items())
+    listed += "\n" * bool(listed)
     text = (
         "This is an automated email from the Condor system\n"
         f'on machine "{config.get("FULL_HOSTNAME", "")}".  Do not reply.\n\n'
         # Users' text follows a tab: at the start of a line, mail(1) may take "~!" as a command.
-        f"Condor job {job}\n\t{one_line(notify.command)}\n{_account(event)}\n\n{_signature(config)}\n"
+        f"Condor job {job}\n\t{one_line(notify.command)}\n{_account(event)}\n\n{listed}{_signature(config)}\n"
     )
     sender = config.get("MAIL_FROM")
     if sendmail := config.get("SENDMAIL"):

@@ -19,9 +19,14 @@ LISTS_PLUGINS = "lists-plugins"  # it names one more ability for each URL scheme
 CHIRP = "chirp"
 EXEC = "exec"
 TAIL_FILES = "tail-files"
+FAILURE_FILES = "failure-files"
+CORE_FILES = "core-files"
+JOB_WRAPPER = "job-wrapper"
 OF_AGENT = (
+    FAILURE_FILES,
+    CORE_FILES,
+    JOB_WRAPPER,
     BOOT_SCRIPT,
-    MOUNT_UNDER_SCRATCH,
     INSTANCE_STORE,
     S3_URLS,
     SEALED_CREDENTIALS,
@@ -29,6 +34,7 @@ OF_AGENT = (
     CHIRP,
     EXEC,
     TAIL_FILES,
+    MOUNT_UNDER_SCRATCH,
 )
 SHARED_PATHS = "shared-paths"  # an agent has it only where its image has FUSE
 
@@ -50,6 +56,9 @@ def needed_by(work: Work) -> frozenset[str]:
         CHIRP: work.files.chirp and work.files.chirp.is_asked_for,
         S3_URLS: work.files.s3,
         SEALED_CREDENTIALS: work.files.credentials,
+        FAILURE_FILES: work.files.failure_files,
+        CORE_FILES: work.core_bytes,
+        JOB_WRAPPER: work.wrapper,
     }
     return frozenset(ability for ability, used in uses.items() if used)
 

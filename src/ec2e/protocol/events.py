@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from ec2e.protocol.messages import Exit, Usage
-from ec2e.protocol.source import Totals
+from ec2e.protocol.source import Scalar, Totals
 from ec2e.protocol.work import JobId, Resources
 
 
@@ -16,6 +16,24 @@ class Executed(_Event, frozen=True):
     instance_type: str
     slot: int
     need: Resources
+    properties: dict[str, Scalar] = {}  # more of the slot's attributes
+
+
+class FileTransfer(_Event, frozen=True):
+    is_output: bool
+    is_finished: bool
+    instance: str = ""  # for the start of the input
+
+
+class ImageSize(_Event, frozen=True):
+    rss_kb: int
+
+
+class RemoteError(_Event, frozen=True):
+    slot: str
+    reason: str
+    code: int
+    subcode: int
 
 
 class Evicted(_Event, frozen=True):
@@ -29,6 +47,7 @@ class Terminated(_Event, frozen=True):
     exit: Exit
     need: Resources
     totals: Totals  # with this attempt
+    core_file: str = ""
 
 
 class Held(_Event, frozen=True):
@@ -58,7 +77,19 @@ class Remarked(_Event, frozen=True):
     text: str
 
 
-LogEvent = Remarked | Executed | Evicted | Terminated | Held | Aborted | ResourceDown | ResourceUp
+LogEvent = (
+    Executed
+    | Evicted
+    | Terminated
+    | Held
+    | Aborted
+    | ResourceDown
+    | ResourceUp
+    | FileTransfer
+    | ImageSize
+    | RemoteError
+    | Remarked
+)
 
 
 class Guard(Struct, frozen=True):

@@ -61,6 +61,7 @@ class Cause(enum.Enum):
     UNVERIFIED = "unverified"
     NO_PROGRESS = "no-progress"
     TOKEN = "token"
+    WRAPPER = "job-wrapper"
 
     @classmethod
     def _missing_(cls, value: object) -> "Cause":
@@ -113,6 +114,7 @@ TABLE: dict[Cause, Row] = {
     Cause.SETTING: Row(HOLD, 39, 1, "The EC2 route is misconfigured: {}"),
     Cause.BOOT: Row(HOLD, 39, 2, "Instances of this route fail to boot: {}"),
     Cause.IMAGE_TOO_OLD: Row(HOLD, 39, 3, "The route's image is too old for this job: {}"),
+    Cause.WRAPPER: Row(RETRY, 39, 4, "The route's job wrapper failed: {}"),
     # 40 and 41: AWS or a file server cannot be reached, or says no for now.
     Cause.OUTAGE: Row(WAIT, 40, 1, "AWS is not answering: {}"),
     Cause.CREDENTIALS: Row(WAIT, 40, 2, "AWS no longer accepts the broker's credentials: {}"),

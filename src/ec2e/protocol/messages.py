@@ -110,6 +110,12 @@ class Usage(Struct, frozen=True, omit_defaults=True):
     shared_round_trips: Count = 0  # to the submit host
     change_sets: Count = 0  # how many sets of changes to the shared paths are in S3
     awaited: Annotated[str, Meta(max_length=MAX_DETAIL)] = ""  # a shared file that is slow to come
+    setup: Seconds = 0.0  # spent on its input; the broker fills in this and the next
+    teardown: Seconds = 0.0  # spent on its output
+    output_files: Count = 0
+    sandbox_files: Count = 0
+    checkpoints: Count = 0  # how many are complete in S3
+    checkpointed: Seconds = 0.0  # the part of `wall` that they saved
 
 
 class Exit(Struct, frozen=True, omit_defaults=True):
@@ -119,6 +125,7 @@ class Exit(Struct, frozen=True, omit_defaults=True):
     value: Annotated[int, Meta(ge=0, le=255)]  # the exit code or the signal
     usage: Usage
     attributes: dict[Text, Text] = {}  # the delayed ones of chirp's that the broker has not been sent
+    core_dumped: bool = False
 
 
 class Stage(enum.Enum):
@@ -162,6 +169,7 @@ class Report(Struct, frozen=True, omit_defaults=True, kw_only=True, tag="report"
     traffic: Traffic | None = None  # all since the agent started; None from one that counts nothing
     why_closed: Annotated[str, Meta(max_length=200)] = ""  # in words, also where no failure is why
     key: Annotated[bytes, Meta(max_length=32)] = b""  # public; only that of the hello counts
+    sandboxes: Annotated[str, Meta(max_length=1024)] = ""  # the directory that holds them
 
 
 class TailReply(Struct, frozen=True, kw_only=True, tag="tail"):

@@ -100,6 +100,8 @@ class Cancelled(Exception):
 class Staged(Struct, frozen=True):
     shared: tuple[str, ...] = ()  # keys of the large inputs that the sandbox refers to
     program: str = ""  # changes when the transferred executable does
+    files: int = 0
+    size: int = 0
 
 
 class Collected(Struct, frozen=True):

@@ -27,6 +27,8 @@ class Log(Struct, frozen=True):
     path: str  # absolute
     format: str = "text"  # text, xml or json
     mask: frozenset[int] | None = None  # the event numbers that DAGMan wants; None for all
+    is_sites: bool = False  # it is the site's EVENT_LOG, which the broker writes as itself
+    is_dags: bool = False
 
 
 class Shape(Struct, frozen=True, cache_hash=True):
@@ -38,6 +40,8 @@ class Shape(Struct, frozen=True, cache_hash=True):
     free_room_only: bool = False  # it is not to be sent ahead, behind other jobs
     abilities: frozenset[str] = frozenset()  # what the instance's agent must be able to do
     warm_only: bool = False  # a local slot is about to take it, so no instance is launched or awaited for it
+    concurrency: tuple[tuple[str, float], ...] = ()  # how much of each concurrency limit it holds
+    barred: str = ""  # why the schedd's rules let it start on no EC2 slot for now
 
 
 class Act(enum.Enum):
@@ -76,6 +80,14 @@ class Totals(Struct, frozen=True, omit_defaults=True):
     bytes_received: float = 0.0  # BytesRecvd
     cost: float = 0.0  # EC2Cost
     first_start: int = 0  # JobStartDate
+    last_start: int = 0  # JobCurrentStartDate
+    matches: int = 0  # NumJobMatches
+    checkpoints: int = 0  # one more than CheckpointNumber
+    committed_slot_time: float = 0.0  # CommittedSlotTime
+    files_in: int = 0  # CedarFilesCountTotal, of TransferInputStats
+    files_out: int = 0
+    counted_bytes_in: int = 0  # CedarSizeBytesTotal, likewise
+    counted_bytes_out: int = 0
 
 
 class Notify(Struct, frozen=True):
@@ -83,6 +95,17 @@ class Notify(Struct, frozen=True):
     address: str
     command: str  # the program and its arguments, for the mail's text
     success_exit_code: int = 0
+
+
+Scalar = bool | int | float | str
+
+
+class Extras(Struct, frozen=True, omit_defaults=True):
+    """The attributes that go with a job's events. None means that no ad-information event is wanted."""
+
+    for_own_log: dict[str, Scalar] | None = None  # job_ad_information_attrs
+    for_site_log: dict[str, Scalar] | None = None  # EVENT_LOG_JOB_AD_INFORMATION_ATTRS
+    for_mail: dict[str, Scalar] = {}  # email_attributes
 
 
 class SourceJob(Struct, frozen=True):
@@ -124,6 +147,8 @@ class SourceJob(Struct, frozen=True):
     project: str = ""  # the one that pays, of which its owner is a member
     max_cost: float | None = None  # EC2MaxCost
     max_cluster_cost: float | None = None  # EC2MaxClusterCost
+    submitter: str = ""  # AccountingGroup: whom the negotiator charges, if not the owner
+    extras: Extras | None = None  # only while claimed
 
 
 class RemovedJob(Struct, frozen=True):
@@ -148,7 +173,7 @@ class Expression(Struct, frozen=True):
     text: str
 
 
-Value = bool | int | float | str | Expression | None  # None clears the attribute
+Value = Scalar | Expression | None  # None clears the attribute
 Attributes = dict[str, Value]
 
 
@@ -166,6 +191,7 @@ class Edit(Struct, frozen=True):
     changes: Attributes = {}  # set at once, if the condition holds
     figures: Attributes = {}  # set if it wins, perhaps before the rest; they may be set if it loses
     claims: bool = False
+    ends_run: bool = False  # if it wins, the ad goes in the epoch history
 
 
 class Annotate(Struct, frozen=True):
@@ -220,6 +246,38 @@ Request = WriteForJob | ReadForJob | Edit | Annotate | Describe | Judge | Remove
 Answer = str | bool | Work | Failure | Verdict | None
 
 
+class Capacity(Struct, frozen=True):
+    """How many jobs may run on EC2, beside those that run locally."""
+
+    jobs: int | None = None  # under MAX_JOBS_RUNNING
+    by_owner: dict[str, int] = {}  # under the MaxJobsRunning of users' records
+    start_count: int = 1  # JOB_START_COUNT
+    start_delay: int = 0  # JOB_START_DELAY
+
+
+class LimitUse(Struct, frozen=True):
+    """Of one concurrency limit."""
+
+    size: float
+    elsewhere: float  # what the rest of the pool holds
+
+
+class RunningSlot(Struct, frozen=True):
+    """What the collector is told of a running job."""
+
+    name: str
+    instance: str
+    instance_type: str
+    route: str
+    job: JobId
+    owner: str
+    submitter: str
+    need: Resources
+    started: int
+    concurrency: tuple[tuple[str, float], ...]
+    arch: str
+
+
 class Synced(Struct, frozen=True):
     """`changed` and `gone` are never older than the answers."""
 
@@ -227,3 +285,5 @@ class Synced(Struct, frozen=True):
     changed: tuple[SourceJob, ...] = ()
     gone: tuple[JobId, ...] = ()  # left the queue, or has none of EC2Route, EC2Edit and the claim
     complete: bool = False  # `changed` is every job there is
+    extras: dict[JobId, Extras] = {}  # as each edit leaves them, for the jobs that want any
+    capacity: Capacity | None = None  # None if it was not asked this time

@@ -55,6 +55,7 @@ class SharedPaths(Struct, frozen=True, omit_defaults=True):
     group: str | None = None  # primary_unix_group
     logs: tuple[str, ...] = ()  # the job's event logs, which only the broker writes
     in_place: bool = False  # the job runs in its initial directory, and not in its sandbox
+    allowed: tuple[str, ...] = ()  # LIMIT_DIRECTORY_ACCESS; empty for no limit
 
     def covers(self, path: str) -> bool:
         return is_shared(path, self.paths)
@@ -135,12 +136,30 @@ class Files(Struct, frozen=True, omit_defaults=True):
     s3: S3Access | None = None  # None: any S3 URL is a plugin's to move
     credentials: Credentials | None = None
     chirp: Chirp | None = None
+    allowed: tuple[str, ...] = ()  # LIMIT_DIRECTORY_ACCESS; empty for no limit
+    failure_files: tuple[str, ...] = ()  # they return when the job misses its success_exit_code
+    core_file: str | None = None  # what a core dump is to be called, if the job may leave one
 
 
 class Container(Struct, frozen=True, omit_defaults=True):
     image: str  # docker://..., an absolute path in the instance's image, or a name in the sandbox
     target_dir: str | None = None  # where the sandbox appears inside
     mount_under_scratch: tuple[str, ...] = ()  # directories inside that the sandbox provides
+
+
+class Match(Struct, frozen=True, omit_defaults=True):
+    """What a job's ad records of its slot. Values are ClassAd text, with `$$(Name)` for what is to come."""
+
+    at_start: dict[str, str] = {}
+    at_requeue: dict[str, str] = {}  # for a run that is not the job's last
+    logged: dict[str, str] = {}  # for the execute event
+
+
+class Wrapper(Struct, frozen=True):
+    """The route's EC2E_JOB_WRAPPER."""
+
+    path: str
+    content: bytes = b""  # the submit host's file of that name, for an image that has none
 
 
 class Work(Struct, frozen=True, omit_defaults=True):
@@ -163,7 +182,12 @@ class Work(Struct, frozen=True, omit_defaults=True):
     limit_memory: bool = True  # False when the job states no request_memory of its own
     limit_disk: bool = False  # True when the job states a request_disk of its own
     sets_home: bool = False  # HOME names a directory, as on a slot of HTCondor 24 or later
+    match: Match = Match()
+    core_bytes: int = 0  # coresize; negative for no limit
+    wrapper: Wrapper | None = None
 
 
 # Slot attributes that only the instance knows.
 INSTANCE_ATTRIBUTES = ("Name", "Machine", "EC2InstanceId", "EC2InstanceType", "AssignedGPUs")
+# Attributes of the ad that a job reads which say when this run began.
+START_DATES = ("JobCurrentStartDate", "EnteredCurrentStatus", "ShadowBday", "LastMatchTime")

@@ -81,6 +81,7 @@ class Route(Struct, frozen=True):
     allow_tokens: bool = False
     seal_proxies: bool = True
     allow_exec: bool = True
+    job_wrapper: str = ""
 
     @property
     def has_stock_image(self) -> bool:
@@ -113,6 +114,7 @@ class Settings(Struct, frozen=True):
     tags: dict[str, str] = {}
     bucket_kms_key: str = ""
     queue_kms_key: str = ""
+    count_in_userprio: bool = False
 
 
 class AgentSettings(Struct, frozen=True):

@@ -64,6 +64,7 @@ BROKER_KNOBS = {
     "TAGS": _TAGS,
     "BUCKET_KMS_KEY": _KMS_KEY,
     "QUEUE_KMS_KEY": _KMS_KEY,
+    "COUNT_IN_USERPRIO": Knob(boolean, "false"),
 }
 # EC2E_<KNOB> bounds all routes together, and EC2E_ROUTE_<route>_<KNOB> one route as well.
 LIMIT_KNOBS = {
@@ -112,6 +113,7 @@ ROUTE_KNOBS = {
     "MAX_ATTEMPTS": Knob(at_least(1, "attempts"), "3"),
     "MAX_WAIT": Knob(_seconds, "21600"),
     "LOCAL_WAIT": Knob(at_least(0, "seconds"), "90"),
+    "JOB_WRAPPER": Knob(matching(r"(/.+)?", "the absolute path of a program", fold=False), ""),
     "SHARED_PATHS": Knob(shared_directories, ""),
     "SHARED_EXCLUDE": Knob(path_patterns, ".ssh .aws .gnupg .condor .netrc"),
     "S3_GRANTS": Knob(s3_grants, ""),

@@ -37,16 +37,23 @@ def _pattern(text: bytes, wild: bool) -> list[bytes]:
     return [rb"\A" * text.startswith(b"/") + parts[0], *parts[1:]] if parts else [rb"(?!)"]
 
 
-def _any_of(patterns: Iterable[list[bytes]], end: bytes) -> re.Pattern[bytes]:
+def _any_of(patterns: Iterable[list[bytes]], end: bytes, flags: re.RegexFlag = re.I) -> re.Pattern[bytes]:
     # Case is ignored, as some file systems ignore it.
-    return re.compile(b"(?:%s)%s" % (b"|".join([rb"(?!)", *map(b"".join, patterns)]), end), re.I)
+    return re.compile(b"(?:%s)%s" % (b"|".join([rb"(?!)", *map(b"".join, patterns)]), end), flags)
 
 
 class Bounds:
     def __init__(
-        self, shared: SharedPaths, hidden: Iterable[bytes] = (), read_only: Iterable[bytes] = ()
+        self,
+        shared: SharedPaths,
+        hidden: Iterable[bytes] = (),
+        read_only: Iterable[bytes] = (),
+        allowed: Iterable[bytes] | None = None,
     ) -> None:
-        """`hidden` and `read_only` are other paths that lead to files of those kinds."""
+        """`hidden` and `read_only` are other paths that lead to files of those kinds.
+
+        With `allowed`, a job sees only what lies below those patterns, and the directories on the way.
+        """
         self.roots = tuple(map(os.fsencode, shared.paths))
         unseen = [_pattern(os.fsencode(text), wild=True) for text in shared.exclude]
         unseen += [_pattern(path, wild=False) for path in hidden]
@@ -56,9 +63,22 @@ class Bounds:
         self._hidden = _any_of(unseen, rb"(?:/|\Z)")
         self._fixed = _any_of(fixed, rb"(?:/|\Z)")
         self._above_fixed = _any_of((each[:n] for each in fixed for n in range(1, len(each))), rb"\Z")
+        within = [[b""]] if allowed is None else [_pattern(text, wild=True) for text in allowed]
+        self._allowed = _any_of(within, rb"(?:/|\Z)", re.NOFLAG)
+        self._on_the_way = _any_of(
+            (each[:n] for each in within for n in range(1, len(each))), rb"\Z", re.NOFLAG
+        )
 
     def hides(self, path: bytes) -> bool:
-        return self._hidden.search(path) is not None
+        return bool(self._hidden.search(path)) or not (
+            self._allowed.match(path) or self._on_the_way.match(path)
+        )
+
+    def check_file(self, path: bytes) -> None:
+        """For whatever does more than pass through it."""
+        self.root_of(path)
+        if not self._allowed.match(path):
+            raise error(errno.EACCES)
 
     def root_of(self, path: bytes) -> bytes:
         """Raises OSError unless the path is plain, shared and not excluded."""
@@ -69,6 +89,7 @@ class Bounds:
         return root
 
     def check_write(self, path: bytes) -> None:
+        self.check_file(path)
         if path == self.root_of(path) or self._fixed.search(path):
             raise error(errno.EACCES)
 

@@ -17,6 +17,7 @@ from ec2e.broker.plan.model import Host, HostState, Offer, Situation
 from ec2e.broker.records import Instance, Life
 from ec2e.broker.schedd.link import ScheddLink
 from ec2e.protocol.failures import Cause
+from ec2e.protocol.source import Capacity
 from ec2e.protocol.structs import replace
 from ec2e.protocol.work import Resources
 
@@ -29,6 +30,7 @@ R = TypeVar("R")
 class Fleet:
     def __init__(self, context: Context, link: ScheddLink, deliver: Callable[[Message], None]) -> None:
         self._c = context
+        self._link = link
         self.routes = Routes(context, link)
         self.billing = Billing(context, self.routes)
         self.attempts = Attempts(context, self.routes, self.billing)
@@ -61,6 +63,10 @@ class Fleet:
         self.instances.tick()
         self.attempts.tick()
 
+    @property
+    def capacity(self) -> Capacity:
+        return self._link.capacity
+
     def unsettled(self) -> set[str]:
         """Routes that launch nothing for now, since that could only repeat a failure or pass a limit."""
         records = self._c.records
@@ -84,6 +90,8 @@ class Fleet:
             turnover=self.attempts.completion_rate.by_route(c.now),
             last_served=last_served,
             project_budgets=budgets.of_projects(c.settings, self.billing.ledger, c.date),
+            cpus=+self.attempts.cpus,
+            capacity=self.capacity,
         )
 
     def _host(self, instance: Instance, ahead: Resources | None) -> Host:

@@ -36,6 +36,8 @@ class Attempts:
         self._used: dict[str, Resources] = {}
         self.of_job: dict[JobId, str] = {}  # a job gets no new attempt while it is here
         self.placed: Counter[tuple[str, str]] = Counter()  # by route and owner
+        self.cpus: Counter[str] = Counter()  # by owner
+        self.concurrency: dict[str, float] = {}  # what they hold of each limit
         self.streamed: dict[str, int] = {}  # as last reported, for attempts that stream
         self._unanswered: dict[str, float] = {}  # when orders about an attempt were last sent
         self._failed_jobs: dict[str, set[JobId]] = {}  # by instance, since its last result
@@ -61,7 +63,14 @@ class Attempts:
     def _occupy(self, attempt: Attempt) -> None:
         self._on_instance.setdefault(attempt.instance, {})[attempt.id] = None
         self._used[attempt.instance] = self.used(attempt.instance) + attempt.need
-        self.placed[attempt.route, attempt.owner] += 1
+        self._count(attempt, 1)
+
+    def _count(self, attempt: Attempt, sign: int) -> None:
+        self.placed[attempt.route, attempt.owner] += sign
+        self.cpus[attempt.owner] += sign * attempt.need.cpus
+        for name, amount in attempt.concurrency:
+            if held := round(self.concurrency.pop(name, 0.0) + sign * amount, 9):
+                self.concurrency[name] = held
 
     def place(self, attempt: Attempt) -> None:
         log.info("job %s: attempt %s placed on %s", attempt.job, attempt.id, attempt.instance)
@@ -179,7 +188,7 @@ class Attempts:
         self._used[attempt.instance] -= attempt.need
         if not self._on_instance[attempt.instance]:
             del self._on_instance[attempt.instance], self._used[attempt.instance]
-        self.placed[attempt.route, attempt.owner] -= 1
+        self._count(attempt, -1)
         self._c.touch(attempt.job)
 
 

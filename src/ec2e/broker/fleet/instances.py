@@ -59,6 +59,7 @@ class Instances:
             payers=launching.launch.payers,
             volume=launching.launch.volume,
             boot_script=launching.catalog.boot_script,
+            arch=launching.catalog.arch,
         )
         self._make_inbox(found.id)
 
@@ -135,7 +136,15 @@ class Instances:
             return False
         room = Resources(min(found.cpus, planned.cpus), found.memory_mb, planned.disk_mb, planned.gpus)
         agent = AgentRelease(one_line(report.release), report.version, frozenset(report.abilities))
-        self._routes.met(self._table.update(instance.id, room=room, agent=agent, public_key=report.key))
+        self._routes.met(
+            self._table.update(
+                instance.id,
+                room=room,
+                agent=agent,
+                public_key=report.key,
+                sandboxes=one_line(report.sandboxes),
+            )
+        )
         self._routes.booted(instance.route, instance.image, instance.pool.type, room)
         self._become(instance.id, Life.UP)
         return True

@@ -10,7 +10,7 @@ from ec2e.broker.fleet.attempts import Attempts
 from ec2e.broker.jobs import endings, retries
 from ec2e.broker.jobs.endings import Ending
 from ec2e.broker.records import Attempt, Change, Claim, JobHistory, Phase
-from ec2e.broker.schedd import ad_attributes
+from ec2e.broker.schedd import ad_attributes, run_record
 from ec2e.broker.schedd.event_writer import EventWriter
 from ec2e.broker.schedd.link import ScheddLink
 from ec2e.broker.schedd.lost_aborts import LostAborts
@@ -112,6 +112,29 @@ class Claims:
         if claim.started and attempt.usage.wall >= 1 and self._published.get(claim.job) != usage:
             self._published[claim.job] = usage
             self._link.ask(Annotate(claim.job, usage))
+        if claim.started and self._c.jobs[claim.job].status is Status.RUNNING:
+            self._log_progress(claim, attempt)
+
+    def _log_progress(self, claim: Claim, attempt: Attempt) -> None:
+        date, usage = self._c.date, attempt.usage
+        if checkpoint := run_record.of_checkpoints(claim, attempt, usage, date):
+            self._link.ask(Annotate(claim.job, checkpoint))
+        if (events := list(run_record.progress_events(claim, attempt, usage, date))) or checkpoint:
+            self._event_writer.add(claim.job, claim, events)
+            count = run_record.checkpoints_of(attempt, usage)
+            self._table.update(
+                claim.job, logged_rss_kb=max(usage.rss_kb, claim.logged_rss_kb), logged_checkpoints=count
+            )
+
+    def dated(self, claim: Claim) -> Claim:
+        """With its time as a date, for what others read."""
+        return replace(claim, started=self._c.clock.date_of(claim.started)) if claim.started else claim
+
+    def dated_attempt(self, attempt: Attempt) -> Attempt:
+        date_of = self._c.clock.date_of
+        return replace(
+            attempt, placed=date_of(attempt.placed), ended=attempt.ended and date_of(attempt.ended)
+        )
 
     def publish_late_cost(self, job_id: JobId) -> None:
         """A job that was given back still pays for an attempt that is stopping, and for what S3 keeps."""
@@ -124,7 +147,7 @@ class Claims:
 
     def publish_outcome(self, claim: Claim, exit: Exit) -> None:
         """A local job that is held for its output shows how it exited, and periodic_release may ask."""
-        self._link.ask(Annotate(claim.job, ad_attributes.of_outcome(exit)))
+        self._link.ask(Annotate(claim.job, ad_attributes.of_undelivered(exit)))
 
     def publish_chirped(self, attributes: WriteForJob) -> None:
         self._link.ask(attributes)
@@ -162,8 +185,8 @@ class Claims:
             attempt = c.records.attempts[attempt.id]
         if not ending.exit:
             self._transfers.cancel(claim)
-        dated = replace(claim, started=c.clock.date_of(claim.started)) if claim.started else claim
-        change = endings.closing(dated, c.jobs[claim.job], attempt, ending, c.stamp, c.date)
+        attempt = attempt and self.dated_attempt(attempt)
+        change = endings.closing(self.dated(claim), c.jobs[claim.job], attempt, ending, c.stamp, c.date)
         self.intend(claim.job, replace(self._with_cost(claim, change, ending), past=history))
 
     def _with_cost(self, claim: Claim, change: Change, ending: Ending) -> Change:

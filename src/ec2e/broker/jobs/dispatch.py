@@ -6,14 +6,16 @@ from ec2e.broker.fleet.assembly import STARTING, Fleet
 from ec2e.broker.jobs import cost_caps, retries
 from ec2e.broker.jobs.claims import Claims
 from ec2e.broker.jobs.local_pool import LocalPool
+from ec2e.broker.jobs.pool_limits import PoolLimits
 from ec2e.broker.plan.model import Group, Plan, Readiness, Situation, Wait, WaitKind
 from ec2e.broker.plan.planner import plan
 from ec2e.broker.plan.queue import Queue
 from ec2e.broker.records import PROVISIONAL, Attempt, Claim, Instance, Phase, Stall
+from ec2e.condor import instance_slot
 from ec2e.protocol.fleet import Market
 from ec2e.protocol.source import Shape, SourceJob
 from ec2e.protocol.structs import replace
-from ec2e.protocol.work import JobId
+from ec2e.protocol.work import JobId, Match
 
 READINESS = {
     Phase.PREPARING: Readiness.STAGING,
@@ -32,6 +34,7 @@ class Dispatcher:
         self._claims = claims
         self._bills = fleet.billing.bills
         self._local_pool = LocalPool(context)
+        self._pool_limits = PoolLimits(context)
         self.queue = Queue()
         self.groups: dict[JobId, Group] = {}
         self.waits: dict[Group, Wait] = {}
@@ -61,7 +64,8 @@ class Dispatcher:
     def _plan_inputs(self) -> tuple[int, ...]:
         """A number for each thing that a plan depends on. Time is one, since back-offs and budgets end."""
         tick = int(self._c.now / timings.TICK)
-        return self.queue.revision, self._fleet.revision, self._local_pool.revision, self._claim_moves, tick
+        answers = self._local_pool.revision + self._pool_limits.revision
+        return self.queue.revision, self._fleet.revision, answers, self._claim_moves, tick
 
     def _claim_changed(self, old: Claim | None, new: Claim | None) -> None:
         """A prepared job can be placed once the schedd has let it go, which the queue does not show."""
@@ -137,6 +141,10 @@ class Dispatcher:
             return
         unsettled = fleet.unsettled()
         situation = fleet.situation(unsettled, self._last_served)
+        limits = (name for group, _, _ in self.queue.lanes() for name, _ in group.shape.concurrency)
+        situation = replace(
+            situation, concurrency=self._pool_limits.concurrency(limits, fleet.attempts.concurrency)
+        )
         decided = plan(self.queue, situation)
         self.waits = {
             group: UNSETTLED if wait.kind is WaitKind.NO_CAPACITY and group.route in unsettled else wait
@@ -203,7 +211,10 @@ class Dispatcher:
         if cost_caps.reached(job, self._bills):  # another job of its cluster has just spent the rest
             c.touch(job.id)
             return
+        if not self._pool_limits.may_start(self._fleet.capacity):
+            return
         claim = c.records.claims.place(job.id)
+        c.records.claims.update(job.id, match=self._on_type(claim, instance))
         resume = c.records.history(job.id).checkpoints if claim.checkpoints else ()
         if claim.checkpoints:
             # The oldest is the last that is known to be complete.
@@ -227,9 +238,16 @@ class Dispatcher:
                 streams=files if files and (files.stream_stdout or files.stream_stderr) else None,
                 shared_paths=files.shared_paths if files else None,
                 behind_short=not need.fits_in(instance.room - self._fleet.attempts.used(instance.id)),
+                concurrency=self.groups[job.id].shape.concurrency,
+                sandbox=instance.sandboxes and f"{instance.sandboxes}/dir_{claim.attempt}",
             )
         )
         c.touch(job.id)
+
+    def _on_type(self, claim: Claim, instance: Instance) -> Match:
+        catalog = self._fleet.routes.catalogs.get(claim.route)
+        kinds = (kind for kind in catalog.types if kind.name == instance.pool.type) if catalog else iter(())
+        return instance_slot.with_type(claim.match, kinds, instance.arch)
 
 
 def _readiness(claim: Claim) -> Readiness | None:

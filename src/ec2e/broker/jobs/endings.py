@@ -1,17 +1,22 @@
 """How a claim ends: from what happened, to one edit of the ad and the events that follow it."""
 
+from collections.abc import Iterator
+
 from msgspec import Struct
 
-from ec2e.broker.records import Attempt, Change, Claim, Phase
-from ec2e.broker.schedd import ad_attributes
-from ec2e.protocol.events import Evicted, Executed, Held, LogEvent, Terminated
+from ec2e.broker.records import Attempt, AttemptState, Change, Claim, Phase
+from ec2e.broker.schedd import ad_attributes, run_record
+from ec2e.condor import instance_slot
+from ec2e.protocol.events import Evicted, Held, LogEvent, RemoteError, Terminated
 from ec2e.protocol.failures import Cause, Failure
-from ec2e.protocol.messages import Exit
+from ec2e.protocol.messages import Exit, Usage
 from ec2e.protocol.source import Act, Attributes, Edit, SourceJob, Status, Totals, Verdict
 from ec2e.protocol.structs import replace
 from ec2e.protocol.work import Resources
 
 POLICY_HOLDS = (3, 5, 26, 46, 47)
+# A starter logs these itself, before the shadow logs the hold.
+STARTERS_ERRORS = (Cause.OUTPUT, Cause.CANNOT_START, Cause.CANNOT_OPEN_INPUT, Cause.CANNOT_OPEN_OUTPUT)
 # From HTCondor 24 on, a hold for memory has this subcode.
 MEMORY_SUBCODE, MEMORY_SUBCODE_SINCE = 102, (24,)
 # The status that each verdict leads to, and its EC2HookArg.
@@ -52,10 +57,6 @@ def interference(claim: Claim, job: SourceJob) -> Ending | None:
     return None if job.status is expected else requeued("Its JobStatus was edited")
 
 
-def _executed(attempt: Attempt, now: float) -> Executed:
-    return Executed(now, attempt.instance, attempt.instance_type, attempt.slot, attempt.need)
-
-
 def _is_eviction(verdict: Verdict, job: SourceJob) -> bool:
     """Says whether to log an eviction. A shadow logs none when policy holds or removes the job."""
     if verdict.act is Act.HOLD:
@@ -64,11 +65,11 @@ def _is_eviction(verdict: Verdict, job: SourceJob) -> bool:
 
 
 def starting(claim: Claim, attempt: Attempt, stamp: str, now: float) -> Change:
-    # RemoteHost is written apart from the conditional edit, so that jobs on many instances can share that
-    # edit. If the edit loses, `closing` clears RemoteHost.
+    # Without transactions, only like edits can share a call, so RemoteHost is a figure. If the edit loses,
+    # `closing` clears it.
     start = ad_attributes.of_start(claim, attempt, now) | {"RemoteHost": attempt.instance}
     edit = Edit(claim.job, stamp, (Status.IDLE,), ad_attributes.running(now), start)
-    return Change(edit, Phase.PLACED, (_executed(attempt, now),), starts=now)
+    return Change(edit, Phase.PLACED, tuple(run_record.start_events(claim, attempt, now)), starts=now)
 
 
 def attempt_figures(claim: Claim, attempt: Attempt | None, exit: Exit | None, now: float) -> Attributes:
@@ -79,9 +80,30 @@ def attempt_figures(claim: Claim, attempt: Attempt | None, exit: Exit | None, no
         result |= ad_attributes.of_end(
             claim, attempt, usage, ad_attributes.totals_after(claim, attempt, usage, bool(exit))
         )
-        if attempt.slot and not claim.started:
-            result |= ad_attributes.of_start(claim, attempt, now)
-    return result
+        if attempt.slot:
+            usage = run_record.with_phases(claim, attempt, usage, now)
+            start = {} if claim.started else ad_attributes.of_start(claim, attempt, now)
+            end = run_record.at_end(claim, attempt, usage, _sent_output(attempt, exit), now)
+            result = {**start, **end, **result}
+    return result | (run_record.of_termination(exit, now) if exit else {})
+
+
+def _sent_output(attempt: Attempt, exit: Exit | None) -> bool:
+    return bool(exit) or (attempt.state is AttemptState.FINISHED and not attempt.failure)
+
+
+def _run_events(
+    claim: Claim, attempt: Attempt, ending: Ending, usage: Usage, now: float
+) -> Iterator[LogEvent]:
+    """Those that come before the event which says how the run ended."""
+    if not claim.started:
+        yield from run_record.start_events(claim, attempt, now)
+    yield from run_record.progress_events(claim, attempt, usage, now)
+    if _sent_output(attempt, ending.exit):
+        yield from run_record.output_events(claim, now - usage.teardown if claim.started else now, now)
+    if ending.failure and ending.failure.cause in STARTERS_ERRORS:
+        failure, slot = ending.failure, instance_slot.slot_name(attempt.instance, attempt.slot)
+        yield RemoteError(now, slot, failure.reason, failure.code, failure.subcode)
 
 
 def _as_its_release_has_it(ending: Ending, job: SourceJob) -> Verdict:
@@ -103,10 +125,13 @@ def closing(
         wall = max(attempt.usage.wall, now - claim.started)
         attempt = replace(attempt, usage=replace(attempt.usage, wall=wall))
     if attempt and attempt.taken:
-        usage = exit.usage if exit else attempt.usage
+        usage = run_record.with_phases(claim, attempt, exit.usage if exit else attempt.usage, now)
+        exit = exit and replace(exit, usage=usage)
         totals = ad_attributes.totals_after(claim, attempt, usage, bool(exit))
-        if attempt.slot and not claim.started:
-            events.append(_executed(attempt, now))
+        if attempt.slot and job.holds - claim.holds <= (
+            job.status is Status.HELD
+        ):  # no release is logged yet
+            events += _run_events(claim, attempt, ending, usage, now)
         if attempt.slot and _is_eviction(verdict, job):
             requeued_exit = exit if verdict.act is Act.REQUEUE else None
             events.append(Evicted(now, verdict.reason, usage, attempt.need, requeued_exit))
@@ -116,17 +141,25 @@ def closing(
         first_of_run = bool(claim.started) and claim.phase is Phase.PLACED and holds == claim.holds + 1
         events.append(Held(now, verdict.reason, verdict.code, verdict.subcode, first_of_run))
     elif completes and exit:
-        events.append(Terminated(now, exit, claim.shape.need if claim.shape else Resources(), totals))
+        files = claim.files if exit.core_dumped else None
+        core_file = f"{files.iwd}/{files.core_file}" if files else ""
+        events.append(
+            Terminated(now, exit, claim.shape.need if claim.shape else Resources(), totals, core_file)
+        )
     changes = _status(job, verdict, now) | _outcome(ending, bool(attempt and attempt.taken), totals)
     changes |= ending.requests
     if attempt and attempt.slot and not claim.started and "JobStatus" in changes:
         changes["LastJobStatus"] = int(Status.RUNNING)  # it ran, though its ad never said so
     final = attempt_figures(claim, attempt, exit, now)
-    if attempt and attempt.slot and not completes and not (exit and verdict.act is Act.REQUEUE):
-        final |= ad_attributes.of_vacating(verdict, now)
+    if attempt and attempt.slot and not completes:
+        final |= run_record.at_requeue(claim, attempt)
+        if not exit:
+            final |= ad_attributes.of_vacating(verdict, now)
+        elif verdict.act is Act.REQUEUE:
+            final["RequeueReason"] = verdict.reason
     if ending.spooled:
         final["SpooledOutputFiles"] = ",".join(ending.spooled)
-    edit = Edit(claim.job, stamp, (job.status,), changes, final)
+    edit = Edit(claim.job, stamp, (job.status,), changes, final, ends_run=bool(attempt and attempt.taken))
     return Change(edit, None if completes else Phase.YIELDING, tuple(events))
 
 

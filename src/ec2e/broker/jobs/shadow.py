@@ -123,7 +123,7 @@ class Shadow:
     def _follow(self, claim: Claim, attempt: Attempt) -> None:
         c, applied = self._c, self._transfers.changes.of_attempt(attempt)
         if attempt.slot and not claim.started and not self._may_end_unseen(attempt):
-            change = endings.starting(claim, attempt, c.stamp, c.date)
+            change = endings.starting(claim, self._claims.dated_attempt(attempt), c.stamp, c.date)
             self._claims.intend(claim.job, replace(change, starts=c.now))
         elif applied and applied.failure:
             self._not_applied(claim, attempt.shared_paths, applied.failure, applied.is_kept)
@@ -213,7 +213,8 @@ class Shadow:
         elif collected.failure:
             self._claims.fail(claim, collected.failure, replace(history, kept=""))
         else:
-            overlay = endings.attempt_figures(claim, attempt, collected.exit, c.date)
+            dated = self._claims.dated(claim), attempt and self._claims.dated_attempt(attempt)
+            overlay = endings.attempt_figures(*dated, collected.exit, c.date)
             # Periodic policy must not take the last try away from a job that has just used it well.
             counted = {"EC2RunAttempts": overlay.pop("EC2RunAttempts")} if attempt else {}
             overlay |= {"JobStatus": int(Status.RUNNING), "EC2JobSuccessful": True, "ShadowBday": None}

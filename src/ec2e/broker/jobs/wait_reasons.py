@@ -22,6 +22,7 @@ NEXT_STEPS = {
     WaitKind.FLEET_FULL: "Wait for a running job to end, or ask the admin to raise that limit.",
     WaitKind.BUDGET: "Ask the admin to raise that budget. A monthly one starts afresh next month.",
     WaitKind.NO_PRICE: CHECK,
+    WaitKind.POOL_LIMIT: "Wait for a running job to end, or ask the admin about that limit.",
     WaitKind.LOCAL_SLOT: "Wait: if no slot takes it within EC2E_LOCAL_WAIT, it goes to EC2.",
 }
 BOOTING = Why(WaitKind.BOOTING.value, "Waiting for an instance to boot", WAIT)

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from ec2e.protocol.commands import Budget
 from ec2e.protocol.fleet import CapacityPool, Catalog, Launch, Market
-from ec2e.protocol.source import Shape
+from ec2e.protocol.source import Capacity, LimitUse, Shape
 from ec2e.protocol.work import JobId, Resources
 from ec2e.settings import Limits, Route
 
@@ -76,6 +76,9 @@ class Situation(Struct, frozen=True):
     turnover: Mapping[str, int]  # jobs that ended in the last two seconds, by route
     last_served: Mapping[str, float] = {}  # when each owner last had a job placed; it settles ties
     project_budgets: Sequence[Budget] = ()
+    cpus: Mapping[str, int] | None = None  # those of the placed jobs, by owner; None for one each
+    capacity: Capacity = Capacity()
+    concurrency: Mapping[str, LimitUse] = {}  # with what the placed jobs hold
 
 
 class WaitKind(enum.Enum):
@@ -85,6 +88,7 @@ class WaitKind(enum.Enum):
     NO_CAPACITY = "no capacity"
     BOOTING = "booting"
     LOCAL_SLOT = "local slot"
+    POOL_LIMIT = "pool limit"
     STAGING = "staging"  # it has room, and waits only for its input
 
 

@@ -11,6 +11,7 @@ from ec2e.broker.plan.hosts import Hosts
 from ec2e.broker.plan.launches import NEXT_PASS, LaunchPlanner
 from ec2e.broker.plan.limits import Allowance, Scope
 from ec2e.broker.plan.model import Group, Host, HostState, Plan, Readiness, Situation, Wait, WaitKind
+from ec2e.broker.plan.pool_rules import PoolAllowance
 from ec2e.broker.plan.queue import Entry, Queue
 from ec2e.broker.plan.retire import make_way, outgrown
 from ec2e.broker.plan.turns import Lane, Turns
@@ -31,6 +32,7 @@ class _Pass:
         self._lanes = lanes
         self._situation = situation
         self._allowance = Allowance(situation)
+        self._pool = PoolAllowance(situation)
         self._turns = Turns(situation)
         needs: defaultdict[str, list[Resources]] = defaultdict(list)
         for lane in lanes:
@@ -61,6 +63,8 @@ class _Pass:
     def run(self) -> Plan:
         for lane in self._lanes:
             lane.blocked = self._allowance.over_budget(lane.group)
+            if barred := lane.group.shape.barred:
+                lane.blocked = Wait(WaitKind.POOL_LIMIT, barred)
         funded = [lane for lane in self._lanes if not lane.blocked]
         for lane in self._turns.over(funded):
             lane.blocked = self._seat(lane)
@@ -92,6 +96,8 @@ class _Pass:
         own, site = self._allowance.scopes[group.route]
         if own.jobs < 1 or site.jobs < 1:
             return self._allowance.no_more_jobs(group.route)
+        if limited := self._pool.refusal(group):
+            return limited
         job = lane.entries[lane.taken][1]
         if host := self._hosts[group.route].seat(group.shape):
             self._promised.add(host.id)
@@ -113,6 +119,7 @@ class _Pass:
             self._warm.add(job)
         own.jobs -= 1
         site.jobs -= 1
+        self._pool.take(group)
         lane.taken += 1
         return None
 

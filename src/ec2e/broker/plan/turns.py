@@ -1,4 +1,4 @@
-"""Whose job comes next: fairness between owners, and JobPrio within one."""
+"""Whose job comes next: owners share the fleet's cpus evenly, and JobPrio orders each one's jobs."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -30,6 +30,8 @@ class Turns:
         self._shares: Counter[str] = Counter()
         for (_, owner), jobs in situation.placed.items():
             self._shares[owner] += jobs
+        if situation.cpus is not None:
+            self._shares = Counter(situation.cpus)
 
     def over(self, lanes: Iterable[Lane]) -> Iterator[Lane]:
         """Yields, turn by turn, the lane whose job comes next.
@@ -59,7 +61,7 @@ class Turns:
                 heapreplace(heap, (lane.entries[lane.taken], lane))
             else:
                 heappop(heap)
-            share = self._shares[owner] = share + lane.taken - taken
+            share = self._shares[owner] = share + (lane.taken - taken) * (lane.group.shape.need.cpus or 1)
             if ready or unready:
                 # An owner who is saving up for a large job gets only what nobody else wants. Otherwise
                 # their small jobs would keep their share full, and others would refill the host.

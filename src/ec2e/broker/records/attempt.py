@@ -65,6 +65,8 @@ class Attempt(Struct, frozen=True, omit_defaults=True):
     failure: Failure | None = None  # how it ended, unless there is a result
     shared_paths: SharedPaths | None = None
     chirps: int = 0  # the sequence number of the last chirp question that was taken up
+    concurrency: tuple[tuple[str, float], ...] = ()
+    sandbox: str = ""  # its directory on the instance, if the agent says
 
     @property
     def state(self) -> AttemptState:

@@ -11,7 +11,7 @@ from ec2e.broker.records.table import StateTable, Transitions
 from ec2e.protocol.events import LogEvent
 from ec2e.protocol.failures import Failure
 from ec2e.protocol.source import Act, Edit, Log, Notify, Shape, SourceJob, Totals
-from ec2e.protocol.work import Container, Files, JobId
+from ec2e.protocol.work import Container, Files, JobId, Match
 
 
 class Phase(enum.Enum):
@@ -80,6 +80,10 @@ class Claim(Struct, frozen=True, omit_defaults=True):
     account: str | None = None
     primary_group: str | None = None
     project: str = ""
+    match: Match = Match()
+    staged_input: tuple[int, int] = (0, 0)  # files and bytes
+    logged_rss_kb: int = 0
+    logged_checkpoints: int = 0
 
 
 class ClaimFields(TypedDict, total=False):
@@ -93,6 +97,10 @@ class ClaimFields(TypedDict, total=False):
     digest: str
     command: str
     container: Container | None
+    match: Match
+    staged_input: tuple[int, int]
+    logged_rss_kb: int
+    logged_checkpoints: int
 
 
 class ClaimTable(StateTable[Claim, Phase]):

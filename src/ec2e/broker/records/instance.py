@@ -78,6 +78,9 @@ class Instance(Struct, frozen=True, omit_defaults=True):
         """Dollars an hour, with its disk and its address."""
         return None if self.price is None else self.price + self.extras.hourly
 
+    arch: str = ""
+    sandboxes: str = ""  # the directory that holds them
+
 
 class InstanceFields(TypedDict, total=False):
     """What may change beside the life."""
@@ -97,6 +100,8 @@ class InstanceFields(TypedDict, total=False):
     payers: Shares
     traffic: Traffic
     public_key: bytes
+    arch: str
+    sandboxes: str
 
 
 class InstanceTable(StateTable[Instance, Life]):

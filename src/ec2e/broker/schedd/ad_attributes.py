@@ -3,6 +3,7 @@
 import math
 
 from ec2e.broker.records import Attempt, Claim
+from ec2e.broker.schedd import run_record
 from ec2e.protocol.messages import Exit, Usage
 from ec2e.protocol.source import Attributes, Expression, Status, Totals, Verdict
 from ec2e.protocol.structs import replace
@@ -15,7 +16,7 @@ STAGING = "Copying its input to S3"
 
 def of_start(claim: Claim, attempt: Attempt, now: float) -> Attributes:
     start = int(now)
-    return {
+    return run_record.at_start(claim, attempt, now) | {
         "JobStartDate": claim.totals.first_start or start,
         "JobCurrentStartDate": start,
         "JobCurrentStartExecutingDate": start,
@@ -27,6 +28,7 @@ def of_start(claim: Claim, attempt: Attempt, now: float) -> Attributes:
         "DiskProvisioned": attempt.need.disk_mb * 1024,
         "EC2InstanceId": attempt.instance,
         "EC2InstanceType": attempt.instance_type,
+        "BytesRecvd": claim.totals.bytes_received + claim.staged_input[1],
     }
 
 
@@ -53,13 +55,12 @@ def of_usage(claim: Claim, attempt: Attempt, usage: Usage) -> Attributes:
         "CumulativeRemoteUserCpu": before.user_cpu + usage.user_cpu,
         "CumulativeRemoteSysCpu": before.system_cpu + usage.system_cpu,
         "EC2Cost": round(before.cost + attempt.cost, 8),
+        "CpusUsage": round((usage.user_cpu + usage.system_cpu) / max(usage.wall, 1), 2),
         "ResidentSetSize": rss_kb,
         "MemoryUsage": Expression("((ResidentSetSize + 1023) / 1024)"),
     }
     if rss_kb:
         figures["ImageSize"] = rss_kb
-    if usage.wall >= 1:
-        figures["CpusUsage"] = round((usage.user_cpu + usage.system_cpu) / usage.wall, 2)
     if usage.disk_kb:
         figures["DiskUsage"] = usage.disk_kb
     if attempt.shared_paths:
@@ -70,18 +71,19 @@ def of_usage(claim: Claim, attempt: Attempt, usage: Usage) -> Attributes:
 
 
 def totals_after(claim: Claim, attempt: Attempt, usage: Usage, exited: bool) -> Totals:
-    before = claim.totals
+    before, saved = claim.totals, round(usage.wall if exited else usage.checkpointed)
     return replace(
         before,
         run_attempts=before.run_attempts + 1,
         completions=before.completions + exited,
         wall=before.wall + round(usage.wall),
         slot_time=before.slot_time + round(usage.wall) * attempt.need.cpus,
-        committed=before.committed + (round(usage.wall) if exited else 0),
+        committed=before.committed + saved,
+        committed_slot_time=before.committed_slot_time + saved * attempt.need.cpus,
         user_cpu=before.user_cpu + usage.user_cpu,
         system_cpu=before.system_cpu + usage.system_cpu,
         bytes_sent=before.bytes_sent + usage.output_bytes,
-        bytes_received=before.bytes_received + usage.input_bytes,
+        bytes_received=before.bytes_received + (usage.input_bytes or claim.staged_input[1]),
     )
 
 
@@ -96,7 +98,7 @@ def of_end(claim: Claim, attempt: Attempt, usage: Usage, totals: Totals) -> Attr
         "LastRemoteWallClockTime": totals.wall - claim.totals.wall,
         "CumulativeSlotTime": totals.slot_time,
         "CommittedTime": totals.committed,
-        "CommittedSlotTime": float(totals.committed * attempt.need.cpus),
+        "CommittedSlotTime": totals.committed_slot_time,
         "BytesSent": totals.bytes_sent,
         "BytesRecvd": totals.bytes_received,
     }
@@ -117,6 +119,12 @@ def of_outcome(exit: Exit) -> Attributes:
         "ExitCode": None if exit.by_signal else exit.value,
         "ExitSignal": exit.value if exit.by_signal else None,
     }
+
+
+def of_undelivered(exit: Exit) -> Attributes:
+    """For a job that is held for its output."""
+    reason = f"died on signal {exit.value}" if exit.by_signal else "Exited normally"
+    return of_outcome(exit) | {"ExitReason": reason, "JobCoreDumped": exit.core_dumped}
 
 
 def of_exit(claim: Claim, exit: Exit) -> Attributes:

@@ -14,7 +14,7 @@ from ec2e.broker.schedd.link import ScheddLink
 from ec2e.loop import Done
 from ec2e.protocol.events import Aborted, LogEvent, Terminated
 from ec2e.protocol.failures import Failure, Response
-from ec2e.protocol.source import Notify, RemovedJob, SourceJob
+from ec2e.protocol.source import Extras, Notify, RemovedJob, SourceJob
 from ec2e.protocol.work import JobId
 
 log = logging.getLogger(__name__)
@@ -42,11 +42,14 @@ class EventWriter:
     def add(self, job: JobId, source: Claim | SourceJob, events: Iterable[LogEvent]) -> None:
         if not source.logs and not source.notify:
             return
+        events, hold_back = list(events), 0.0
+        # The events that come with a terminate event wait with it, so that one write serves them all.
+        if any(isinstance(event, Terminated) for event in events) and not source.stays:
+            hold_back = self._c.now + (timings.HOLD_BACK_NODE if source.dag_node else timings.HOLD_BACK)
+        known = self._c.jobs.get(job)
+        extras = self._link.extras.get(job) or (known.extras if known else None)
         for event in events:
-            hold_back = 0.0
-            if isinstance(event, Terminated) and not source.stays:
-                hold_back = self._c.now + (timings.HOLD_BACK_NODE if source.dag_node else timings.HOLD_BACK)
-            self._owe(job, source, event, source.notify, hold_back)
+            self._owe(job, source, event, source.notify, hold_back, extras)
 
     def add_abort(self, job: RemovedJob) -> None:
         if job.logs:
@@ -59,10 +62,11 @@ class EventWriter:
         event: LogEvent,
         notify: Notify | None,
         hold_back: float,
+        extras: Extras | None = None,
     ) -> None:
         self._number += 1
         owner, account, group = source.owner, source.account, source.primary_group
-        entry = Entry(self._number, job, owner, source.logs, notify, event, hold_back, account, group)
+        entry = Entry(self._number, job, owner, source.logs, notify, event, hold_back, account, group, extras)
         self._entries.put(str(entry.number), entry)
         self._by_owner.setdefault(owner, {})[entry.number] = entry
         self._owed[job] += 1

@@ -9,7 +9,8 @@ from ec2e.broker.actions import Sync
 from ec2e.broker.context import Context
 from ec2e.loop import Done
 from ec2e.protocol.fleet import Catalog
-from ec2e.protocol.source import Answer, Describe, Judge, Request, Synced
+from ec2e.protocol.source import Answer, Capacity, Describe, Extras, Judge, Request, Synced
+from ec2e.protocol.work import JobId
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,8 @@ class ScheddLink:
         self._c = context
         self.synced = False  # the context's jobs are all that there are
         self.problem = ""
+        self.capacity = Capacity()
+        self.extras: dict[JobId, Extras] = {}  # as the edits that are being answered left them
         self.catalogs: dict[str, Catalog] = {}
         self._rules_changed = True
         self._reads: list[Asked] = []
@@ -92,6 +95,7 @@ class ScheddLink:
 
     def _take_news(self, synced: Synced) -> None:
         c = self._c
+        self.capacity, self.extras = synced.capacity or self.capacity, synced.extras
         if synced.complete:
             self.synced = True
             c.touched.update(dict.fromkeys([*c.jobs, *c.records.claims, *c.records.histories]))

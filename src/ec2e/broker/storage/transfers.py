@@ -104,6 +104,8 @@ class Transfers:
             files=work.files,
             checkpoints=work.checkpoint_on_evict or work.checkpoint_exit_code is not None,
             shared=staged.shared,
+            match=work.match,
+            staged_input=(staged.files, staged.size),
             digest=f"{claim.fingerprint} {staged.program} {catalog.image if catalog else ''}",
         )
         c.touch(claim.job)

@@ -3,7 +3,18 @@
 from collections.abc import Hashable, Mapping, Sequence
 
 from ec2e.condor.expressions import Ad, is_true, parse
-from ec2e.condor.job_ad import chirp, credentials, describe, need, sharing, slot, unsupported, urls
+from ec2e.condor.job_ad import (
+    chirp,
+    concurrency,
+    credentials,
+    describe,
+    need,
+    sharing,
+    slot,
+    unsupported,
+    urls,
+)
+from ec2e.condor.job_ad.start_rule import StartRule
 from ec2e.protocol import abilities
 from ec2e.protocol.failures import Cause, Failure, Fault, fault
 from ec2e.protocol.fleet import Catalog, InstanceType, Market
@@ -27,6 +38,12 @@ class Gate:
         self._problem: Failure | None = None
         self.slot: slot.Sources = {}
         self._transports = urls.Transports(route, frozenset(), declared=False, reported=False)
+        self._start_rule = StartRule(config)
+        self._route_abilities = sharing.abilities_needed(route)
+        if route.boot_script:
+            self._route_abilities |= {abilities.BOOT_SCRIPT}
+        if route.job_wrapper:
+            self._route_abilities |= {abilities.JOB_WRAPPER}
         knob = "ALLOW"
         try:
             self._allow = parse(route.allow)
@@ -46,12 +63,12 @@ class Gate:
             self._check_allowed(job)
             unsupported.check_commands(job, self.route)
             sealed = credentials.of_job(job, self.route, self._config)
+            if not self._catalog and need.depends_on_slot(job):
+                return None
             wanted = Shape(
-                need.of(job, self._config),
+                self._need(job),
                 on_demand=self._insists_on_demand(job),
-                abilities=describe.abilities_needed(job)
-                | sharing.abilities_needed(self.route)
-                | ({abilities.BOOT_SCRIPT} if self.route.boot_script else set()),
+                abilities=describe.abilities_needed(job) | self._route_abilities,
             )
             if not self._catalog:
                 return None
@@ -61,6 +78,8 @@ class Gate:
             more = [*abilities.of_plugins(plugins), *(name for name, used in uses.items() if used)]
             wanted = replace(wanted, abilities=wanted.abilities.union(more))
             _check_arch(job, self._catalog.arch)
+            if job.has("ConcurrencyLimits") or self._start_rule.applies:
+                wanted = self._with_site_rules(job, wanted)
         except Fault as refusal:
             return refusal.failure
         reached = job.reachable(f"Owner Requirements RequireGPUs FileSystemDomain {self._slot_references}")
@@ -81,6 +100,22 @@ class Gate:
             credentials=credentials.of_job(job, self.route, self._config),
         )
         return replace(work, files=files)
+
+    def _need(self, job: Ad) -> Resources:
+        """A request that depends on the slot is put to each type, smallest first, until one meets it."""
+        if not self._catalog or not need.depends_on_slot(job):
+            return need.of(job, self._config)
+        wanted = None
+        for room in sorted({need.whole_of(kind.room()) for kind in self._catalog.types}, key=_size):
+            wanted = need.of(job, self._config, Ad.of(slot.of_job(self.slot, job, room)))
+            if replace(wanted, disk_mb=0).fits_in(room):
+                break
+        return wanted or need.of(job, self._config)
+
+    def _with_site_rules(self, job: Ad, wanted: Shape) -> Shape:
+        machine = Ad.of(slot.of_job(self.slot, job, wanted.need))
+        limits = concurrency.of_job(job, machine) if job.has("ConcurrencyLimits") else ()
+        return replace(wanted, concurrency=limits, barred=self._start_rule.objection(job, machine))
 
     def _check_allowed(self, job: Ad) -> None:
         # As its own target, so that TARGET.Owner means what admins expect.
@@ -122,6 +157,10 @@ class Gate:
             clause = " or ".join(dict.fromkeys(unmet.values()))
             return Failure(Cause.REQUIREMENTS, f"{clause} is not true on route {self.route.name}")
         return wanted if len(matching) == len(unmet) else replace(wanted, types=matching)
+
+
+def _size(room: Resources) -> tuple[int, int, int]:
+    return room.gpus, room.cpus, room.memory_mb
 
 
 def _check_arch(job: Ad, arch: str) -> None:

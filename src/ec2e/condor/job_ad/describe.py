@@ -3,16 +3,17 @@
 import os
 import re
 import signal
+import time
 from collections.abc import Mapping
 
-from ec2e.condor import releases
+from ec2e.condor import daemon_files, releases
 from ec2e.condor.ads import on_one_line, quote, unparse
 from ec2e.condor.expressions import Ad, is_number, parse, words
-from ec2e.condor.job_ad import arguments, need, slot, unsupported
+from ec2e.condor.job_ad import arguments, match, need, slot, unsupported
 from ec2e.protocol import abilities
 from ec2e.protocol.failures import Cause, fault
 from ec2e.protocol.source import Status
-from ec2e.protocol.work import INSTANCE_ATTRIBUTES, Container, Files, JobId, Resources, Work
+from ec2e.protocol.work import INSTANCE_ATTRIBUTES, START_DATES, Container, Files, JobId, Resources, Work
 
 _DOLLARS = re.compile(r"\$\$\((?:\[(?P<expression>.*?)\]|(?P<name>[^():]*)(?::(?P<default>[^()]*))?)\)")
 _STREAMS = {"stdin": "In", "stdout": "Out", "stderr": "Err"}
@@ -36,6 +37,7 @@ class _Strings:
     def __init__(self, job: Ad, machine: slot.Sources) -> None:
         self._job = job
         self._machine = machine
+        self.expansions: slot.Sources = {}  # the MATCH_ attributes
 
     def get(self, attribute: str, instance_expands: bool = False) -> str | None:
         if not self._job.has(attribute):
@@ -67,8 +69,9 @@ class _Strings:
         """As the job sees it."""
         sources = {name: text for name, text in self._job.sources().items() if not is_private(name)}
         for name, source in sources.items():
-            if "$$(" in source and self._job.text(name):
+            if "$$(" in source and self._job.text(name) and not name.upper().startswith("MATCH_"):
                 sources[name] = quote(on_one_line(self.get(name, instance_expands=True) or ""))
+                self.expansions[f"MATCH_EXP_{name}"] = sources[name]
         runs = str(self._job.integer("NumShadowStarts") + 1)
         return sources | {
             "JobStatus": str(Status.RUNNING.value),
@@ -84,10 +87,13 @@ class _Strings:
         if name == "dollardollar":
             return "$$"
         if name in _INSTANCE_NAMES and instance_expands:
+            self.expansions[f"MATCH_{_INSTANCE_NAMES[name]}"] = f'"$$({_INSTANCE_NAMES[name]})"'
             return f"$$({_INSTANCE_NAMES[name]})"
         machine = Ad.of(self._machine)
         if found["expression"] is None:
             value = machine.value(name, self._job)
+            if value is not None and match.names_in(name) == [name]:
+                self.expansions[f"MATCH_{found['name'].strip()}"] = match.slot_value(name, machine)
         else:
             value = self._job.evaluate(parse(found["expression"]), machine)
             if isinstance(value, float) and value:
@@ -120,6 +126,8 @@ def work(
     if not command and not container:
         raise fault(Cause.UNSUPPORTED, "it has no executable")
     vacate = job.optional_integer("JobMaxVacateTime" if job.has("JobMaxVacateTime") else "KillSigTimeout")
+    ad = strings.ad()
+    matched = match.of_job(job, Ad.of(machine), strings.expansions, config)
     return Work(
         job=job_id,
         owner=job.text("Owner"),
@@ -128,7 +136,7 @@ def work(
         command=command,
         arguments=_arguments(strings),
         environment=_environment(strings),
-        ad=strings.ad(),
+        ad=ad | _as_started(job, size, config) | {k: v for k, v in matched.at_start.items() if v[0] != "$"},
         machine_ad=machine,
         container=container,
         kill_signal=_kill_signal(job),
@@ -139,13 +147,48 @@ def work(
         limit_disk=need.states_disk(job, config),
         sets_home=release >= releases.SETS_HOME
         and config.get("STARTER_SETS_HOME_ENV", "").lower() not in ("false", "0"),
+        match=matched,
+        core_bytes=job.integer("CoreSize"),
+    )
+
+
+def _as_started(job: Ad, size: Resources, config: Mapping[str, str]) -> slot.Sources:
+    """What a schedd and a startd add to the ad that a job reads. The agent brings the dates up to date."""
+    now = int(time.time())
+    figures = {
+        **dict.fromkeys(START_DATES, now),
+        "JobStartDate": job.integer("JobStartDate") or now,
+        "NumJobMatches": job.integer("NumJobMatches") + 1,
+        "CurrentHosts": 1,
+        "OrigMaxHosts": 1,
+        "LastJobStatus": Status.IDLE.value,
+        "CpusProvisioned": size.cpus,
+        "MemoryProvisioned": size.memory_mb,
+        "DiskProvisioned": size.disk_mb * 1024,
+        "GpusProvisioned": size.gpus,
+    }
+    if job.has("JobCurrentStartDate"):
+        figures["JobLastStartDate"] = job.integer("JobCurrentStartDate")
+    given = {"RequestCpus": size.cpus, "RequestMemory": size.memory_mb, "RequestDisk": size.disk_mb * 1024}
+    figures |= {name: job.integer(name) or figure for name, figure in given.items()}
+    texts = {"ProvisionedResources": "Cpus Memory Disk Swap GPUs", "UidDomain": config.get("UID_DOMAIN", "")}
+    copies = {"OrigCmd": "Cmd", "OrigIwd": "Iwd"}
+    return (
+        {name: unparse(figure) for name, figure in figures.items()}
+        | {name: quote(text) for name, text in texts.items()}
+        | {name: job.source(original) for name, original in copies.items()}
     )
 
 
 def abilities_needed(job: Ad) -> frozenset[str]:
     """What `abilities.needed_by` will say of the job's Work. Placement must know before it is described."""
     mounts = words(job.text("MountUnderScratch")) and any(map(job.text, _IMAGES))
-    return frozenset([abilities.MOUNT_UNDER_SCRATCH] if mounts else [])
+    uses = {
+        abilities.MOUNT_UNDER_SCRATCH: mounts,
+        abilities.FAILURE_FILES: job.text("FailureFiles").strip(", "),
+        abilities.CORE_FILES: job.integer("CoreSize"),
+    }
+    return frozenset(ability for ability, used in uses.items() if used)
 
 
 def _arguments(strings: _Strings) -> tuple[str, ...]:
@@ -252,4 +295,17 @@ def _files(
         keep_unsent=not spooled and job.text("ShouldTransferFiles").upper() != "YES",
         account=account,
         group=strings.get("PrimaryUnixGroup") or None,
+        allowed=_allowed_directories(job_id, job, config),
+        failure_files=strings.names("FailureFiles") or (),
+        core_file=f"core.{job_id}" if job.integer("CoreSize") else None,
     )
+
+
+def _allowed_directories(job_id: JobId, job: Ad, config: Mapping[str, str]) -> tuple[str, ...]:
+    """The job's own list counts only where the site has none. Its spool is always allowed."""
+    listed = words(daemon_files.knob(config, "LIMIT_DIRECTORY_ACCESS"))
+    listed = listed or [path.strip() for path in job.text("LimitDirectoryAccess").split(",") if path.strip()]
+    cluster, proc = map(int, job_id.split("."))
+    spool = f"{config.get('SPOOL', '')}/{cluster % 10000}"
+    own = (f"{proc % 10000}/cluster{cluster}.proc{proc}.subproc0", f"cluster{cluster}.ickpt.subproc0")
+    return (*listed, *(f"{spool}/{name}" for name in own)) if listed else ()

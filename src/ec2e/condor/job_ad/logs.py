@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from ec2e.condor import daemon_files
 from ec2e.condor.expressions import Ad
 from ec2e.protocol.source import Log
 
@@ -23,8 +24,19 @@ def of_job(job: Ad, options: Sequence[str]) -> tuple[Log, ...]:
     if nodes:
         mask = frozenset(map(int, re.findall(r"[0-9]{1,3}", job.text("DAGManNodesMask"))))
         # HTCondor keeps XML out of DAGMan's log, though not JSON.
-        logs.append(Log(nodes, " ".join([syntax.replace("xml", "text"), *options]), mask or None))
+        logs.append(
+            Log(nodes, " ".join([syntax.replace("xml", "text"), *options]), mask or None, is_dags=True)
+        )
     return tuple(logs)
+
+
+def of_site(config: Mapping[str, str]) -> tuple[Log, ...]:
+    """The EVENT_LOG, if there is one."""
+    path, knob = daemon_files.knob(config, "EVENT_LOG"), daemon_files.knob(config, "EVENT_LOG_FORMAT_OPTIONS")
+    named = [word for word in knob.lower().replace(",", " ").split() if word in _CLASSAD_FORMATS.values()]
+    syntax = "xml" if daemon_files.flag(config, "EVENT_LOG_USE_XML") else named[-1] if named else "text"
+    options = format_options(f"legacy {knob}")
+    return (Log(path, " ".join([syntax, *options]), is_sites=True),) if path not in ("", os.devnull) else ()
 
 
 def format_options(knob: str) -> list[str]:

@@ -14,6 +14,7 @@ MEMORY_STEP_MB = 128
 DISK_STEP_MB = 1024
 # HTCondor's default request is the size of the executable, which says nothing of what it will use.
 UNSTATED_MEMORY_MB = 512
+_OFFERED_DISK_MB = 14 * 1024  # what the smallest disk has room for
 
 _DEFAULT_MEMORY = "ifthenelse(memoryusage=!=undefined,memoryusage,(imagesize+1023)/1024)"
 # The default since HTCondor 25.2. It leaves the same ad as `request_memory = 128` does.
@@ -53,10 +54,10 @@ def _as_submitted(request_disk: str) -> str:
         return request_disk
 
 
-def _figure(job: Ad, attribute: str, command: str) -> float:
+def _figure(job: Ad, attribute: str, command: str, offer: Ad | None = None) -> float:
     if not job.has(attribute):
         return 0
-    value = job.value(attribute)
+    value = job.value(attribute, offer)
     if not is_number(value) or not 0 <= value < 2**53:
         raise fault(Cause.UNSUPPORTED, f"{command} = {job.source(attribute)} is not a usable number")
     return float(value)
@@ -66,16 +67,30 @@ def _rounded(figure: float, step: int) -> int:
     return max(1, math.ceil(figure / step)) * step
 
 
-def of(job: Ad, config: Mapping[str, str] = {}) -> Resources:
+def depends_on_slot(job: Ad) -> bool:
+    """Whether a request has no value by itself, as with `request_cpus = Cpus`."""
+    requests = ("RequestCpus", "RequestMemory", "RequestDisk", "RequestGPUs")
+    return any(job.has(name) and not is_number(job.value(name)) for name in requests)
+
+
+def whole_of(room: Resources) -> Resources:
+    """What an instance offers a job that takes whatever it is given."""
+    return Resources(
+        room.cpus, room.memory_mb // MEMORY_STEP_MB * MEMORY_STEP_MB, _OFFERED_DISK_MB, room.gpus
+    )
+
+
+def of(job: Ad, config: Mapping[str, str] = {}, offer: Ad | None = None) -> Resources:
     """EC2 Enhanced's WantCpus, WantMemory and WantDisk, the last two in GB, are minimums."""
-    cpus = max(_figure(job, "RequestCpus", "request_cpus"), _figure(job, "WantCpus", "+WantCpus"))
+    cpus = max(_figure(job, "RequestCpus", "request_cpus", offer), _figure(job, "WantCpus", "+WantCpus"))
     if states_memory(job, config):
-        memory = _figure(job, "RequestMemory", "request_memory")
+        memory = _figure(job, "RequestMemory", "request_memory", offer)
     else:
         memory = max(job.number("RequestMemory"), UNSTATED_MEMORY_MB)
     memory = max(memory, _figure(job, "WantMemory", "+WantMemory") * 1024)
     disk = max(
-        _figure(job, "RequestDisk", "request_disk") / 1024, _figure(job, "WantDisk", "+WantDisk") * 1024
+        _figure(job, "RequestDisk", "request_disk", offer) / 1024,
+        _figure(job, "WantDisk", "+WantDisk") * 1024,
     )
-    gpus = math.ceil(_figure(job, "RequestGPUs", "request_gpus"))
+    gpus = math.ceil(_figure(job, "RequestGPUs", "request_gpus", offer))
     return Resources(_rounded(cpus, 1), _rounded(memory, MEMORY_STEP_MB), _rounded(disk, DISK_STEP_MB), gpus)

@@ -11,6 +11,7 @@ from ec2e.protocol.source import Act, Attributes, Judge, Status, Verdict, hold_f
 JOB_POLICY = 3
 JOB_POLICY_UNDEFINED = 5
 SYSTEM_POLICY = 26
+JOB_POLICY_VACATE, SYSTEM_POLICY_VACATE = 1000, 1001
 JOB_DURATION_EXCEEDED = 46
 EXECUTE_DURATION_EXCEEDED = 47
 
@@ -49,7 +50,8 @@ def _fired(job: Ad, attribute: str, act: Act) -> Verdict | None:
     if not job.flag(attribute):
         return None
     reason = job.text(f"{attribute}Reason") or _sentence("job attribute", attribute, job.source(attribute))
-    return Verdict(act, one_line(reason), JOB_POLICY, job.integer(f"{attribute}SubCode"))
+    code = JOB_POLICY_VACATE if act is Act.REQUEUE else JOB_POLICY
+    return Verdict(act, one_line(reason), code, job.integer(f"{attribute}SubCode"))
 
 
 def _sentence(kind: str, name: str, source: str, outcome: str = "TRUE") -> str:
@@ -179,7 +181,7 @@ class Policy:
                 return Verdict(
                     _PERIODIC[kind],
                     one_line(reason),
-                    SYSTEM_POLICY,
+                    SYSTEM_POLICY_VACATE if kind == "Vacate" else SYSTEM_POLICY,
                     int(subcode) if is_number(subcode) else 0,
                 )
         return None

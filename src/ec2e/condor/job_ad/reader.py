@@ -1,10 +1,15 @@
 """Reads job ads as the broker's values, under one set of rules and one configuration."""
 
+import contextlib
 import hashlib
+import os
+import re
+import stat
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 from ec2e.condor.expressions import Ad
-from ec2e.condor.job_ad import charging, chirp, describe, larger_retry, sharing, unsupported
+from ec2e.condor.job_ad import charging, chirp, describe, extras, larger_retry, sharing, unsupported
 from ec2e.condor.job_ad import logs as job_logs
 from ec2e.condor.job_ad.admission import Gate
 from ec2e.condor.job_ad.policy import Policy
@@ -13,9 +18,10 @@ from ec2e.condor.releases import Release
 from ec2e.protocol.failures import Cause, Failure, Fault, one_line
 from ec2e.protocol.source import Act, Log, Notify, Shape, SourceJob, Status, Totals, Verdict
 from ec2e.protocol.structs import replace
-from ec2e.protocol.work import JobId, Work
+from ec2e.protocol.work import JobId, Work, Wrapper
 
 MANAGER = "EC2E"
+MAX_WRAPPER_BYTES = 2**20
 # The schedd logs every release, but no hold of a job whose Managed is "External". So while a claimed job is
 # idle, Managed is this expression, and the schedd logs a user's hold, however soon the release follows.
 HELD_WHILE_IDLE = "ExternalButHeld"
@@ -57,13 +63,17 @@ class Reader:
         account_of: Callable[[JobId, Ad], str] = lambda _, job: job.text("Owner"),
     ) -> None:
         """`account_of` gives the Unix account that the schedd has for a job's user; empty if it has none."""
-        self._config = config
+        self.config = self._config = config
+        self._site_logs = job_logs.of_site(config)
         self._release = release
         self._account_of = account_of
         self._gates = {
             n.lower(): Gate(route, rules.catalogs.get(n), config) for n, route in rules.routes.items()
         }
         self._log_options = job_logs.format_options(config.get("DEFAULT_USERLOG_FORMAT_OPTIONS", ""))
+        self._wrappers = {
+            r.job_wrapper: _wrapper(r.job_wrapper) for r in rules.routes.values() if r.job_wrapper
+        }
         self.policy = Policy(config)
         self._projects = charging.Projects(rules)
 
@@ -81,9 +91,9 @@ class Reader:
         account = self._account(job_id, job)
         if isinstance(account, Failure):
             # Nothing can be written on behalf of such a job, not even its log.
-            admitted, account, logs, notify = account, None, (), None
+            admitted, account, logs, notify = account, None, self._site_logs, None
         else:
-            logs, notify = job_logs.of_job(job, self._log_options), _notify(job)
+            logs, notify = job_logs.of_job(job, self._log_options) + self._site_logs, _notify(job)
         status = status_of(job)
         if status in (Status.IDLE, Status.RUNNING):
             _check_revivable(job)
@@ -125,7 +135,10 @@ class Reader:
             project=project,
             max_cost=charging.cap(job, "EC2MaxCost"),
             max_cluster_cost=charging.cap(job, "EC2MaxClusterCost"),
+            submitter=one_line(job.text("AccountingGroup"), 200),
         )
+        if claimed and extras.are_wanted(job, self._config):
+            source = replace(source, extras=extras.of_job(job, {}, self._config))
         # These come last, since any of the readings above may have found a value that cannot be used.
         if claimed:
             source = replace(source, policy=self.policy.periodic(job, now))
@@ -151,6 +164,8 @@ class Reader:
         try:
             work = describe.work(job_id, job, admitted.need, gate.slot, self._config, self._release, account)
             work = gate.with_services(work, job)
+            if gate.route.job_wrapper:
+                work = replace(work, wrapper=self._wrappers[gate.route.job_wrapper])
             return sharing.with_shared_paths(work, job, gate.route, job_logs.of_job(job, self._log_options))
         except Fault as error:
             return error.failure
@@ -167,6 +182,19 @@ class Reader:
             detail = f"the schedd's record of user {job.source('User')} has no OsUser other than root"
             return Failure(Cause.UNSUPPORTED, one_line(detail))
         return account
+
+
+def _wrapper(path: str) -> Wrapper:
+    """Every job can read its wrapper, so only a file that every user can read is sent."""
+    with contextlib.suppress(OSError):
+        found = os.stat(path)
+        if (
+            stat.S_ISREG(found.st_mode)
+            and found.st_mode & stat.S_IROTH
+            and found.st_size <= MAX_WRAPPER_BYTES
+        ):
+            return Wrapper(path, Path(path).read_bytes())
+    return Wrapper(path)
 
 
 def _unknown_route(job: Ad) -> str:
@@ -195,7 +223,20 @@ def _totals(job: Ad) -> Totals:
         bytes_received=job.tally("BytesRecvd"),
         cost=job.tally("EC2Cost"),
         first_start=int(job.tally("JobStartDate")),
+        last_start=int(job.tally("JobCurrentStartDate")),
+        matches=int(job.tally("NumJobMatches")),
+        checkpoints=int(job.tally("CheckpointNumber")) + job.has("CheckpointNumber"),
+        committed_slot_time=job.tally("CommittedSlotTime"),
+        files_in=_statistic(job, "TransferInputStats", "FilesCount"),
+        files_out=_statistic(job, "TransferOutputStats", "FilesCount"),
+        counted_bytes_in=_statistic(job, "TransferInputStats", "SizeBytes"),
+        counted_bytes_out=_statistic(job, "TransferOutputStats", "SizeBytes"),
     )
+
+
+def _statistic(job: Ad, attribute: str, kind: str) -> int:
+    found = re.search(rf"(?i)\bCedar{kind}Total = (\d{{1,15}})\b", job.source(attribute))
+    return int(found[1]) if found else 0
 
 
 def _notify(job: Ad) -> Notify | None:

@@ -34,7 +34,14 @@ def with_shared_paths(work: Work, job: Ad, route: Route, logs: Iterable[Log]) ->
     in_place = runs_in_place(job, route)
     protected = tuple(os.path.normpath(log.path) for log in logs)
     shared = SharedPaths(
-        route.shared_paths, route.shared_exclude, user, home, work.files.group, protected, in_place
+        route.shared_paths,
+        route.shared_exclude,
+        user,
+        home,
+        work.files.group,
+        protected,
+        in_place,
+        work.files.allowed,
     )
     work = replace(work, files=replace(_without_file_urls(work.files, shared), shared_paths=shared))
     return _in_place(work, route) if in_place else work

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 import htcondor2
 
+from ec2e.condor import instance_slot
 from ec2e.condor.ads import quote, unparse
 from ec2e.condor.expressions import Ad, parse, split, words
 from ec2e.protocol import s3_urls
@@ -13,7 +14,7 @@ from ec2e.protocol.fleet import Catalog, InstanceType
 from ec2e.protocol.work import Resources
 from ec2e.settings import Route
 
-Sources = dict[str, str]  # attribute to expression text
+Sources = instance_slot.Sources
 
 _ABILITIES = (
     "IsEC2",
@@ -24,6 +25,7 @@ _ABILITIES = (
     "HasSelfCheckpointTransfers",
     "HasContainer",
     "HasSingularity",
+    "HAS_SINGULARITY",  # as the Open Science Grid spells it
     "HasSIF",
     "HasSandboxImage",
     "HasDocker",
@@ -31,8 +33,7 @@ _ABILITIES = (
 )
 URL_SCHEMES = "HasFileTransferPluginMethods"
 _DEBIAN_ALIAS = re.compile(r"/aws/service/debian/release/(\d+)/")
-# In lower case, what `of_type` adds.
-TYPE_ATTRIBUTES = re.compile(r"ec2instancetype|(total|detected)(cpus|memory|gpus)|availablegpus|gpus_\w+")
+TYPE_ATTRIBUTES = instance_slot.TYPE_ATTRIBUTES
 
 
 def declared(text: str, config: Mapping[str, str]) -> Sources:
@@ -74,6 +75,9 @@ def of_route(route: Route, catalog: Catalog, config: Mapping[str, str]) -> Sourc
         # A job can ask to avoid a machine, but only the instance knows its own name.
         "Machine": "ec2",
         "Name": "slot1@ec2",
+        # As in a startd's ad: whatever starts the job puts the real directory in its place.
+        "CondorScratchDir": "#CoNdOrScRaTcHdIr#",
+        "UidDomain": config.get("UID_DOMAIN", ""),
     }
     usual = dict.fromkeys(_ABILITIES, "true")
     if debian := _DEBIAN_ALIAS.match(route.image):
@@ -91,24 +95,21 @@ def with_schemes(sources: Sources, schemes: Iterable[str]) -> Sources:
 def of_job(route_slot: Sources, job: Ad, need: Resources) -> Sources:
     sized = {"Cpus": need.cpus, "Memory": need.memory_mb, "Disk": need.disk_mb * 1024, "GPUs": need.gpus}
     own = {name: str(figure) for name, figure in sized.items()}
+    own |= {f"TotalSlot{name}": source for name, source in own.items()} | {"SlotWeight": own["Cpus"]}
     # Files are transferred whatever the job says, so this test of condor_submit's always passes.
     own["FileSystemDomain"] = unparse(job.text("FileSystemDomain").replace("\n", " "))
     return _merged(route_slot, own)
 
 
 def of_type(job_slot: Sources, kind: InstanceType, need: Resources) -> Sources:
-    own = {"EC2InstanceType": quote(kind.name)}
-    for name, figure in (("Cpus", kind.cpus), ("Memory", kind.usable_memory_mb), ("GPUs", kind.gpus)):
-        own[f"Total{name}"] = own[f"Detected{name}"] = str(figure)
+    own = instance_slot.of_type(kind, job_slot.get("Arch", "").strip('"'))
     if need.gpus:
-        device = {
-            "DeviceName": quote(kind.gpu_name),
-            "Capability": unparse(kind.gpu_capability),
-            "GlobalMemoryMb": str(kind.gpu_memory_mb),
-        }
+        device = instance_slot.of_gpu(kind)
         # What depends on the image's driver is the admin's to declare: GPUs_MaxSupportedVersion, say.
         device |= {name[5:]: source for name, source in job_slot.items() if name.lower().startswith("gpus_")}
         record = "; ".join(f"{name} = {source}" for name, source in device.items())
         own["AvailableGPUs"] = "{" + ", ".join([f"[{record}]"] * need.gpus) + "}"
         own |= {f"GPUs_{name}": source for name, source in device.items()}
-    return _merged(job_slot, own)
+    # The admin may know more of the processors than their types' names tell.
+    declared = {k: v for k, v in job_slot.items() if k.lower().startswith(("has_", "microarch"))}
+    return _merged(_merged(job_slot, own), declared)

@@ -54,9 +54,6 @@ TABLE = {
     "CronDayOfWeek": _held("cron_day_of_week", _LATER),
     "DeferralTime": _held("deferral_time", _LATER),
     "NextJobStartDelay": _held("next_job_start_delay", _LATER),
-    "ConcurrencyLimits": _held(
-        "concurrency_limits concurrency_limits_expr", "the negotiator, which counts them, never sees EC2 jobs"
-    ),
     "InteractiveJob": AttributeRow(
         Treatment.HELD, ("condor_submit -interactive",), "instances accept no connection"
     ),
@@ -122,6 +119,7 @@ TABLE = {
     "AccountingGroup": _honoured("accounting_group"),
     "AcctGroup": _honoured("accounting_group"),
     "AcctGroupUser": _honoured("accounting_group_user"),
+    "ConcurrencyLimits": _honoured("concurrency_limits concurrency_limits_expr"),
     "NiceUser": _honoured("nice_user"),
     # Its files.
     "Iwd": _honoured("initialdir initial_dir job_iwd"),
@@ -147,6 +145,7 @@ TABLE = {
     "ContainerIsCommon": _honoured("container_is_common"),
     "TransferOutput": _honoured("transfer_output_files"),
     "TransferOutputRemaps": _honoured("transfer_output_remaps"),
+    "FailureFiles": _honoured("+FailureFiles"),
     "OutputDestination": _honoured("output_destination"),
     "OutputDirectory": _honoured("output_directory"),
     "PreserveRelativePaths": _honoured("preserve_relative_paths"),
@@ -195,6 +194,13 @@ TABLE = {
     "DAGManNodesLog": _honoured("dagman_log"),
     "JobNotification": _honoured("notification"),
     "NotifyUser": _honoured("notify_user"),
+    "LastMatchListLength": _honoured("match_list_length"),
+    "JobMachineAttrs": _honoured("job_machine_attrs"),
+    "JobMachineAttrsHistoryLength": _honoured("job_machine_attrs_history_length"),
+    "CoreSize": _honoured("core_size coresize"),
+    "EmailAttributes": _honoured("email_attributes"),
+    "JobAdInformationAttrs": _honoured("job_ad_information_attrs"),
+    "UserLogExecuteEventAttrs": _honoured("ulog_execute_attrs"),
     # The schedd sees to these, wherever the job runs.
     "JobStatus": _honoured("hold"),
     "HoldReason": _honoured("hold"),
@@ -267,18 +273,11 @@ TABLE = {
     "JobLeaseDuration": _harmless("job_lease_duration"),
     "KeepClaimIdle": _harmless("keep_claim_idle"),
     "MaxJobRetirementTime": _harmless("max_job_retirement_time"),
-    "LastMatchListLength": _harmless("match_list_length"),
-    "JobMachineAttrs": _harmless("job_machine_attrs"),
-    "JobMachineAttrsHistoryLength": _harmless("job_machine_attrs_history_length"),
     "WantGracefulRemoval": _harmless("want_graceful_removal"),
     "WantJobNetworking": _harmless("want_job_networking"),
     "JobStarterDebug": _harmless("starter_debug"),
-    "CoreSize": _harmless("core_size coresize"),
     "EraseOutputAndErrorOnRestart": _harmless("erase_output_and_error_on_restart"),
     "DelegateJobGSICredentialsLifetime": _harmless("delegate_job_gsi_credentials_lifetime"),
-    "EmailAttributes": _harmless("email_attributes"),
-    "JobAdInformationAttrs": _harmless("job_ad_information_attrs"),
-    "UserLogExecuteEventAttrs": _harmless("ulog_execute_attrs"),
     "DockerPullPolicy": _harmless("docker_pull_policy"),
     # A public image needs no credentials, and a private one is held when it cannot be pulled.
     "DockerSendCredentials": _harmless("docker_send_credentials"),

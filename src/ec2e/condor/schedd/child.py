@@ -4,9 +4,11 @@ Its arguments are its notepad's descriptor, and the jobs whose ads killed earlie
 """
 
 import logging
+import math
 import resource
 import signal
 import sys
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from multiprocessing.connection import Connection as Channel
@@ -16,15 +18,18 @@ import htcondor2
 from ec2e.condor import config
 from ec2e.condor.job_ad.reader import Reader
 from ec2e.condor.job_ad.rules import Rules
+from ec2e.condor.schedd import capacity
 from ec2e.condor.schedd.client import LogLine
 from ec2e.condor.schedd.connection import Connection, ScheddRefused
 from ec2e.condor.schedd.isolation import Isolation
-from ec2e.condor.schedd.mirror import Mirror
+from ec2e.condor.schedd.mirror import PROBE_INTERVAL, Mirror
 from ec2e.condor.schedd.notepad import Notepad
 from ec2e.condor.schedd.queue_log import QueueLog
 from ec2e.condor.schedd.requests import Requests
+from ec2e.condor.schedd.transaction import Transactions, queue_library
+from ec2e.condor.schedd.writers import TransactionWriter
 from ec2e.protocol.failures import Fault
-from ec2e.protocol.source import Request, Synced
+from ec2e.protocol.source import Capacity, Request, Synced
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +51,13 @@ class Session:
             or f"{knobs['SPOOL']}/job_queue.log"
         )
         self.mirror = Mirror(schedd, QueueLog(path), self.reader(rules, knobs), isolation)
-        self._requests = Requests(schedd, self.mirror)
+        library = queue_library()
+        writer = (
+            TransactionWriter(schedd, Transactions(library, schedd.address, on_call)) if library else None
+        )
+        self._requests = Requests(schedd, self.mirror, writer)
         self._first = True
+        self._asked_capacity = -math.inf
 
     def reader(self, rules: Rules, knobs: dict[str, str]) -> Reader:
         return Reader(rules, knobs, self._schedd.release, self._schedd.account_of)
@@ -57,7 +67,16 @@ class Session:
         self.mirror.update()
         answers = self._requests.answer(requests)
         complete, self._first = self._first, False
-        return Synced(answers, *self.mirror.report(), complete)
+        return Synced(
+            answers, *self.mirror.report(), complete, self._requests.take_extras(), self._capacity()
+        )
+
+    def _capacity(self) -> Capacity | None:
+        """Asking also finds out whether the schedd is alive."""
+        if not self.mirror.take_shadow_news() and time.monotonic() < self._asked_capacity + PROBE_INTERVAL:
+            return None
+        self._asked_capacity = time.monotonic()
+        return capacity.ask(self._schedd, self.mirror.jobs.values(), self.mirror.reader.config)
 
 
 class RequestServer:

@@ -173,4 +173,5 @@ def _joined(first: Synced, second: Synced) -> Synced:
     for job in second.gone:
         changed.pop(job, None)
     gone = tuple(job for job in dict.fromkeys((*first.gone, *second.gone)) if job not in changed)
-    return Synced(second.answers, tuple(changed.values()), gone, first.complete)
+    extras, capacity = first.extras | second.extras, second.capacity or first.capacity
+    return Synced(second.answers, tuple(changed.values()), gone, first.complete, extras, capacity)

@@ -112,6 +112,30 @@ class Connection:
                     "SEC_FS_ENFORCE_CHANNEL_BINDING"
                 ) from error
 
+    @property
+    def address(self) -> str:
+        return str(self._schedd._addr)
+
+    def probe(self) -> None:
+        """Raises ScheddRefused if the schedd is down."""
+        self.daemon_ad("Name")
+
+    def daemon_ad(self, *attributes: str) -> Ad:
+        """Asked of the schedd itself, since the collector's copy may be minutes old."""
+        self._on_call()
+        with refusals():
+            return Ad(
+                htcondor2.Collector(self.address).query(htcondor2.AdType.Schedd, "true", list(attributes))[0]
+            )
+
+    def limited_users(self) -> list[Ad]:
+        if self.release < releases.LIMITS_USERS:
+            return []
+        self._on_call()
+        with refusals():
+            wanted = ["User", "MaxJobsRunning", "NumRunning"]
+            return list(map(Ad, self._schedd.queryUserAds("MaxJobsRunning =!= undefined", wanted)))
+
     def ids(self, constraint: str) -> list[JobId]:
         return [id_of(classad) for classad in self._query(constraint, ["ClusterId", "ProcId"])]
 

@@ -44,7 +44,7 @@ class Mirror:
         self.claimed: dict[JobId, Ad] = {}
         self._timed: set[JobId] = set()  # claimed jobs whose policy time alone may fire
         self._unreported: set[JobId] = set()
-        self._next_policy = self._next_probe = 0.0
+        self._next_policy = 0.0
         self._batch = BATCH_JOBS // 10
         self._unreviewed: list[JobId] = []  # the last is next
         self._next_review = time.monotonic() + REVIEW_INTERVAL
@@ -82,13 +82,15 @@ class Mirror:
             changed.update(job for job in self.jobs if job[: job.index(".") + 1] in clusters)
         stamps = self._refresh({*changed, *edited}, edited)
         self._unreported.update(edited)
-        if time.monotonic() >= self._next_probe:
-            self._schedd.ids("false")
-            self._next_probe = time.monotonic() + PROBE_INTERVAL
         if time.monotonic() >= self._next_policy:
             self._apply_policy()
             self._next_policy = time.monotonic() + POLICY_INTERVAL
         return stamps
+
+    def take_shadow_news(self) -> bool:
+        """Whether a local job has started or stopped since the last call."""
+        news, self._queue_log.shadow_news = self._queue_log.shadow_news, False
+        return news
 
     def ads(self, jobs: Iterable[JobId]) -> Iterator[tuple[JobId, Ad]]:
         """The live ads of those that are in the queue."""
@@ -118,7 +120,6 @@ class Mirror:
         while pending:
             batch, pending = pending[: self._batch], pending[self._batch :]
             ads = self._schedd.ads(among(batch))
-            self._next_probe = time.monotonic() + PROBE_INTERVAL
             largest = max((ad.size for ad in ads.values()), default=1)
             self._batch = max(1, min(BATCH_JOBS, BATCH_BYTES // largest))
             while ads:

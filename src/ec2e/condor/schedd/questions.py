@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import msgspec
 
 from ec2e.protocol.failures import Cause, fault
-from ec2e.protocol.source import Removals
+from ec2e.protocol.source import LimitUse, Removals
 from ec2e.protocol.work import JobId
 
 MATCH_TIMEOUT = 15.0
@@ -20,6 +20,11 @@ def match_locally(jobs: Sequence[JobId]) -> frozenset[JobId]:
 
 def removals(since: int) -> Removals:
     return msgspec.json.decode(_ask("removed_jobs", str(since), HISTORY_TIMEOUT), type=Removals)
+
+
+def concurrency(broker: str, names: Sequence[str]) -> dict[str, LimitUse]:
+    answer = _ask("pool_limits", " ".join([broker, *names]), MATCH_TIMEOUT)
+    return msgspec.json.decode(answer, type=dict[str, LimitUse])
 
 
 def _ask(module: str, question: str, timeout: float) -> str:

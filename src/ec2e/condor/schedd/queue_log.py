@@ -21,6 +21,7 @@ class QueueLog:
         self._file = io.FileIO(path)
         self._file.seek(0, os.SEEK_END)
         self._partial = b""
+        self.shadow_news = False  # Set when a local job starts or stops; the caller clears it.
 
     def replaced(self) -> bool:
         """The schedd writes a new, compacted log when it starts, and once a day."""
@@ -32,6 +33,7 @@ class QueueLog:
         while block := self._file.read(_BLOCK):
             lines, _, partial = (self._partial + block).rpartition(b"\n")
             self._partial = partial[:_HEAD]
+            self.shadow_news |= b" CurrentHosts " in lines
             for operation, key, routing in set(_RECORD.findall(lines)):
                 job = key.decode()
                 if routing or operation == b"1" or job in known or job.endswith(".-1"):

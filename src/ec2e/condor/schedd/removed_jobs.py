@@ -25,12 +25,15 @@ def removals(since: int) -> Removals:
     older = f'JobFinishedHookDone < {since} && unparse(LeaveJobInQueue) =?= "false"'
     options = logs.format_options(htcondor2.param.get("DEFAULT_USERLOG_FORMAT_OPTIONS", ""))
     removed = f"JobStatus == 3 && JobFinishedHookDone >= {since}"
+    site = logs.of_site({name.upper(): str(value) for name, value in htcondor2.param.items()})
     jobs = []
     for classad in local_schedd().history(removed, _WANTED, match=-1, since=older):
         id, ad = id_of(classad), Ad(classad)
         if (account := schedd.account_of(id, ad)) not in ("", "root"):
             group, reason = ad.text("PrimaryUnixGroup") or None, one_line(ad.text("RemoveReason"))
-            jobs.append(RemovedJob(id, ad.text("Owner"), reason, logs.of_job(ad, options), account, group))
+            jobs.append(
+                RemovedJob(id, ad.text("Owner"), reason, logs.of_job(ad, options) + site, account, group)
+            )
     return Removals(tuple(jobs), leaving)
 
 

@@ -4,14 +4,17 @@ import collections
 import contextlib
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
+from ec2e.condor import epochs
 from ec2e.condor.ads import on_one_line, quote, unparse
-from ec2e.condor.job_ad import chirp, policy
+from ec2e.condor.expressions import Ad
+from ec2e.condor.job_ad import chirp, extras, policy
 from ec2e.condor.job_ad.reader import HELD_WHILE_IDLE, IDLE_CLAIM, MANAGER, stamp_of
 from ec2e.condor.schedd.connection import Connection, ScheddRefused, among, batches
 from ec2e.condor.schedd.mirror import Mirror
+from ec2e.condor.schedd.writers import MAX_ARGUMENT, PublicWriter, TransactionWriter, Write
 from ec2e.protocol.failures import Failure, one_line
 from ec2e.protocol.source import (
     Annotate,
@@ -20,6 +23,7 @@ from ec2e.protocol.source import (
     Describe,
     Edit,
     Expression,
+    Extras,
     FinishRemoval,
     Judge,
     ReadForJob,
@@ -35,8 +39,6 @@ from ec2e.protocol.work import JobId
 
 log = logging.getLogger(__name__)
 
-# Far more than a reason needs, and well within what one argument of a command may hold.
-_MAX_ARGUMENT = 16_000
 _CLAIMED = f'(Managed =?= "External" || Managed =?= "{HELD_WHILE_IDLE}") && ManagedManager =?= "{MANAGER}"'
 # Without the test of CurrentHosts, a job that was just held and released is destroyed when its shadow exits.
 _CLAIMABLE = 'JobStatus == 1 && (CurrentHosts ?: 0) == 0 && Managed =!= "External"'
@@ -47,18 +49,8 @@ _NEVER_REMOVED = "JobStatus != 3 && int(LastJobStatus) =!= 3 && int(JobStatusOnR
 def _source(name: str, value: Value) -> str:
     """Only a reason is free text, which may be cut and tidied. A list or a path must arrive whole."""
     if isinstance(value, str):
-        value = one_line(value, _MAX_ARGUMENT) if name.endswith("Reason") else on_one_line(value)
+        value = one_line(value, MAX_ARGUMENT) if name.endswith("Reason") else on_one_line(value)
     return unparse(value)
-
-
-def _sources(attributes: Attributes) -> frozenset[tuple[str, str]]:
-    return frozenset((name, _source(name, value)) for name, value in attributes.items())
-
-
-def _shared_figures(edits: Sequence[Edit]) -> dict[str, str]:
-    """Those that can go on condor_qedit's command line. The bindings write a value of any length."""
-    shared = frozenset.intersection(*(_sources(edit.figures) for edit in edits))
-    return {name: source for name, source in shared if len(source) <= _MAX_ARGUMENT}
 
 
 def _condition(edit: Edit) -> str:
@@ -85,6 +77,10 @@ def _won(edit: Edit, stamp: str | None) -> bool:
     return stamp == edit.stamp
 
 
+def _is_made(edit: Edit, ads: Mapping[JobId, Ad]) -> bool:
+    return edit.job in ads and stamp_of(ads[edit.job]) == edit.stamp
+
+
 def _frees(request: Request) -> bool:
     """Whether it leaves the job idle and unclaimed."""
     if isinstance(request, Edit):
@@ -93,9 +89,15 @@ def _frees(request: Request) -> bool:
 
 
 class Requests:
-    def __init__(self, schedd: Connection, mirror: Mirror) -> None:
+    def __init__(self, schedd: Connection, mirror: Mirror, writer: TransactionWriter | None = None) -> None:
         self._schedd = schedd
         self._mirror = mirror
+        self._writer = writer or PublicWriter(schedd)
+        self._extras: dict[JobId, Extras] = {}
+
+    def take_extras(self) -> dict[JobId, Extras]:
+        taken, self._extras = self._extras, {}
+        return taken
 
     def answer(self, requests: Sequence[Request]) -> tuple[Answer, ...]:
         """Each job's requests take effect in order: round N has the Nth request of every job."""
@@ -139,7 +141,7 @@ class Requests:
         answers |= self._chirp([r for r in requests if isinstance(r, ReadForJob | WriteForJob)])
         edits = [r for r in requests if isinstance(r, Edit)]
         removals = [r for r in requests if isinstance(r, Remove | FinishRemoval)]
-        self._write_figures([r for r in requests if isinstance(r, Annotate)], durable=True)
+        self._annotate([r for r in requests if isinstance(r, Annotate)])
         self._remove(removals)
         if edits or removals:
             answers |= self._edit(edits, [removal.job for removal in removals])
@@ -178,36 +180,12 @@ class Requests:
             if not isinstance(allowed, Failure):
                 writes.append(Annotate(job, {name: Expression(source) for name, source in allowed.items()}))
                 answers[job] = len(allowed) == len(request.sources)
-        self._write_figures(writes, durable=True)
+        self._annotate(writes)
         return answers
 
-    def _write_figures(self, requests: Sequence[Edit | Annotate], durable: bool) -> None:
-        """A call sets one attribute to one value, on any number of jobs."""
-        calls = collections.defaultdict(list)
-        for request in requests:
-            ad = self._mirror.claimed.get(request.job)
-            if ad and isinstance(request, Edit) and stamp_of(ad) == request.stamp:
-                continue
-            for name, value in request.figures.items():
-                source = _source(name, value)
-                if not ad or ad.source(name) != source:
-                    calls[name, source].append(request.job)
-        gone: set[JobId] = set()
-        for (name, source), jobs in calls.items():
-            for batch in batches(set(jobs) - gone):
-                try:
-                    self._schedd.assign(batch, name, source, durable)
-                except ScheddRefused:
-                    gone.update(set(batch).difference(self._schedd.ids(among(batch))))
-                    self._assign_singly([job for job in batch if job not in gone], name, source)
-
-    def _assign_singly(self, jobs: Sequence[JobId], name: str, source: str) -> None:
-        for job in jobs:
-            try:
-                self._schedd.assign([job], name, source)
-            except ScheddRefused as error:
-                if self._schedd.ids(among([job])):
-                    log.warning("The schedd refused to set %s of job %s: %s", name, job, error)
+    def _annotate(self, requests: Sequence[Annotate]) -> None:
+        notes = (Write(request.job, self._sources(request.job, request.figures)) for request in requests)
+        self._writer.write([note for note in notes if note.figures])
 
     def _remove(self, removals: Sequence[Remove | FinishRemoval]) -> None:
         by_reason = collections.defaultdict(list)
@@ -227,24 +205,33 @@ class Requests:
                         doomed = self._schedd.ids(live)
                         self._schedd.remove(live, reason)
                         # The schedd adds "(by user root)", as though policy had not been the cause.
-                        self._assign_singly(doomed, "RemoveReason", quote(reason))
+                        self._writer.write([Write(job, {"RemoveReason": quote(reason)}) for job in doomed])
                 except ScheddRefused as error:  # As it is when no job matches.
                     if self._schedd.ids(removed if reason is None else live):
                         log.warning("The schedd refused to remove jobs %s: %s", " ".join(batch), error)
 
     def _edit(self, edits: Sequence[Edit], removed: Sequence[JobId]) -> dict[JobId, bool]:
-        failed = self._try(edits, with_figures=True)
+        before = {edit.job: ad for edit in edits if (ad := self._mirror.claimed.get(edit.job))}
+        for edit in edits:
+            if edit.job in before:
+                self._note_extras(edit, before[edit.job])
+        tried = {edit.job: edit for edit in edits if self._may_win(edit) and not _is_made(edit, before)}
+        failed = self._writer.write(list(map(self._write_for, tried.values())))
         stamps = self._mirror.update([*(edit.job for edit in edits), *removed])
         # Losing to a user is usual. A failure that the ad does not explain is tried again, and then told.
         stuck = [e for e in edits if e.job in failed and not _won(e, stamps.get(e.job)) and self._may_win(e)]
         for edit in stuck:
-            if error := self._try([edit], with_figures=False).get(edit.job):
+            if error := self._writer.write([self._write_for(edit)], carefully=True).get(edit.job):
                 log.warning("The schedd refused an edit of job %s: %s", edit.job, error)
         if stuck:
             for edit in stuck:
                 stamps.pop(edit.job, None)
             stamps |= self._mirror.update([edit.job for edit in stuck])
-        return {edit.job: _won(edit, stamps.get(edit.job)) for edit in edits}
+        won = {edit.job: _won(edit, stamps.get(edit.job)) for edit in edits}
+        for job, edit in tried.items():
+            if edit.ends_run and won[job] and job in before:
+                self._record_epoch(edit, before[job])
+        return won
 
     def _disarmed(self, job: JobId, completion: Attributes) -> Attributes:
         ad = self._mirror.claimed[job]
@@ -255,30 +242,49 @@ class Requests:
         job = self._mirror.jobs.get(edit.job)
         return bool(job and (job.claimable if edit.claims else job.claimed and job.status in edit.expected))
 
-    def _try(self, edits: Sequence[Edit], with_figures: bool) -> dict[JobId, ScheddRefused]:
-        """Makes one transaction of like edits. Returns the error of each that was in one that failed.
+    def _write_for(self, edit: Edit) -> Write:
+        changes = _claim(edit) | edit.changes | {"EC2Edit": edit.stamp}
+        if changes.get("JobStatus") == Status.COMPLETED:
+            changes |= self._disarmed(edit.job, edit.figures | changes)
+        # A write of JobStatus overwrites LastJobStatus, so the order of the names matters.
+        ordered = self._sources(edit.job, dict(sorted(changes.items())), unchanged=True)
+        return Write(edit.job, self._sources(edit.job, edit.figures), ordered, _condition(edit))
 
-        `with_figures`, those that the edits share go in it too, and save a call each.
-        """
-        like = collections.defaultdict(list)
-        for edit in filter(self._may_win, edits):
-            changes = _claim(edit) | edit.changes | {"EC2Edit": edit.stamp}
-            if changes.get("JobStatus") == Status.COMPLETED:
-                changes |= self._disarmed(edit.job, edit.figures | changes)
-            like[_condition(edit), _sources(changes)].append(edit)
-        failed: dict[JobId, ScheddRefused] = {}
-        for (condition, sources), group in like.items():
-            shared = _shared_figures(group) if with_figures else {}
-            own = [replace(e, figures={k: v for k, v in e.figures.items() if k not in shared}) for e in group]
-            self._write_figures(own, durable=False)
-            ordered = dict(sorted(sources))  # a write of JobStatus overwrites LastJobStatus, so it goes first
-            for batch in batches(edit.job for edit in group):
-                try:
-                    # Figures first: if the schedd refuses one, condor_qedit commits what came before it.
-                    self._schedd.assign_where(f"{among(batch)} && {condition}", shared | ordered)
-                except ScheddRefused as error:
-                    failed |= dict.fromkeys(batch, error)
-        return failed
+    def _sources(self, job: JobId, attributes: Attributes, unchanged: bool = False) -> dict[str, str]:
+        """Leaves out what the ad has already. With `unchanged`, only the clearing of what it lacks."""
+        ad = self._mirror.claimed.get(job)
+        sources = {name: _source(name, value) for name, value in attributes.items()}
+        return {
+            name: source
+            for name, source in sources.items()
+            if not ad or ad.source(name) != source or (unchanged and source != "undefined")
+        }
+
+    def _note_extras(self, edit: Edit, ad: Ad) -> None:
+        config = self._mirror.reader.config
+        if extras.are_wanted(ad, config):
+            found = self._mirror.examine(
+                edit.job, ad, partial(extras.of_job, ad, _as_a_shadow_sees(edit), config)
+            )
+            if not isinstance(found, Failure):
+                self._extras[edit.job] = found
+
+    def _record_epoch(self, edit: Edit, ad: Ad) -> None:
+        changes = {name.lower(): (name, _source(name, v)) for name, v in _as_a_shadow_sees(edit).items()}
+        kept = {name: source for name, source in ad.sources().items() if name.lower() not in changes}
+        sources = {
+            name: source for name, source in [*kept.items(), *changes.values()] if source != "undefined"
+        }
+        epochs.record(edit.job, ad.source("Owner").strip('"'), sources, self._mirror.reader.config)
+
+
+def _as_a_shadow_sees(edit: Edit) -> Attributes:
+    """A shadow logs a run's end before the schedd has moved the job on, so the job still has its slot."""
+    later = ("JobStatus", "EnteredCurrentStatus", "ShadowBday", "Managed") if edit.ends_run else ()
+    seen = edit.figures | {name: value for name, value in edit.changes.items() if name not in later}
+    if edit.ends_run:
+        seen |= {"JobStatus": int(Status.RUNNING), "RemoteHost": edit.figures.get("LastRemoteHost")}
+    return seen
 
 
 def _with_distinct_stamps(requests: Sequence[Request]) -> list[Request]:

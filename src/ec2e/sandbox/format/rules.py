@@ -23,6 +23,7 @@ STARTER_FILES = frozenset(
         ".update.ad.tmp",
         ".chirp.config",
         ".starter.log",
+        ".job_wrapper_failure",
     }
 )
 
@@ -187,6 +188,7 @@ class Destinations:
         self._never = never_output(files)
         self._spooled_directory = spooled_directory(files)
         self._listed = {place(path, files.preserve_relative_paths) for path in files.outputs or ()}
+        self._on_failure = {place(path, files.preserve_relative_paths) for path in files.failure_files}
         self._above = {parent for name in self._listed for parent in parents(name)}
 
     def url(self, name: str, source: str) -> str | None:
@@ -202,8 +204,13 @@ class Destinations:
         """Whether an honest instance could have sent it."""
         if name in self._streams:
             return not is_directory
-        if self._files.output_destination or not returns_files(self._files, exit):
+        if self._files.output_destination:
             return False
+        if not returns_files(self._files, exit):
+            above = is_directory and any(name in parents(listed) for listed in self._on_failure)
+            return above or not self._on_failure.isdisjoint(["", name, *parents(name)])
+        if name == self._files.core_file and exit.by_signal:
+            return not is_directory
         if self._files.outputs is None:
             return not is_directory and "/" not in name and name not in self._never
         if is_directory and name in self._above:

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import os
+import re
 import shutil
 import stat
 import tempfile
@@ -14,7 +15,7 @@ from msgspec import Struct
 from ec2e.protocol import credentials, manifest
 from ec2e.protocol.credentials import Secrets
 from ec2e.protocol.failures import Cause, Failure, Fault, fault
-from ec2e.protocol.manifest import BLOCK_BYTES, MB, Checkpoint, Directory, Input
+from ec2e.protocol.manifest import BLOCK_BYTES, MB, Checkpoint, Directory, Input, Shared
 from ec2e.protocol.messages import Count, Exit
 from ec2e.protocol.work import Files
 from ec2e.sandbox.file_helper.channel import Channel
@@ -71,6 +72,14 @@ def _blame_input(size: int, share_mb: int) -> None:
         raise fault(Cause.DISK, f"its input is {size // MB} MB, and it has {room_mb} MB", errno.ENOSPC)
 
 
+def _keep_order(shared: Iterable[Shared]) -> None:
+    """Back-dates the large inputs, which are written last. Tools refuse an index older than its data."""
+    for large in shared:
+        with contextlib.suppress(FileNotFoundError):  # No file follows it.
+            date = os.stat(large.precedes).st_mtime_ns
+            os.utime(large.file.name, ns=(date, date))
+
+
 class Discover(Struct, frozen=True, tag=True):
     programs: tuple[str, ...]
 
@@ -106,6 +115,7 @@ class Unpack(Struct, frozen=True, tag=True):
             if writer.failure and writer.failure.errno == errno.ENOSPC:
                 _blame_input(size, contents.work.need.disk_mb)
             _commit(writer)
+        _keep_order(contents.shared)
         return Unpacked(size + self._download(contents.work.files), _catalog())
 
     def _download(self, files: Files) -> int:
@@ -179,9 +189,23 @@ class _Pack(Struct, frozen=True, tag=True):
             if item.name not in hidden and not (sealed and _lies_in(item.source, sealed))
         ]
 
+    def _core_file(self, exit: Exit) -> list[str]:
+        """As a starter does, it names a core dump for its job."""
+        if not (name := self.files.core_file) or not exit.by_signal:
+            return []
+        for found, state in _catalog().items():
+            is_dump = re.fullmatch(rb"core(\.\d+)?", found) and state != self.catalog.get(found)
+            if is_dump:
+                with blame(Cause.OUTPUT, READING):
+                    os.rename(found, name)
+        return [name] if os.path.isfile(name) else []
+
     def _result(self, exit: Exit) -> tuple[list[Item], Failure | None]:
         listing = Listing(Cause.OUTPUT, Cause.OUTPUT_TOO_LARGE)
-        paths = self._outputs() if rules.returns_files(self.files, exit) else ()
+        if rules.returns_files(self.files, exit):
+            paths = [*self._core_file(exit), *self._outputs()]
+        else:
+            paths = list(filter(os.path.exists, self.files.failure_files))
         try:
             outputs = self._list(listing, paths, self.files.preserve_relative_paths)
         except Fault as too_many:

@@ -172,6 +172,13 @@ class Sandbox:
         with self._side.helper.start(self._account, order) as task:
             return task.answer(Range)
 
+    def beginning_of(self, name: str, limit: int) -> bytes:
+        """Of a file in the sandbox, read as the job's account."""
+        with self._side.helper.start(
+            self._account, ReadRange(os.path.join(self._scratch, name), 0, limit)
+        ) as task:
+            return task.answer(Range).data
+
     def close(self) -> None:
         """Frees what `open` kept. Call it however the attempt ends."""
         self._whole, self._catalog = None, {}

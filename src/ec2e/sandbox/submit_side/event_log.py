@@ -37,7 +37,8 @@ def append(path: str, records: list[bytes], unless_present: bool, guards: Mappin
             write_all(fd, records)
             return
         if guards and found.st_size:
-            records = _still_wanted(fd, records, guards)
+            with mmap.mmap(fd, 0, prot=mmap.PROT_READ) as log:
+                records = still_wanted(log, records, guards)
         if unless_present and found.st_size:
             records = _missing(fd, records)
         if not records:
@@ -52,15 +53,14 @@ def append(path: str, records: list[bytes], unless_present: bool, guards: Mappin
         os.close(fd)
 
 
-def _still_wanted(fd: int, records: list[bytes], guards: Mapping[bytes, Guard]) -> list[bytes]:
+def still_wanted(log: bytes | mmap.mmap, records: list[bytes], guards: Mapping[bytes, Guard]) -> list[bytes]:
     by_job = {guard.job: guard for guard in guards.values()}
     outdated: dict[JobId, bool] = {}
-    with mmap.mmap(fd, 0, prot=mmap.PROT_READ) as log:
-        unguarded = b"".join(record for record in records if record not in guards)
-        for number, job in itertools.chain(_events(log), _events(unguarded)):
-            activity.step()
-            if (guard := by_job.get(job)) and number in (guard.since, guard.unless):
-                outdated[job] = number == guard.unless
+    unguarded = b"".join(record for record in records if record not in guards)
+    for number, job in itertools.chain(_events(log), _events(unguarded)):
+        activity.step()
+        if (guard := by_job.get(job)) and number in (guard.since, guard.unless):
+            outdated[job] = number == guard.unless
     return [record for record in records if not (record in guards and outdated.get(guards[record].job))]
 
 

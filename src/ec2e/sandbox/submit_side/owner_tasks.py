@@ -6,7 +6,7 @@ import os
 import pwd
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Reversible
 
 from msgspec import Struct
 
@@ -25,6 +25,7 @@ from ec2e.sandbox.format.listing import Item, Listing
 from ec2e.sandbox.format.parallel import SharedDigest
 from ec2e.sandbox.submit_side import event_log
 from ec2e.sandbox.submit_side.chirp_files import ChirpFile
+from ec2e.sandbox.submit_side.directory_limit import DirectoryLimit
 from ec2e.sandbox.submit_side.result_tasks import ClearAway, Deliver
 
 LARGE_BYTES = 4 * MB  # from here up an input is worth requests of its own, for jobs to share it
@@ -55,12 +56,14 @@ class Large(Struct, frozen=True):
     file: File
     path: bytes
     version: Version
+    precedes: bytes = b""  # the next file in the list that is not large
 
 
 class InputSurvey(Struct, frozen=True):
     total_bytes: Count
     large: tuple[Large, ...]
     programs: tuple[Version, ...]
+    files: Count = 0
 
 
 class PackInput(Struct, frozen=True, tag=True):
@@ -78,9 +81,16 @@ class PackInput(Struct, frozen=True, tag=True):
             limit = self.files.max_input_mb
             raise fault(Cause.INPUT_TOO_LARGE, f"{total / MB:.1f} MB is over max_transfer_input_mb = {limit}")
         with blame(Cause.INPUT, READING):
-            large = tuple(_large(item) for item in items.values() if item.size >= LARGE_BYTES)
+            large = _large_ones(items.values())
             programs = tuple(Version.of(items[name].source) for name in self.programs if name in items)
-            channel.send(InputSurvey(total, large, (*programs, *self._shared_versions())))
+            channel.send(
+                InputSurvey(
+                    total,
+                    large,
+                    (*programs, *self._shared_versions()),
+                    sum(not item.is_directory for item in items.values()),
+                )
+            )
             for name in channel.receive(list[bytes]):
                 del items[os.fsdecode(name)]
             with channel.writing() as sink:
@@ -109,13 +119,24 @@ class PackInput(Struct, frozen=True, tag=True):
                 listing.add_file(source, rules.base_name(source), mode)
         if listing.failure:
             raise Fault(listing.failure)
+        limit = DirectoryLimit(files.allowed)
+        with blame(Cause.INPUT, READING):
+            for item in listing.items.values():
+                limit.check(item.source)
         sealed = rules.sealed_names(files)
         return {name: item for name, item in listing.items.items() if name not in sealed}
 
 
-def _large(item: Item) -> Large:
-    path = os.path.join(os.getcwd(), item.source)
-    return Large(File(os.fsencode(item.name), item.mode), os.fsencode(path), Version.of(path))
+def _large_ones(items: Reversible[Item]) -> tuple[Large, ...]:
+    found, following = [], b""
+    for item in reversed(items):
+        name = os.fsencode(item.name)
+        if item.size >= LARGE_BYTES:
+            path = os.path.join(os.getcwd(), item.source)
+            found.append(Large(File(name, item.mode), os.fsencode(path), Version.of(path), following))
+        elif not item.is_directory:
+            following = name
+    return tuple(reversed(found))
 
 
 def _unchanged(large: Large) -> Iterator[bytes]:
@@ -163,6 +184,8 @@ class WriteChunk(Struct, frozen=True, tag=True):
         path = os.path.join(self.files.iwd, rules.stream_paths(self.files)[name])
         flags = os.O_WRONLY | os.O_CREAT | os.O_NOCTTY | (0 if chunk.offset else os.O_TRUNC)
         activity.at(path)
+        with blame(Cause.CANNOT_OPEN_OUTPUT, WRITING):
+            DirectoryLimit(self.files.allowed).check(path)
         with blame(Cause.CANNOT_OPEN_OUTPUT, WRITING, path), open(os.open(path, flags, 0o666), "wb") as out:
             if out.seekable():
                 out.seek(min(chunk.offset, out.seek(0, os.SEEK_END)))

@@ -20,6 +20,7 @@ from ec2e.sandbox.file_helper import activity
 from ec2e.sandbox.file_helper.channel import Channel
 from ec2e.sandbox.format import archive, rules
 from ec2e.sandbox.submit_side.delivery import Delivery
+from ec2e.sandbox.submit_side.directory_limit import DirectoryLimit
 
 _PATH_MAX = 4096
 
@@ -41,25 +42,33 @@ class Deliver(Struct, frozen=True, tag=True):
             with delivery.noting(self.files.iwd):
                 activity.enter(self.files.iwd)
                 if self.files.output_directory:
+                    DirectoryLimit(self.files.allowed).check(self.files.output_directory)
                     delivery.parents(os.path.join(self.files.output_directory, "any file"))
             if delivery.failure:
                 while source.read(MB):
                     pass
                 return Collected(result.exit, delivery.failure, retry_delivery=True)
-            names = self._write_files(reader, result, delivery)
+            files: set[str] = set()
+            names = self._write_files(reader, result, delivery, files)
             if reader.failure and reader.failure.cause not in (Cause.OUTPUT, Cause.OUTPUT_TOO_LARGE):
                 raise fault(Cause.BAD_RESULT, f"a result cannot fail with {reader.failure.cause.value}")
             delivery.commit()
+        usage = replace(result.exit.usage, output_bytes=reader.size, output_files=len(files))
         return Collected(
-            replace(result.exit, usage=replace(result.exit.usage, output_bytes=reader.size)),
+            replace(
+                result.exit, usage=usage, core_dumped=result.exit.by_signal and self.files.core_file in files
+            ),
             reader.failure or delivery.failure,
             retry_delivery=delivery.failure is not None,
             spooled=tuple(names) if self.files.spooled else (),
             backups=tuple(map(_as_shown, delivery.backups)),
         )
 
-    def _write_files(self, reader: archive.ArchiveReader, result: Result, delivery: Delivery) -> list[str]:
-        """Returns what condor_transfer_data has to be told of."""
+    def _write_files(
+        self, reader: archive.ArchiveReader, result: Result, delivery: Delivery, files: set[str]
+    ) -> list[str]:
+        """Returns what condor_transfer_data has to be told of, and adds each file's name to `files`."""
+        limit = DirectoryLimit(self.files.allowed)
         destinations = rules.Destinations(self.files)
         streams, streamed = rules.stream_paths(self.files), rules.streamed(self.files)
         sent = _SentFiles(self.files) if rules.keeps_unsent(self.files) else None
@@ -71,11 +80,13 @@ class Deliver(Struct, frozen=True, tag=True):
                 path = destinations.path(name)
                 if rules.scheme(path):
                     raise OSError(errno.EPERM, "The remap gives a URL")
+                limit.check(path)
                 if destinations.makes_parents(name, isinstance(record, File)):
                     delivery.parents(path)
                 if isinstance(record, Directory):
                     delivery.directory(path, record.mode)
                 else:
+                    files.add(name)
                     keep_old = sent is not None and name not in streams and path not in sent
                     blocks = self._limited(reader, data)
                     delivery.file(path, record.mode, blocks, in_place=name in streamed, keep_old=keep_old)

@@ -72,7 +72,7 @@ class SharedInputs:
                 if (error.failure.cause, error.failure.errno) != (Cause.INPUT, errno.EBUSY):
                     raise
             else:
-                shared.append(Shared(large.file, large.version.size, digest))
+                shared.append(Shared(large.file, large.version.size, digest, large.precedes))
         return shared
 
     def delete(self, keys: Iterable[str]) -> None:

@@ -70,7 +70,8 @@ class SubmitSide:
             task.wait()
         progress.done_bytes = progress.total_bytes
         keys = {self._names.shared(work.owner, entry.digest) for entry in shared}
-        return Staged(tuple(sorted(keys)), hashlib.sha256(repr(survey.programs).encode()).hexdigest()[:16])
+        program = hashlib.sha256(repr(survey.programs).encode()).hexdigest()[:16]
+        return Staged(tuple(sorted(keys)), program, survey.files, survey.total_bytes)
 
     def collect(self, attempt: str, owner: str, files: Files, progress: Progress) -> Collected | None:
         with self._attempts.hold(attempt, progress):

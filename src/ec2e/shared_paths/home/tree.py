@@ -1,12 +1,14 @@
 """Opens shared directories as the owner, one name at a time, so that no link or race leads out of bounds."""
 
 import contextlib
+import fnmatch
 import functools
 import os
 from collections.abc import Iterable, Iterator
 
 from ec2e.protocol.work import SharedPaths
 from ec2e.sandbox.file_helper import activity
+from ec2e.sandbox.submit_side import directory_limit
 from ec2e.shared_paths.bounds import Bounds, is_below, unwritable
 
 _DIRECTORY = os.O_PATH | os.O_DIRECTORY
@@ -24,6 +26,19 @@ def _aliases(shared: SharedPaths, paths: Iterable[str]) -> tuple[bytes, ...]:
     return tuple(dict.fromkeys(found))
 
 
+def _allowed(shared: SharedPaths) -> tuple[bytes, ...]:
+    """LIMIT_DIRECTORY_ACCESS is about where files really lie. This gives it as a job would name them."""
+    found = []
+    for root in shared.paths:
+        top = f"{os.path.realpath(root)}/"
+        for prefix in directory_limit.prefixes(shared.allowed):
+            depth = top.count("/")
+            head, below = "/".join(prefix.split("/")[:depth]), prefix.split("/")[depth:]
+            if fnmatch.fnmatchcase(top, f"{head.rstrip('/')}/*"):
+                found.append(os.fsencode("/".join([root, *below])))
+    return tuple(found)
+
+
 _bounds = functools.lru_cache(maxsize=8)(Bounds)
 
 
@@ -31,7 +46,8 @@ class SharedTree:
     def __init__(self, shared: SharedPaths) -> None:
         activity.at(shared.home)
         excluded = (os.path.join(shared.home, pattern) for pattern in shared.exclude)
-        self.bounds = _bounds(shared, _aliases(shared, excluded), _aliases(shared, unwritable(shared)))
+        hidden, read_only = _aliases(shared, excluded), _aliases(shared, unwritable(shared))
+        self.bounds = _bounds(shared, hidden, read_only, _allowed(shared) if shared.allowed else None)
 
     @contextlib.contextmanager
     def directory(self, path: bytes) -> Iterator[int]:
@@ -49,7 +65,7 @@ class SharedTree:
     @contextlib.contextmanager
     def place(self, path: bytes) -> Iterator[tuple[int, bytes]]:
         """The path's directory and its last name, which the caller must not follow."""
-        self.bounds.root_of(path)
+        self.bounds.check_file(path)
         parent, name = os.path.split(path)
         with self.directory(parent) as fd:
             yield fd, name

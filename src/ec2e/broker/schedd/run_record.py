@@ -1,0 +1,149 @@
+"""What a shadow would record of a run, beyond its usage: its slot, its transfers and its phases.
+
+Each function takes a claim and an attempt whose times have been turned into dates.
+"""
+
+import signal
+from collections.abc import Iterator, Mapping
+
+from ec2e.broker.records import Attempt, Claim
+from ec2e.condor import instance_slot
+from ec2e.condor.ads import literal
+from ec2e.protocol.events import Executed, FileTransfer, ImageSize, LogEvent
+from ec2e.protocol.messages import Exit, Usage
+from ec2e.protocol.source import Attributes, Expression, Scalar
+from ec2e.protocol.structs import replace
+
+MAX_LOGGED_CHECKPOINTS = 10  # at one time, since the count comes from the instance
+
+
+def _transfers_files(claim: Claim) -> bool:
+    shared = claim.files and claim.files.shared_paths
+    return not (shared and shared.in_place)
+
+
+def _in_slot(texts: Mapping[str, str], attempt: Attempt) -> dict[str, str]:
+    slot = instance_slot.of_instance(attempt.instance, attempt.instance_type, attempt.slot)
+    return instance_slot.resolved(texts, slot)
+
+
+def _expressions(texts: Mapping[str, str], attempt: Attempt) -> Attributes:
+    return {name: Expression(text) for name, text in _in_slot(texts, attempt).items()}
+
+
+def _statistics(files: int, size: int, earlier_files: int, earlier_size: int) -> Expression:
+    counts = f"CedarFilesCountLastRun = {files}; CedarFilesCountTotal = {earlier_files + files}"
+    return Expression(
+        f"[ {counts}; CedarSizeBytesLastRun = {size}; CedarSizeBytesTotal = {earlier_size + size} ]"
+    )
+
+
+def with_phases(claim: Claim, attempt: Attempt, usage: Usage, now: float) -> Usage:
+    """The broker times the input and the output itself, since each is partly on the submit host."""
+    ran_until = claim.started + usage.wall if claim.started else attempt.ended or now
+    setup, teardown = ran_until - usage.wall - attempt.placed, now - ran_until
+    return replace(usage, setup=max(0.0, setup), teardown=max(0.0, teardown))
+
+
+def at_start(claim: Claim, attempt: Attempt, now: float) -> Attributes:
+    totals, placed, start = claim.totals, int(min(attempt.placed, now)), int(now)
+    figures = _expressions(claim.match.at_start, attempt) | {
+        "NumJobMatches": totals.matches + 1,
+        "LastMatchTime": placed,
+        "OrigMaxHosts": 1,
+        "GPUsProvisioned": attempt.need.gpus,
+        "ActivationSetupDuration": start - placed,
+        **dict.fromkeys(("VacateReason", "VacateReasonCode", "VacateReasonSubCode")),
+    }
+    if totals.last_start:
+        figures["JobLastStartDate"] = totals.last_start
+    if _transfers_files(claim):
+        figures |= dict.fromkeys(("JobCurrentStartTransferInputDate", "TransferInStarted"), placed)
+        figures |= dict.fromkeys(("JobCurrentFinishTransferInputDate", "TransferInFinished"), start)
+        figures["TransferInputStats"] = _statistics(
+            *claim.staged_input, totals.files_in, totals.counted_bytes_in
+        )
+        if not totals.files_out:
+            figures["TransferOutputStats"] = Expression("[ ]")
+    return figures
+
+
+def start_events(claim: Claim, attempt: Attempt, now: float) -> Iterator[LogEvent]:
+    if _transfers_files(claim):
+        yield FileTransfer(min(attempt.placed, now), False, False, attempt.instance)
+        yield FileTransfer(now, False, True)
+    values = {name: literal(text) for name, text in _in_slot(claim.match.logged, attempt).items()}
+    properties: dict[str, Scalar] = {name: value for name, value in values.items() if value is not None}
+    if attempt.sandbox:
+        properties["CondorScratchDir"] = attempt.sandbox
+    yield Executed(now, attempt.instance, attempt.instance_type, attempt.slot, attempt.need, properties)
+
+
+def checkpoints_of(attempt: Attempt, usage: Usage) -> int:
+    return max(attempt.checkpoints, usage.checkpoints)
+
+
+def of_checkpoints(claim: Claim, attempt: Attempt, usage: Usage, now: float) -> Attributes:
+    """For those that the log has not been told of."""
+    if (count := checkpoints_of(attempt, usage)) <= claim.logged_checkpoints:
+        return {}
+    saved = round(usage.checkpointed)
+    return {
+        "CheckpointNumber": claim.totals.checkpoints + count - 1,
+        "CommittedTime": claim.totals.committed + saved,
+        "CommittedSlotTime": claim.totals.committed_slot_time + saved * attempt.need.cpus,
+        **dict.fromkeys(("TransferOutStarted", "TransferOutFinished"), int(now)),
+    }
+
+
+def progress_events(claim: Claim, attempt: Attempt, usage: Usage, now: float) -> Iterator[LogEvent]:
+    """What has happened in the run since its log was last told."""
+    if usage.rss_kb // 1024 > claim.logged_rss_kb // 1024:
+        yield ImageSize(now, usage.rss_kb)
+    unlogged = checkpoints_of(attempt, usage) - claim.logged_checkpoints
+    for _ in range(min(unlogged, MAX_LOGGED_CHECKPOINTS)):
+        yield from output_events(claim, now, now)
+
+
+def output_events(claim: Claim, began: float, now: float) -> Iterator[LogEvent]:
+    if _transfers_files(claim):
+        yield FileTransfer(began, True, False)
+        yield FileTransfer(now, True, True)
+
+
+def at_end(claim: Claim, attempt: Attempt, usage: Usage, has_output: bool, now: float) -> Attributes:
+    """`usage` is from `with_phases`."""
+    figures = of_checkpoints(claim, attempt, usage, now) | {
+        "ActivationDuration": round(usage.setup + usage.wall + usage.teardown),
+        "ActivationExecutionDuration": round(usage.wall),
+        "ActivationTeardownDuration": round(usage.teardown),
+        "LastJobLeaseRenewal": int(now),
+    }
+    if usage.sandbox_files:
+        figures["ScratchDirFileCount"] = usage.sandbox_files
+    if has_output and _transfers_files(claim):
+        began, totals = int(now - usage.teardown), claim.totals
+        figures |= dict.fromkeys(("JobCurrentStartTransferOutputDate", "TransferOutStarted"), began)
+        figures |= dict.fromkeys(("JobCurrentFinishTransferOutputDate", "TransferOutFinished"), int(now))
+        figures["TransferOutputStats"] = _statistics(
+            usage.output_files, usage.output_bytes, totals.files_out, totals.counted_bytes_out
+        )
+    return figures
+
+
+def at_requeue(claim: Claim, attempt: Attempt) -> Attributes:
+    return _expressions(claim.match.at_requeue, attempt)
+
+
+def of_termination(exit: Exit, now: float) -> Attributes:
+    how = f"{'ExitSignal' if exit.by_signal else 'ExitCode'} = {exit.value}"
+    tag = f'Who = "itself"; How = "OF_ITS_OWN_ACCORD"; HowCode = 0; When = {int(now)}'
+    figures: Attributes = {
+        "ToE": Expression(f"[ {tag}; ExitBySignal = {str(exit.by_signal).lower()}; {how} ]")
+    }
+    if exit.by_signal:
+        name = signal.strsignal(exit.value) if 0 < exit.value < signal.NSIG else None
+        figures["ExitReason"] = f"died on signal {exit.value} ({name or 'Unknown signal'})"
+    if exit.core_dumped:
+        figures["JobCoreDumped"] = True
+    return figures

@@ -1,0 +1,109 @@
+"""Transactions on the job queue, through the C++ library that the bindings have loaded.
+
+The bindings set one attribute in a call and can delete none, and condor_qedit tries its constraint on every
+job in the queue. The library does all of it by job id. The schedd serves nobody else while a transaction is
+open, so what is read in one is still true at its commit.
+
+These functions are no public interface, and their parameters have changed between releases. A C++ symbol
+spells out its parameters, so a change shows as a missing symbol, and `writers` then does without them.
+"""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from htcondor2 import htcondor2_impl
+
+from ec2e.condor.schedd.connection import ScheddRefused
+from ec2e.protocol.work import JobId
+
+_NO_ACKNOWLEDGEMENT = 2
+_DAEMON_OBJECT_BYTES = 65536  # A DCSchedd takes under a kilobyte.
+
+
+class QueueLibrary:
+    """Raises AttributeError if a function is missing."""
+
+    def __init__(self) -> None:
+        self._library = library = ctypes.CDLL(htcondor2_impl.__file__)
+        self.construct = library["_ZN8DCScheddC1EPKcS1_"]
+        self.connect = library["_Z8ConnectQR8DCScheddibP11CondorErrorPKc"]
+        self.disconnect = library["_Z11DisconnectQP16_Qmgr_connectionbP11CondorError"]
+        self.connect.restype, self.disconnect.restype = ctypes.c_void_p, ctypes.c_bool
+        self.free = library["free"]
+        self.get = self._on_job("_Z19GetAttributeExprNew", "PKcPPc", "PKcPPc")
+        self.set = self._on_job("_Z12SetAttribute", "PKcS0_jP11CondorError", "PKcS3_jP11CondorError")
+        self.delete = self._on_job("_Z15DeleteAttribute", "PKc", "PKc")
+
+    def _on_job(self, name: str, after_numbers: str, after_key: str) -> Callable[..., Any]:
+        """A job is given as two numbers, or since 25.14 as a structure that holds them."""
+        with contextlib.suppress(AttributeError):
+            return self._library[f"{name}ii{after_numbers}"]
+        keyed = self._library[f"{name}RK10JOB_ID_KEY{after_key}"]
+        return lambda cluster, proc, *rest: keyed((ctypes.c_int * 2)(cluster, proc), *rest)
+
+
+@functools.cache
+def queue_library() -> QueueLibrary | None:
+    try:
+        return QueueLibrary()
+    except AttributeError:
+        return None
+
+
+class Transaction:
+    def __init__(self, library: QueueLibrary) -> None:
+        self._library = library
+
+    def source(self, job: JobId, attribute: str) -> str | None:
+        """None if there is no such attribute or job. Proc -1 is the cluster's own ad."""
+        text = ctypes.c_char_p()
+        if self._library.get(*_numbers(job), attribute.encode(), ctypes.byref(text)) < 0:
+            return None
+        source = (text.value or b"").decode(errors="replace")
+        self._library.free(text)
+        return source
+
+    def send(self, job: JobId, attribute: str, source: str) -> None:
+        """Sets the attribute without waiting. If the schedd refuses, the commit fails."""
+        self._library.set(*_numbers(job), attribute.encode(), source.encode(), _NO_ACKNOWLEDGEMENT, None)
+
+    def set(self, job: JobId, attribute: str, source: str) -> bool:
+        """Says whether the schedd accepts it."""
+        return bool(self._library.set(*_numbers(job), attribute.encode(), source.encode(), 0, None) >= 0)
+
+    def delete(self, job: JobId, attribute: str) -> bool:
+        """Says False, and deletes nothing, if the cluster's value would show through."""
+        if self.source(f"{job.partition('.')[0]}.-1", attribute) is not None:
+            return False
+        return bool(self._library.delete(*_numbers(job), attribute.encode()) >= 0)
+
+
+class Transactions:
+    def __init__(self, library: QueueLibrary, address: str, on_call: Callable[[], None]) -> None:
+        self._library, self._on_call = library, on_call
+        self._daemon = ctypes.create_string_buffer(_DAEMON_OBJECT_BYTES)
+        library.construct(self._daemon, address.encode(), None)
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[Transaction]:
+        """Commits durably, unless the block raises. Raises ScheddRefused."""
+        self._on_call()
+        connection = ctypes.c_void_p(self._library.connect(self._daemon, 0, False, None, None))
+        if not connection:
+            raise ScheddRefused("cannot connect to its queue")
+        try:
+            yield Transaction(self._library)
+        except BaseException:
+            self._library.disconnect(connection, False, None)
+            raise
+        if not self._library.disconnect(connection, True, None):
+            raise ScheddRefused("it refused the transaction")
+
+
+@functools.lru_cache(maxsize=16)
+def _numbers(job: JobId) -> tuple[int, int]:
+    cluster, _, proc = job.partition(".")
+    return int(cluster), int(proc)
