@@ -25,14 +25,14 @@ def test_why_has_an_answer_for_every_job(rig):
     jobs = {
         "no route": rig.submit("+WantAWS = False", script="true"),
         "fleet full": rig.submit('+Route = "full"', script="true"),
-        "held": rig.submit("concurrency_limits = licence", script="true"),
+        "held": rig.submit("cron_minute = 5", script="true"),
         "done": rig.submit(script="exit 4"),
         "running": rig.submit(script="sleep 600"),
     }
     words = {
         "no route": "WantAWS",
         "fleet full": "MAX_JOBS = 0",
-        "held": "concurrency_limits",
+        "held": "cron_minute",
         "done": "exit code 4",
     }
     for state, job in jobs.items():

@@ -37,7 +37,7 @@ periodic_hold = EC2RunAttempts >= 5
     ("commands", "code", "named"),
     [
         ("requirements = TARGET.HasCVMFS", 37, "HasCVMFS"),
-        (f"{ON_EC2}\nconcurrency_limits = licence", 37, "concurrency_limits"),
+        (f"{ON_EC2}\ncron_minute = 5", 37, "cron_minute"),
         (f'{ON_EC2}\n+OAuthServicesNeeded = "box"', 37, "use_oauth_services"),
         (f'{ON_EC2}\n+AmazonAccessKey = "job.sh"', 37, "AmazonAccessKey"),
         (f'{ON_EC2}\n+EC2Region = "eu-west-3"', 37, "eu-west-3"),

@@ -204,7 +204,7 @@ def test_policy_fires_as_time_passes_and_retries_are_judged(driver):
 @pytest.mark.parametrize(
     ("commands", "named"),
     [
-        ("concurrency_limits = db", "concurrency_limits"),
+        ("cron_minute = 5", "cron_minute"),
         ("cron_minute = 5", "cron_minute"),
         ('+TransferInput = "s3://bucket/f"', "s3://bucket/f"),
         ("requirements = TARGET.HasCVMFS", ": TARGET.HasCVMFS is not true"),

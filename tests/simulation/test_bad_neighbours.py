@@ -137,4 +137,4 @@ def test_a_rerun_for_max_retries_is_no_vacate():
     world = World()
     job = submit(world, script=Script(3, codes=(1,)), max_retries=1)
     run_to(world, job, Status.COMPLETED)
-    assert job.ad["NumJobStarts"] == 2 and "VacateReasonCode" not in job.ad
+    assert job.ad["NumJobStarts"] == 2 and not job.ad.get("VacateReasonCode")

@@ -199,6 +199,9 @@ def ad_files(work: Work, seat: Seat, layout: Layout | None = None, date: int = 0
             where |= {name: quote(path), f"Original{name}": work.ad[name]}
     user = work.ad.get("User", "undefined")
     claimed = {"State": '"Claimed"', "RemoteUser": user, "RemoteOwner": user, "JobUniverse": "5"}
+    schedd = quote(work.ad.get("GlobalJobId", "").strip('"').partition("#")[0])
+    claimed |= dict.fromkeys(("ClientMachine", "RemoteScheddName"), schedd)
+    claimed = dict.fromkeys(("TotalGPUs", "DetectedGPUs"), str(len(seat.gpus))) | claimed
     slot |= {"SlotID": str(seat.slot), "CondorScratchDir": quote(seat.scratch)}
     return {
         JOB_AD: _render({name: seat.expand(text) for name, text in work.ad.items()}, where),

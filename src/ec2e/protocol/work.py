@@ -190,4 +190,10 @@ class Work(Struct, frozen=True, omit_defaults=True):
 # Slot attributes that only the instance knows.
 INSTANCE_ATTRIBUTES = ("Name", "Machine", "EC2InstanceId", "EC2InstanceType", "AssignedGPUs")
 # Attributes of the ad that a job reads which say when this run began.
-START_DATES = ("JobCurrentStartDate", "EnteredCurrentStatus", "ShadowBday", "LastMatchTime")
+START_DATES = (
+    "JobCurrentStartDate",
+    "EnteredCurrentStatus",
+    "ShadowBday",
+    "LastMatchTime",
+    "LastJobLeaseRenewal",
+)

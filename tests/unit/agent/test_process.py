@@ -52,7 +52,7 @@ def test_only_the_instances_attributes_are_expanded():
 def test_the_ads_say_where_the_job_really_is():
     stated = work(ad={"IWD": '"/home/alice"', "Sample": '"x"'}, machine_ad={"Cpus": "2"})
     job_ad = process.ad_files(stated, NO_GPU)[".job.ad"]
-    assert job_ad == b'Iwd = "/scratch/b"\nRemoteHost = "slot1@i-1"\nSample = "x"\n'
+    assert job_ad == b'Iwd = "/scratch/b"\nRemoteHost = "slot1@i-1"\nRemoteSlotID = 1\nSample = "x"\n'
     lines = process.ad_files(stated, SEAT)[".machine.ad"].decode().splitlines()
     assert {"Cpus = 2", 'Name = "slot3@i-1"', 'AssignedGPUs = "GPU-a,GPU-b"'} <= set(lines)
 

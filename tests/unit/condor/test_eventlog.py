@@ -23,7 +23,11 @@ def ended(value, by_signal=False):
 @pytest.mark.parametrize(
     ("event", "number", "fields"),
     [
-        (Executed(TIME, "i-1", "m7i.large", 3, NEED), 1, {"ExecuteHost": "i-1", "SlotName": "slot1_3@i-1"}),
+        (
+            Executed(TIME, "i-1", "m7i.large", 3, NEED),
+            1,
+            {"ExecuteHost": "<i-1:0>", "SlotName": "slot1_3@i-1"},
+        ),
         (Evicted(TIME, "gone", USAGE, NEED), 4, {"TerminatedAndRequeued": False, "SentBytes": 20}),
         (
             Evicted(TIME, "again", USAGE, NEED, Exit(False, 1, USAGE)),

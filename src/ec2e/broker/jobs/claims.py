@@ -147,7 +147,7 @@ class Claims:
 
     def publish_outcome(self, claim: Claim, exit: Exit) -> None:
         """A local job that is held for its output shows how it exited, and periodic_release may ask."""
-        self._link.ask(Annotate(claim.job, ad_attributes.of_undelivered(exit)))
+        self._link.ask(Annotate(claim.job, ad_attributes.of_undelivered(exit, self._c.date)))
 
     def publish_chirped(self, attributes: WriteForJob) -> None:
         self._link.ask(attributes)

@@ -121,10 +121,10 @@ def of_outcome(exit: Exit) -> Attributes:
     }
 
 
-def of_undelivered(exit: Exit) -> Attributes:
+def of_undelivered(exit: Exit, now: float) -> Attributes:
     """For a job that is held for its output."""
-    reason = f"died on signal {exit.value}" if exit.by_signal else "Exited normally"
-    return of_outcome(exit) | {"ExitReason": reason, "JobCoreDumped": exit.core_dumped}
+    usual: Attributes = {"ExitReason": "Exited normally", "JobCoreDumped": False}
+    return of_outcome(exit) | usual | run_record.of_termination(exit, now)
 
 
 def of_exit(claim: Claim, exit: Exit) -> Attributes:

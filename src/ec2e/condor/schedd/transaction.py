@@ -11,6 +11,7 @@ spells out its parameters, so a change shows as a missing symbol, and `writers` 
 import contextlib
 import ctypes
 import functools
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,6 +19,8 @@ from htcondor2 import htcondor2_impl
 
 from ec2e.condor.schedd.connection import ScheddRefused
 from ec2e.protocol.work import JobId
+
+log = logging.getLogger(__name__)
 
 _NO_ACKNOWLEDGEMENT = 2
 _DAEMON_OBJECT_BYTES = 65536  # A DCSchedd takes under a kilobyte.
@@ -49,7 +52,8 @@ class QueueLibrary:
 def queue_library() -> QueueLibrary | None:
     try:
         return QueueLibrary()
-    except AttributeError:
+    except AttributeError as error:
+        log.warning("Edits go through condor_qedit, which is slower and cannot delete attributes: %s", error)
         return None
 
 

@@ -49,7 +49,7 @@ def test_dollars_are_expanded_except_for_what_only_the_instance_knows():
         ({"KillSig": '"SIGNONE"'}, "kill_sig"),
         ({"Cmd": 3}, "Cmd"),
         ({"Iwd": '"here"'}, "here"),
-        ({"ConcurrencyLimits": '"db"'}, "concurrency_limits"),
+        ({"ConcurrencyLimits": "3"}, "concurrency_limits_expr"),
     ],
 )
 def test_an_ad_that_makes_no_sense_gives_a_failure_that_names_why(sources, named):

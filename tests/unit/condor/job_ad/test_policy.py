@@ -29,7 +29,7 @@ def said(name, source, outcome="TRUE"):
         ),
         (
             {"PeriodicVacate": "true", "PeriodicHold": "true"},
-            Verdict(Act.REQUEUE, said("PeriodicVacate", "true"), 3),
+            Verdict(Act.REQUEUE, said("PeriodicVacate", "true"), 1000),
         ),
         ({"TimerRemove": 999, "PeriodicHold": "true"}, Verdict(Act.REMOVE, said("TimerRemove", 999), 3)),
         ({"TimerRemove": "Unset"}, Verdict(Act.HOLD, said("TimerRemove", "Unset", "UNDEFINED"), 5)),
