@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ec2e.agent.actions import FoundHardware, MeasureUsage, PassReply, RunJob
+from ec2e.agent.actions import FoundHardware, MeasureUsage, Notices, PassReply, RunJob, ToldToStop
 from ec2e.job_requests import FIRST_RESEND_SECONDS
 from ec2e.job_services.sealing import InstanceKey
 from ec2e.protocol import abilities
@@ -26,6 +26,7 @@ TYPES = {
     )
     for name, cpus, gb, price in (("m.large", 2, 8, 0.1), ("m.xlarge", 4, 16, 0.2), ("m.2xlarge", 8, 32, 0.4))
 }
+MISFIRES = ("rebalance", "notice", "reclaimed", "stopped")
 VISIBILITY = 30.0
 DETAILS = (6, 21, 40)  # The pool tests check these events, for image size, errors and transfers.
 LISTED_AFTER_END = 3600.0
@@ -66,6 +67,7 @@ class Machine(FakeMachine):
     def _duration(self, action):
         if isinstance(action, RunJob):
             self._world.files.job_of[action.attempt].ran.append(action.attempt)
+            self._world.ec2.all[self.instance].started_a_job = True
             if self._script_of(action.attempt).reads_shared:
                 request = self._awaited[action.attempt] = str(next(self._order))
                 self._ask(action.attempt, request)
@@ -102,6 +104,7 @@ class Instance:
     listed_from: float
     machine: Machine | None = None  # None until it has booted, and once it hangs or ends
     ended: float | None = None
+    started_a_job: bool = False
     volume_gb: int = 0
 
     @property
@@ -124,7 +127,9 @@ class FakeEc2:
         self.describe_seconds = {}  # by region
         self.image = "ami-1"
         self.old_images = set()  # their agents say hello as the first release did
-        self.quota_cpus = math.inf  # for one launch
+        self.quotas = dict.fromkeys(Market, math.inf)  # vCPUs, in each region
+        self.spot_refusal = None  # the Failure in every spot launch's answer, while set
+        self.misfire = lambda pool: None  # what befalls a new instance: one of MISFIRES, or None
         self.asked = []
         self._answers = {}
 
@@ -135,19 +140,30 @@ class FakeEc2:
         if self.refusal and self.refusal.cause is Cause.THROTTLED:
             return Launched((), self.refusal)
         self.asked.append(launch)
-        if launch.room.cpus * launch.count > self.quota_cpus:
-            return Launched((), Failure(Cause.QUOTA, "too many vCPUs"))
         if token not in self._answers:
             if self.refusal or (self.no_spot and launch.pools[0].market is Market.SPOT):
                 self._answers[token] = Launched((), self.refusal or Failure(Cause.CAPACITY, "no spot"))
+            elif self.spot_refusal and launch.pools[0].market is Market.SPOT:
+                self._answers[token] = Launched((), self.spot_refusal)
             else:
-                started = (self._start(route, catalog, launch, token) for _ in range(launch.count))
-                self._answers[token] = Launched(tuple(started))
+                self._answers[token] = self._fulfil(route, catalog, launch, token)
         return self._answers[token]
 
-    def _start(self, route, catalog, launch, token):
+    def _fulfil(self, route, catalog, launch, token):
+        started, market = [], launch.pools[0].market
+        while len(started) < launch.count:
+            left = self.quotas[market] - self.cpus_in(route.region, market)
+            if not (pools := [pool for pool in launch.pools if TYPES[pool.type].cpus <= left]):
+                return Launched(tuple(started), Failure(Cause.QUOTA, "too many vCPUs"))
+            started.append(self._start(route, catalog, launch, token, self._world.random.choice(pools)))
+        return Launched(tuple(started))
+
+    def cpus_in(self, region, market):
+        infos = (instance.info for instance in self.alive.values())
+        return sum(TYPES[i.pool.type].cpus for i in infos if (i.region, i.pool.market) == (region, market))
+
+    def _start(self, route, catalog, launch, token, pool):
         world = self._world
-        pool = world.random.choice(launch.pools)
         info = CloudInstance(
             f"i-{len(self.all)}", route.region, pool, route.name, token, catalog.image, world.now
         )
@@ -161,8 +177,18 @@ class FakeEc2:
         return info
 
     def _boot(self, instance):
-        if instance.ended is None:
-            instance.machine = Machine(self._world, instance)
+        if instance.ended is not None:
+            return
+        machine = instance.machine = Machine(self._world, instance)
+        match self.misfire(instance.info.pool):
+            case "rebalance":
+                machine.notices = Notices(rebalance=True)
+            case "notice":
+                machine.notices = Notices(reclaim="terminate")
+            case "reclaimed":
+                self.end(instance, reclaimed=True)
+            case "stopped":
+                machine.post(ToldToStop())
 
     def end(self, instance, reclaimed=False):
         if self.alive.pop(instance.info.id, None):

@@ -2,6 +2,8 @@
 
 import dataclasses
 import errno
+import itertools
+import math
 from collections import defaultdict
 from random import Random
 
@@ -16,11 +18,13 @@ from ec2e.protocol.source import Act, Capacity, LimitUse, Status, Verdict
 from ec2e.protocol.structs import replace
 from ec2e.protocol.work import Resources
 from tests.fakes.machine import Script
+from tests.simulation.cloud import MISFIRES
 from tests.simulation.schedd import Job
 from tests.simulation.world import OUTAGE, World, configured
 
 STORM = 70.0  # seconds in which jobs arrive and things go wrong
 ROUTES = ("ec2", "far")
+MOST_IN_VAIN = 16
 RESOURCE_UP, RESOURCE_DOWN = 25, 26
 
 
@@ -60,6 +64,16 @@ def check_promises(world):
             assert written <= set(job.applied), f"job {job.id} got its output before its shared writes"
 
 
+def check_progress(world):
+    """No route goes on buying instances that start no job. A full fleet may be lost before that shows."""
+    for route in ROUTES:
+        bought = [instance for instance in world.ec2.all.values() if instance.info.route == route]
+        in_vain = list(itertools.takewhile(lambda instance: not instance.started_a_job, reversed(bought)))
+        assert len(in_vain) <= world.settings.limits.max_instances + MOST_IN_VAIN, (
+            "it spends with no progress"
+        )
+
+
 class Scenario:
     def __init__(self, seed):
         self.random = random = Random(seed)
@@ -76,7 +90,7 @@ class Scenario:
             "ROUTE_FAR_MAX_INSTANCES": 1,
         }
         self.world = world = World(seed, routes=ROUTES, **self.knobs)
-        world.checks.append(check_promises)
+        world.checks += [check_promises, check_progress]
         world.queues.duplicates, world.queues.delays = random.choice([0, 0.3]), random.choice([0, 0.3])
         world.lost_replies, world.crashes = random.choice([0, 0.05, 0.25]), random.choice([0, 0.02, 0.1])
         world.ec2.describe_lag, world.ec2.dead_boots = random.choice([0, 15]), random.choice([0, 0, 0, 1, 3])
@@ -101,7 +115,18 @@ class Scenario:
         faults = [getattr(self, name) for name in sorted(dir(self)) if name.startswith("fault_")]
         for _ in range(random.randint(0, 14)):
             world.later(random.uniform(0, STORM), random.choice(faults))
+        if seed % 5 == 1:
+            world.ec2.quotas = {Market.SPOT: random.choice([0, 4]), Market.ON_DEMAND: random.choice([5, 8])}
+            world.later(STORM, setattr, world.ec2, "quotas", dict.fromkeys(Market, math.inf))
+        if seed % 20 == 7:
+            self._misfire_for_long()
         world.later(STORM, self._calm)
+
+    def _misfire_for_long(self):
+        """It outlasts the storm, since a loop shows only with time."""
+        how, markets = self.random.choice(MISFIRES), self.random.choice([[Market.SPOT], list(Market)])
+        ec2, until = self.world.ec2, self.world.now + 400
+        ec2.misfire = lambda pool: how if pool.market in markets and self.world.now < until else None
 
     def _job(self, number):
         choice = self.random.choice
@@ -299,6 +324,9 @@ class Scenario:
 
     def fault_no_spot(self):
         self._for_a_while(self.world.ec2, "no_spot", True)
+
+    def fault_spot_refused(self):
+        self._for_a_while(self.world.ec2, "spot_refusal", Failure(Cause.SETTING, "no service role"))
 
     def fault_launches_refused(self):
         cause = self.random.choice([Cause.CAPACITY, Cause.QUOTA, Cause.THROTTLED, Cause.SETTING])

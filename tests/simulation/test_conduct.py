@@ -137,7 +137,7 @@ def test_with_no_capacity_a_small_job_waits_rather_than_take_a_far_dearer_instan
 
 def test_a_small_quota_is_met_with_smaller_instances():
     world = World(MAX_INSTANCES=1)
-    world.ec2.quota_cpus = 2
+    world.ec2.quotas = dict.fromkeys(world.ec2.quotas, 2)
     jobs = [submit(world, 5) for _ in range(8)]
     settle(world)
     assert all(job.completions for job in jobs)

@@ -59,6 +59,13 @@ def place_unclaimed(monkeypatch):
     monkeypatch.setattr("ec2e.broker.jobs.dispatch.PROVISIONAL", ())
 
 
+def test_the_simulation_catches_a_loop_that_spends_with_no_progress(monkeypatch):
+    monkeypatch.setattr("ec2e.broker.fleet.misfires.MisfireWatch.note", lambda *_: None)
+    with pytest.raises(AssertionError, match="no progress"):
+        for seed in range(7, 400, 20):
+            Scenario(seed).run()
+
+
 @pytest.mark.parametrize(
     ("plant", "complaint"),
     [

@@ -41,4 +41,5 @@ def _latest_time(records: Records) -> float:
     times += [max(attempt.placed, attempt.ended) for attempt in records.attempts.values()]
     times += [launching.last_try for launching in records.launches.values()]
     times += [boots.time for boots in records.boots.values()]
+    times += [misfires.time for misfires in records.misfires.values()]
     return max(times, default=0.0)

@@ -21,8 +21,9 @@ LAST_WORDS = 2.0  # a dead instance's last report may be a moment behind the new
 UNSEEN_BILLING = 60.0  # an instance found dead is billed for at most this long after its last sign of life
 
 AVOID_POOL = 180.0  # spot capacity seldom returns sooner
-QUOTA_REST = 300.0
-SMALL_PROBE = 10.0  # after a quota error, a smaller instance is tried first for this long
+MIN_QUOTA_REST = 10.0  # long enough for launches to shrink until they fit; it grows to MAX_BACK_OFF
+SPOT_REST = 300.0  # after the account has refused spot outright
+MISFIRE_REST, MAX_MISFIRE_REST = 300.0, 3600.0  # of a market whose instances keep ending with no job
 MIN_BACK_OFF, MAX_BACK_OFF = 5.0, 180.0
 UNTRIED = 60.0  # a failing call that no job has needed for this long after its back-off is forgotten
 SETTING_MEMORY = 15.0  # then a released job finds out afresh whether the fault was mended

@@ -60,7 +60,7 @@ class Fleet:
         self.billing.tick()
         self.launches.tick(wanted)
         self._surveyor.tick(wanted)
-        self.instances.tick()
+        self.instances.tick(wanted)
         self.attempts.tick()
 
     @property

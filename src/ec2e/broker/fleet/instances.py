@@ -13,7 +13,7 @@ from ec2e.broker.plan.prices import price_of
 from ec2e.broker.records import AgentRelease, Instance, Launching, Life
 from ec2e.loop import Done
 from ec2e.protocol import messages
-from ec2e.protocol.failures import Cause, Failure, one_line
+from ec2e.protocol.failures import Cause, Failure, Response, one_line
 from ec2e.protocol.fleet import Catalog, CloudInstance, InstanceType
 from ec2e.protocol.messages import Orders, Report, WrongVersion
 from ec2e.protocol.structs import replace
@@ -35,6 +35,8 @@ class Instances:
         self.ended: dict[str, float] = {}  # lately, since Describe may go on listing them as running
         self._inboxes: set[str] = set()  # made, or being made
         self._terminating: set[str] = set()
+        self._wanted: set[str] = set()  # routes that have jobs waiting
+        self._given_work: set[str] = set()  # instances on trial that have been sent a job
         self.deleting: set[str] = set()  # gone, but for their inboxes
 
     def add(self, found: CloudInstance, launching: Launching) -> None:
@@ -60,6 +62,7 @@ class Instances:
             volume=launching.launch.volume,
             boot_script=launching.catalog.boot_script,
             arch=launching.catalog.arch,
+            on_trial=True,
         )
         self._make_inbox(found.id)
 
@@ -111,7 +114,11 @@ class Instances:
         self._table.update(instance.id, sequence=report.sequence)
         if instance.life is Life.BOOTING and not self._hello(instance, report):
             return
+        if instance.on_trial and self._attempts.on(instance.id):
+            self._given_work.add(instance.id)
         self._attempts.reported(report)
+        if instance.on_trial:
+            self._judge(instance, report)
         if report.leaving:
             self._become(instance.id, Life.LEAVING, report.failure)
             self._attempts.abandon(instance.id, self._cause(instance.id, "powered off"))
@@ -123,6 +130,31 @@ class Instances:
         elif self._attempts.keeps_failing(instance.id):
             log.warning("instance %s: one job after another fails there, so it is drained", instance.id)
             self.drain(instance.id)
+
+    def _judge(self, instance: Instance, report: Report) -> None:
+        """A job that is held for a fault of its own also shows that the instance works."""
+        failures = (status.failure for status in report.attempts if status.failure)
+        if any(status.slot or status.has_result for status in report.attempts) or any(
+            failure.response is Response.HOLD for failure in failures
+        ):
+            self._table.update(instance.id, on_trial=False)
+            self._routes.misfires.started_a_job(instance)
+        elif report.closed and not self._attempts.on(instance.id):
+            why = report.failure.reason if report.failure else one_line(report.why_closed) or "it closed"
+            self._misfired(instance.id, why, by_itself=instance.life is Life.UP and not report.failure)
+
+    def _misfired(self, instance_id: str, why: str, by_itself: bool = False) -> None:
+        """Notes that an instance is going without having started a job, unless it was simply not needed."""
+        instance = self._table[instance_id]
+        if not instance.on_trial:
+            return
+        self._table.update(instance_id, on_trial=False)
+        needed = instance.route in self._wanted or instance_id in self._given_work
+        if not instance.draining and (needed or not by_itself):
+            pool = instance.pool
+            detail = f"{instance_id} ({pool.market.value} {pool.type} in {pool.zone}): {why}"
+            log.warning("route %s: no job started on %s", instance.route, detail)
+            self._routes.misfires.note(instance, Failure(Cause.NO_PROGRESS, detail))
 
     def _hello(self, instance: Instance, report: Report) -> bool:
         found, planned = report.capacity, instance.room
@@ -168,9 +200,12 @@ class Instances:
             if console and instance.id not in self.heard:
                 detail += f". The console ends: {console[-CONSOLE_TAIL:]}"
                 self._c.do(SaveLogs(instance.id, console))
-            self._routes.boot_failed(instance.route, instance.image, Failure(Cause.BOOT, detail))
+            self._routes.boot_failed(
+                instance.route, instance.image, Failure(Cause.BOOT, detail), instance.pool
+            )
             self._terminating.discard(instance.id)
 
+        self._table.update(instance.id, on_trial=False)  # failed boots have a count of their own
         # Its termination waits for the console's text.
         self._terminating.add(instance.id)
         self._c.do(ReadConsole(instance.region, instance.id), read)
@@ -181,6 +216,7 @@ class Instances:
 
     def give_up(self, instance: str, failure: Failure | None = None) -> None:
         self._become(instance, Life.TERMINATING, failure)
+        self._misfired(instance, self._cause(instance, "was terminated").reason)
         self._attempts.abandon(instance, self._cause(instance, "was terminated"))
 
     def found_alive(self, instance: str, when: float) -> None:
@@ -202,7 +238,9 @@ class Instances:
         elif instance.life is Life.BOOTING:
             self._boot_failed(instance, f"it ended before its agent said hello{why}")
             return
-        self._attempts.abandon(instance.id, self._cause(instance.id, f"vanished{why}"))
+        cause = self._cause(instance.id, f"vanished{why}")
+        self._misfired(instance.id, cause.reason)
+        self._attempts.abandon(instance.id, cause)
         if found and not found.stopped:
             self._forget(instance.id)
         else:
@@ -227,8 +265,8 @@ class Instances:
             outdated or instance.route not in self._c.settings.routes or self._routes.drained(instance.route)
         )
 
-    def tick(self) -> None:
-        c = self._c
+    def tick(self, wanted: set[str] | None = None) -> None:
+        c, self._wanted = self._c, wanted or set()
         for instance in list(self._table.values()):
             if instance.life is Life.LEAVING and c.now > instance.since + timings.POWER_OFF_GRACE:
                 self.give_up(instance.id)
@@ -264,6 +302,7 @@ class Instances:
         self.ended[instance] = c.now
         self.heard.pop(instance, None)
         self._inboxes.discard(instance)
+        self._given_work.discard(instance)
         self._terminating.discard(instance)
         self.deleting.add(instance)
         c.do(DeleteInbox(instance), lambda _: self.deleting.discard(instance))

@@ -29,7 +29,7 @@ class Launches:
 
     def start(self, launches: list[Launch]) -> None:
         c = self._c
-        for launch in self._pace.admit(launches, c.now):
+        for launch in self._pace.admit(map(self._routes.steered, launches), c.now):
             route = c.settings.routes[launch.route]
             catalog = self._routes.catalogs[route.name]
             self._call(Launching(c.new_id(), launch, route, catalog, c.now, c.now, __version__))
@@ -48,7 +48,7 @@ class Launches:
             self._routes.outcome(AwsCall.LAUNCH, done.failure, route)
             return
         answer = done.value
-        self._routes.launched(launching.launch, answer)
+        self._routes.answered(launching, answer, is_repeat=token in self.doubtful)
         for instance in answer.instances:
             self._instances.add(instance, launching)
         # AWS may refuse a repeat without looking at its token, so the first call may still have launched.

@@ -11,8 +11,10 @@ from ec2e import __version__
 from ec2e.broker import timings
 from ec2e.broker.actions import Inspect
 from ec2e.broker.context import Context
+from ec2e.broker.fleet.misfires import MisfireWatch
+from ec2e.broker.fleet.quotas import Quotas
 from ec2e.broker.plan.model import Offer
-from ec2e.broker.records import AgentRelease, Boots, Instance, Life
+from ec2e.broker.records import AgentRelease, Boots, Instance, Launching, Life
 from ec2e.broker.schedd.link import ScheddLink
 from ec2e.loop import Done
 from ec2e.protocol import abilities
@@ -60,8 +62,8 @@ class _State:
     inspecting: bool = False
     inspected: float | None = None
     avoid: dict[CapacityPool, float] = field(default_factory=dict)  # until when
-    resting: dict[Market, float] = field(default_factory=dict)
-    refused_cpus: int = 0  # the size of instance that a quota last had no room for
+    spot_refused_until: float = 0.0
+    failed_boots: set[CapacityPool] = field(default_factory=set)
 
 
 class Routes:
@@ -69,6 +71,8 @@ class Routes:
         self._c = context
         self._link = link
         self.catalogs = link.catalogs
+        self.misfires = MisfireWatch(context)
+        self._quotas = Quotas(context)
         self._states: dict[str, _State] = {}
         self._measured: dict[tuple[str, str], Resources] = {}  # by image and type
         self._agents: dict[str, AgentRelease] = {}  # by image: what a new instance of it would run
@@ -86,8 +90,10 @@ class Routes:
     def reconfigured(self, old: dict[str, Route]) -> None:
         """Forgets the routes' faults, since the admin may have mended them."""
         self._states.clear()
+        self._quotas.forget()
         for name, route in old.items():
             self._c.records.boots.drop(name)
+            self.misfires.forget(name)
             if self._c.settings.routes.get(name) != route:
                 self.catalogs.pop(name, None)
         self._link.rules_changed()
@@ -174,9 +180,8 @@ class Routes:
 
     def blocked(self, name: str) -> Failure | None:
         """The passing fault that the route last met, until the call that met it works again."""
-        return next(
-            (t.failure for t in self._troubles(name) if t.failure.response is not Response.HOLD), None
-        )
+        passing = (t.failure for t in self._troubles(name) if t.failure.response is not Response.HOLD)
+        return next(passing, None) or self.misfires.cause(name)
 
     def drained(self, name: str) -> bool:
         return name in self._c.records.drained or EVERY_ROUTE in self._c.records.drained
@@ -189,26 +194,44 @@ class Routes:
             return None
         route, catalog = c.settings.routes[name], self.catalogs[name]
         state.avoid = {pool: until for pool, until in state.avoid.items() if until > c.now}
-        markets = tuple(market for market in route.market if state.resting.get(market, 0) <= c.now)
-        trouble, one = state.troubles.get(AwsCall.LAUNCH), 0 if booting else 1
-        if trouble and c.now >= trouble.retry_at:  # a probe, which may try every pool
-            return Offer(route, catalog, frozenset(), route.market, one, self._probe_cpus(state, trouble))
+        resting = self.misfires.resting(name) | ({Market.SPOT} if c.now < state.spot_refused_until else set())
         agent = self._agent_of(name)
-        max_launch = one if name in c.records.boots else None
+        offer = Offer(
+            route,
+            catalog,
+            frozenset(self.misfires.avoided(name)),
+            tuple(market for market in route.market if market not in resting),
+            max_launch=0 if booting else 1,
+            mounts_store=self._mounts_store(route),
+            abilities=agent.abilities if agent else None,
+            headroom=self._quotas.headroom(route.region),
+        )
+        trouble, one = state.troubles.get(AwsCall.LAUNCH), offer.max_launch
+        if trouble and c.now >= trouble.retry_at:  # a probe, which may try the pools that had no capacity
+            return offer
+        max_launch = one if name in c.records.boots or self.misfires.is_wary(name) else None
         # When capacity or a quota has run out, other pools and markets are still worth a launch.
         backing_off = trouble and trouble.failure.cause not in (Cause.CAPACITY, Cause.QUOTA)
         if backing_off or self._state(EVERY_ROUTE).troubles or AwsCall.SURVEY in state.troubles:
             max_launch = 0
-        return Offer(
-            route,
-            catalog,
-            frozenset(state.avoid),
-            markets,
-            max_launch,
+        return replace(
+            offer,
+            avoid=offer.avoid.union(state.avoid),
+            max_launch=max_launch,
             max_untried=None if agent else one,
-            abilities=agent.abilities if agent else None,
-            mounts_store=self._mounts_store(route),
         )
+
+    def steered(self, launch: Launch) -> Launch:
+        """Leaves out the zones, or else the pools, where a boot has just failed, if that leaves any.
+
+        A boot mostly fails for its image, so a route with nowhere else to go tries the same place again.
+        """
+        failed = self._state(launch.route).failed_boots
+        if launch.route not in self._c.records.boots:
+            failed.clear()
+        elsewhere = [pool for pool in launch.pools if pool not in failed]
+        other_zones = [pool for pool in elsewhere if all(pool.zone != bad.zone for bad in failed)]
+        return replace(launch, pools=tuple(other_zones or elsewhere or launch.pools))
 
     def _mounts_store(self, route: Route) -> bool:
         agent = self._agent_of(route.name)
@@ -216,9 +239,24 @@ class Routes:
             abilities.INSTANCE_STORE in agent.abilities if agent else route.has_stock_image
         )
 
-    def _probe_cpus(self, state: _State, trouble: Trouble) -> int | None:
-        small = trouble.failure.cause is Cause.QUOTA and self._c.now < trouble.retry_at + timings.SMALL_PROBE
-        return state.refused_cpus // 2 if small and state.refused_cpus > 2 else None
+    def answered(self, launching: Launching, answer: Launched, is_repeat: bool) -> None:
+        """Takes in EC2's answer to a launch. A refusal that the route can get round does not block it."""
+        c, launch = self._c, launching.launch
+        state, failure = self._state(launch.route), answer.failure
+        if failure and failure.cause is Cause.QUOTA:
+            own_use = self._quotas.refused(launching, answer)
+            if own_use or any(instance.route == launch.route for instance in c.records.instances.values()):
+                answer = replace(answer, failure=None)
+        elif failure and failure.cause in (Cause.SETTING, Cause.CREDENTIALS) and not is_repeat:
+            # If spot is not what the account objects to, on-demand is refused next, and that counts.
+            falls_back = launch.pools[0].market is Market.SPOT and Market.ON_DEMAND in launching.route.market
+            state.spot_refused_until = c.now + timings.SPOT_REST if falls_back else 0.0
+            if falls_back:
+                log.warning(
+                    "route %s: spot is refused, so on-demand is next: %s", launch.route, failure.detail
+                )
+                return
+        self.launched(launch, answer)
 
     def launched(self, launch: Launch, answer: Launched) -> None:
         c, state = self._c, self._state(launch.route)
@@ -227,22 +265,19 @@ class Routes:
         cause = answer.failure and answer.failure.cause
         exhausted = answer.exhausted or (launch.pools if cause is Cause.CAPACITY else ())
         state.avoid.update(dict.fromkeys(exhausted, c.now + timings.AVOID_POOL))
-        if cause is Cause.QUOTA:
-            state.resting[launch.pools[0].market] = c.now + timings.QUOTA_REST
-            state.refused_cpus = launch.room.cpus
         for instance in answer.instances:
             if not answer.failure:
                 state.avoid.pop(instance.pool, None)
-                state.resting.pop(instance.pool.market, None)
         trouble = state.troubles.get(AwsCall.LAUNCH)
         if trouble and answer.instances and trouble.retry_at <= c.now:
             state.avoid.clear()  # the probe worked, so what ran out is back
         self.outcome(AwsCall.LAUNCH, answer.failure, launch.route)
 
-    def boot_failed(self, name: str, image: str, failure: Failure) -> None:
+    def boot_failed(self, name: str, image: str, failure: Failure, pool: CapacityPool | None = None) -> None:
         c = self._c
         if name not in c.settings.routes or (name in self.catalogs and self.catalogs[name].image != image):
             return
+        self._state(name).failed_boots.update([pool] if pool else ())
         failures = c.records.boots[name].failures + 1 if name in c.records.boots else 1
         c.records.boots.put(name, Boots(image, failures, failure, c.now))
         c.touch_route(name)
@@ -256,10 +291,16 @@ class Routes:
     def tick(self, wanted: set[str]) -> None:
         """`wanted` are the routes that have jobs. Others are inspected once, so that a first job is quick."""
         c = self._c
+        self.misfires.tick(wanted)
         for name, route in c.settings.routes.items():
             state = self._state(name)
             for call in ON_DEMAND_CALLS:
-                if call in state.troubles and c.now > state.troubles[call].retry_at + timings.UNTRIED:
+                # Under a quota's ceiling, no launch is tried however much jobs need one.
+                rest = self._quotas.rest_ends(route.region) if call is AwsCall.LAUNCH else 0.0
+                if (
+                    call in state.troubles
+                    and c.now > max(state.troubles[call].retry_at, rest) + timings.UNTRIED
+                ):
                     del state.troubles[call]
                     c.touch_route(name)
             if state.inspecting or not self.may_try(AwsCall.INSPECT, name):

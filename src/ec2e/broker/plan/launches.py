@@ -13,6 +13,7 @@ from ec2e.broker.plan.turns import Lane
 from ec2e.broker.plan.type_options import Option, TypeOptions
 from ec2e.protocol.charges import Payer
 from ec2e.protocol.fleet import Launch, Market
+from ec2e.protocol.quotas import Quota
 from ec2e.protocol.structs import replace
 
 # These bound the work of one pass. The next pass carries on where it stopped.
@@ -39,6 +40,7 @@ class LaunchPlanner:
         self._bulk: defaultdict[Scope, float] = defaultdict(float)
         self._drafted: Counter[tuple[str, bool]] = Counter()  # by route, and whether a job is ready
         self._drafted_cpus: Counter[str] = Counter()
+        self._drafted_under: Counter[Quota] = Counter()  # vCPUs
         self._barred: dict[Scope, Wait] = {}
 
     def admit(self, lane: Lane) -> Wait | None:
@@ -124,6 +126,9 @@ class LaunchPlanner:
         options = [o for o in fitting if o.room.cpus <= cpus and whole_price(o, disk_mb) <= dollars]
         if not options:
             return self._type_options[route].no_capacity()
+        options = [option for option in options if self._fits_quota(route, option)]
+        if not options:  # this pass has used up a quota, so the next one looks elsewhere
+            return NEXT_PASS
         # Aim to use half of the instances that are left, which keeps some for work that comes later.
         scopes = self._allowance.scopes[route]
         share = max(self._worth[scope] / max(1.0, scope.instances / 2) for scope in scopes)
@@ -141,6 +146,13 @@ class LaunchPlanner:
         dollars = min(scope.dollars for scope in self._allowance.scopes[route])
         return dollars, math.inf if most is None else most - self._drafted_cpus[route]
 
+    def _fits_quota(self, route: str, option: Option) -> bool:
+        types = self._type_options[route]
+        if not types.offer.headroom:
+            return True
+        quota = types.quota(option.type, option.market)
+        return self._drafted_under[quota] + option.room.cpus <= types.offer.headroom.get(quota, math.inf)
+
     def _reserve(self, route: str, draft: Draft) -> Launch:
         """Offers every type that would do as well at a similar price, and sets aside the dearest."""
         chosen, offer = draft.option, self._type_options[route].offer
@@ -153,6 +165,7 @@ class LaunchPlanner:
             and option in draft.suitable
             and option.price <= ceiling
             and option.room.cpus <= cpus
+            and self._fits_quota(route, option)
             and chosen.room.fits_in(option.room)
         ]
         options = [chosen, *stand_ins][:MAX_TYPES]
@@ -169,6 +182,7 @@ class LaunchPlanner:
         for scope in self._allowance.scopes[route]:
             scope.charge(1, max(known, default=0.0))
         self._drafted_cpus[route] += max(option.room.cpus for option in options)
+        self._drafted_under[self._type_options[route].quota(chosen.type, chosen.market)] += chosen.room.cpus
         scratch_mb, volume = scratch.disks_for(_disk_mb(draft), [option.type for option in options], offer)
         price = max(known) if len(known) == len(pools) else None
         return Launch(route, tuple(pools), 1, replace(chosen.room, disk_mb=scratch_mb), price, volume, extras)

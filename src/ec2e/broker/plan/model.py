@@ -8,6 +8,7 @@ from msgspec import Struct
 from ec2e.protocol.commands import Budget
 from ec2e.protocol.fleet import CapacityPool, Catalog, Launch, Market
 from ec2e.protocol.source import Capacity, LimitUse, Shape
+from ec2e.protocol.quotas import Quota
 from ec2e.protocol.work import JobId, Resources
 from ec2e.settings import Limits, Route
 
@@ -58,13 +59,14 @@ class Offer(Struct, frozen=True):
     route: Route
     catalog: Catalog
     avoid: frozenset[CapacityPool]  # lately had no capacity
-    markets: tuple[Market, ...]  # the route's, less those that are resting on a quota
+    markets: tuple[Market, ...]  # the route's, less those that are resting
     max_launch: int | None  # new instances now: 0 during a back-off, 1 for a probe
-    max_cpus: int | None = None  # new vCPUs now, where a quota is known to be near
+    max_cpus: int | None = None  # new vCPUs now, under whichever quota
     # While the image's abilities are unknown, this limits new instances for jobs that need one.
     max_untried: int | None = None
     mounts_store: bool = False  # its instances are known to put scratch space on instance-store disks
     abilities: frozenset[str] | None = None  # the image's, once they are known
+    headroom: Mapping[Quota, int] = {}  # new vCPUs now, under each of its region's quotas that is near
 
 
 class Situation(Struct, frozen=True):

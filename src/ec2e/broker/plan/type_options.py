@@ -9,6 +9,7 @@ from ec2e.broker.plan.model import Offer, Wait, WaitKind
 from ec2e.broker.plan.prices import extras_for, price_of
 from ec2e.broker.plan.scratch import MIN_SCRATCH_MB
 from ec2e.protocol.fleet import CapacityPool, InstanceType, Market
+from ec2e.protocol.quotas import Quota, quota_of
 from ec2e.protocol.source import Shape
 from ec2e.protocol.work import Resources
 
@@ -73,10 +74,17 @@ class TypeOptions:
                 prices = {pool: price_of(kind, pool) for pool in pools if pool not in offer.avoid}
                 if self._money_limit:
                     prices = {pool: price for pool, price in prices.items() if price is not None}
-                if prices and market in kind.markets:
+                if prices and market in kind.markets and not self._is_over_quota(kind, market):
                     least = min((p for p in prices.values() if p is not None), default=_guess(kind))
                     found.append(Option(kind, market, kind.room(), prices, least))
         return sorted(found, key=lambda o: (o.price, offer.markets.index(o.market), o.type.name))
+
+    def quota(self, kind: InstanceType, market: Market) -> Quota:
+        return quota_of(self.offer.route.region, market, kind.name)
+
+    def _is_over_quota(self, kind: InstanceType, market: Market) -> bool:
+        headroom = self.offer.headroom
+        return bool(headroom) and kind.cpus > headroom.get(self.quota(kind, market), math.inf)
 
     def shuns_gpus(self, shape: Shape) -> bool:
         """A job that can do without a GPU instance neither launches one nor keeps one alive."""
@@ -98,7 +106,7 @@ class TypeOptions:
     @property
     def is_short(self) -> bool:
         """Says whether some of the capacity that the route allows has run out for now."""
-        return bool(self.offer.avoid) or self.offer.markets != self.offer.route.market
+        return bool(self.offer.avoid or self.offer.headroom) or self.offer.markets != self.offer.route.market
 
     def _usual_price(self, shape: Shape) -> float:
         """Gives the on-demand price that the job would pay if no capacity had run out."""
@@ -166,4 +174,10 @@ class TypeOptions:
                 f"No price is known for an instance type that fits the job{cause}, and {self._money_limit} "
                 f"needs one: state prices in {route.knob('PRICES')}",
             )
+        markets = [market for market in route.market if market is Market.ON_DEMAND or spot]
+        if full := {
+            self.quota(t, market) for t in kinds for market in markets if self._is_over_quota(t, market)
+        }:
+            named = " and on ".join(sorted(map(str, full)))
+            return Wait(WaitKind.NO_CAPACITY, f"Waiting for room under the account's quota on {named}")
         return self.no_capacity()

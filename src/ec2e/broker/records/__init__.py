@@ -19,8 +19,8 @@ from ec2e.broker.records.table import Table
 from ec2e.protocol.abilities import FIRST_RELEASE
 from ec2e.protocol.events import LogEvent
 from ec2e.protocol.failures import Failure
-from ec2e.protocol.fleet import Catalog, Launch
 from ec2e.protocol.source import Extras, Log, Notify
+from ec2e.protocol.fleet import CapacityPool, Catalog, Launch
 from ec2e.protocol.structs import replace
 from ec2e.protocol.work import JobId
 from ec2e.settings import Route
@@ -39,6 +39,7 @@ __all__ = [
     "JobHistory",
     "Launching",
     "Life",
+    "Misfires",
     "Phase",
     "Records",
     "Spend",
@@ -85,6 +86,16 @@ class Boots(Struct, frozen=True):
     time: float
 
 
+class Misfires(Struct, frozen=True):
+    """A route's instances in one market that ended without starting a job."""
+
+    rounds: int  # of launches in a row that led to them
+    last: Failure
+    time: float
+    pools: tuple[tuple[CapacityPool, float], ...] = ()  # each one's, with when it was found out
+    overtaken: bool = False  # a new instance of the route has started a job since, or no job needs one
+
+
 class Flag(Struct, frozen=True):
     time: float
 
@@ -107,6 +118,7 @@ class Records:
         self.instances = InstanceTable(on_illegal)
         self.launches = Table(Launching)
         self.boots = Table(Boots)  # by route
+        self.misfires = Table(Misfires)  # by route and market
         self.spend = Table(Spend)
         self.bills = BillTable()
         self.clusters = Table(ClusterSpend)

@@ -68,6 +68,7 @@ class Instance(Struct, frozen=True, omit_defaults=True):
     agent: AgentRelease = AgentRelease()
     volume: Volume | None = None  # None for an orphan, and for an instance of the first release
     boot_script: str = ""  # the SHA-256 of the one that it ran
+    on_trial: bool = False  # it has neither started a job nor been found to be of no use
     extras: Extras = Extras()
     payers: Shares = ()  # whose jobs it was launched for, or last ran
     traffic: Traffic = Traffic()  # what has been billed of its calls
@@ -96,6 +97,7 @@ class InstanceFields(TypedDict, total=False):
     agent: AgentRelease
     volume: Volume | None
     boot_script: str
+    on_trial: bool
     extras: Extras
     payers: Shares
     traffic: Traffic
