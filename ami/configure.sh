@@ -23,5 +23,10 @@ install -d -o condor -g condor "$(condor_config_val EXECUTE)" "$(condor_config_v
 # A job must not be able to start anything that outlives it.
 echo root | tee /etc/cron.allow >/etc/at.allow
 install -m 644 "$data"/ami/*.service /etc/systemd/system/
+# Debian's package is for the system's Python. Provisioning and the rpms have their own.
+case $data in
+    /opt/ec2e/*) ;;
+    *) sed -i 's|/opt/ec2e/bin/python3|/usr/bin/python3|' /etc/systemd/system/ec2e-*.service ;;
+esac
 systemctl mask $masked
 systemctl enable ec2e-boot.service

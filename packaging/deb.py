@@ -1,7 +1,12 @@
 """The packages for Debian 13, which has every library that EC2E needs."""
 
+import gzip
 import hashlib
+import os
 import subprocess
+import textwrap
+import time
+from email.utils import formatdate
 from pathlib import Path
 
 import contents
@@ -9,6 +14,14 @@ from contents import COMMON, SUBMIT, WORKER, place
 
 PYTHON = "/usr/bin/python3"
 SITE_PACKAGES = "/usr/lib/python3/dist-packages"
+# The project has no address, so whoever builds the packages for others gives theirs, as to Debian's own tools.
+_MAINTAINER = (
+    f"{os.environ.get('DEBFULLNAME', 'The EC2E project')} <{os.environ.get('DEBEMAIL', 'ec2e@example.org')}>"
+)
+_DESCRIPTION = (
+    "EC2E runs ordinary HTCondor jobs on Amazon EC2. A broker on the submit host launches instances, and "
+    "exchanges files and messages with an agent on each through S3 and SQS. Instances never join the pool."
+)
 
 
 def build(work: Path, version: str) -> list[Path]:
@@ -29,7 +42,6 @@ def build(work: Path, version: str) -> list[Path]:
         postrm=_when("remove", "submit-removed"),
     )
 
-    place(work / WORKER, contents.PRIVATE_PYTHON).symlink_to(PYTHON)
     _control(
         work / WORKER,
         version,
@@ -50,6 +62,13 @@ def build(work: Path, version: str) -> list[Path]:
 
 
 def _control(root: Path, version: str, **relations: str) -> None:
+    changelog = (
+        f"{root.name} ({version}) stable; urgency=medium\n\n  * Built from EC2E's source.\n\n"
+        f" -- {_MAINTAINER}  {formatdate(int(os.environ.get('SOURCE_DATE_EPOCH', time.time())), localtime=True)}\n"
+    )
+    place(root, f"/usr/share/doc/{root.name}/changelog.Debian.gz").write_bytes(
+        gzip.compress(changelog.encode(), mtime=0)
+    )
     files = {
         path.relative_to(root): path.read_bytes()
         for path in sorted(root.rglob("*"))
@@ -59,12 +78,12 @@ def _control(root: Path, version: str, **relations: str) -> None:
         "Package": root.name,
         "Version": version,
         "Architecture": "all",
-        "Maintainer": "The EC2E project",
+        "Maintainer": _MAINTAINER,
         "Section": "science",
         "Priority": "optional",
         "Installed-Size": sum(map(len, files.values())) // 1024,
         **relations,
-        "Description": contents.SUMMARIES[root.name],
+        "Description": "\n ".join([contents.SUMMARIES[root.name], *textwrap.wrap(_DESCRIPTION, 78)]),
     }
     place(root, "DEBIAN/control").write_text("".join(f"{name}: {value}\n" for name, value in fields.items()))
     sums = (f"{hashlib.md5(data).hexdigest()}  {path}\n" for path, data in files.items())

@@ -1,4 +1,4 @@
-"""What can be checked without installing: the rpms, which need EL9, and the man pages."""
+"""What can be checked without installing: the debs under lintian, the rpms, which need EL9, and the man pages."""
 
 import subprocess
 
@@ -19,6 +19,11 @@ def rpms(build):
     directory = build("rpm", "--bindings", "25.0.14")
     shell("for rpm in *.rpm; do rpm2archive - <$rpm | tar -xz; done", directory)
     return directory
+
+
+def test_lintian_finds_no_error_in_the_debs_but_that_they_have_no_licence(build):
+    lines = shell("lintian --allow-root --fail-on none *.deb", build("deb")).splitlines()
+    assert {line.split()[2] for line in lines if line.startswith("E:")} == {"no-copyright-file"}
 
 
 def test_an_upgrade_of_the_rpm_keeps_the_admins_file(rpms):
