@@ -1,0 +1,76 @@
+"""A pytest plugin. As each rig ends, it writes what IAM would have been asked, for evaluate.cjs.
+
+The policies are those that `ec2e setup` makes for that rig's configuration.
+"""
+
+import json
+import os
+import re
+import uuid
+from pathlib import Path
+
+import pytest
+
+from ec2e.emulator import records
+from tests.pool.rig import Rig
+
+TAGS = "EC2E_TAGS = CostCenter=12\n"
+_POLICIES = {"BrokerPolicy": "broker", "LaunchPolicy": "broker", "InstancePolicy": "instance"}
+
+
+def policies_of(rig):
+    """The stack's bucket is renamed to the rig's, which is mostly the one that the emulator starts with."""
+    as_observer = ["env", f"AWS_ACCESS_KEY_ID={records.ACCESS_KEYS['observer']}"]
+    knobs = dict(re.findall(r"^(EC2E_\w+) = (.*)$", rig.run([*as_observer, "ec2e", "setup"]).stdout, re.M))
+    bucket = rig.pool.knobs("EC2E_BUCKET").get("EC2E_BUCKET") or knobs["EC2E_BUCKET"]
+    iam, found = rig.client("iam"), {"broker": [], "instance": []}
+    stack = rig.client("cloudformation").list_stack_resources(StackName=f"ec2e-{knobs['EC2E_BROKER_ID']}")
+    for resource in stack["StackResourceSummaries"]:
+        if who := _POLICIES.get(resource["LogicalResourceId"]):
+            version = iam.get_policy_version(PolicyArn=resource["PhysicalResourceId"], VersionId="v1")
+            text = json.dumps(version["PolicyVersion"]["Document"])
+            found[who].append(json.loads(text.replace(knobs["EC2E_BUCKET"], bucket)))
+    return found
+
+
+def case(question, allowed=(True, True)):
+    """`allowed` is the verdict without the SCP, and with it. Ids are blanked, so that repeats drop out."""
+    who = "broker" if question.who == "broker" else "instance"
+    text = json.dumps(question._asdict() | {"who": who, "allowed": allowed})
+    text = text.replace(question.who, "i-self") if who == "instance" else text
+    return json.loads(
+        re.sub(
+            r"(?<![\w-])[0-9a-f]{24,}",
+            lambda id: "0" * len(id[0]),
+            re.sub(r"\bi-[0-9a-f]{17}", "i-other", text),
+        )
+    )
+
+
+def write(source, policies, cases):
+    file = Path(os.environ["EC2E_IAM_CASES"], f"{uuid.uuid4()}.json")
+    file.write_text(json.dumps({"source": source, "policies": policies, "cases": cases}))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _record_every_rig():
+    create, enter, leave = Rig.__init__, Rig.__enter__, Rig.__exit__
+
+    def entered(rig):
+        enter(rig).cloud.iam_questions()
+        return rig
+
+    def leaving(rig, *details):
+        try:
+            asked = [question for question in rig.cloud.iam_questions() if question.who != "user"]
+            write(os.environ.get("PYTEST_CURRENT_TEST"), policies_of(rig), list(map(case, asked)))
+        finally:
+            leave(rig, *details)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            Rig, "__init__", lambda rig, config="", **options: create(rig, TAGS + config, **options)
+        )
+        patch.setattr(Rig, "__enter__", entered)
+        patch.setattr(Rig, "__exit__", leaving)
+        yield
