@@ -112,11 +112,14 @@ class Emulator:
             cloud = _CloudProcess(self.host)
             stack.callback(cloud.close)
             self.cloud, self.endpoint = cast("Controls", cloud), cloud.endpoint
+            user = self.host.users[0]
+            # The first user can write it, and so can change a configuration that includes it.
+            site_file = self.host.make_directory("site", user) / "50-ec2e.conf"
             self.pool = Pool(
                 self.host,
                 ec2e=True,
                 slots=self._slots,
-                site_config=f"{_ACCOUNT}EC2E_ADMINS = condor {self.host.users[0].name}\n",
+                site_config=f"{_ACCOUNT}EC2E_ADMINS = condor {user.name}\nSITE_FILE = {site_file}\n",
                 config=self._config,
                 environment=self.aws("user"),
             )
