@@ -14,7 +14,7 @@ from contents import COMMON, SUBMIT, WORKER, place
 
 PYTHON = "/usr/bin/python3"
 SITE_PACKAGES = "/usr/lib/python3/dist-packages"
-# The project has no address, so whoever builds the packages for others gives theirs, as to Debian's own tools.
+# The project has no address, so whoever builds the packages for others gives their own.
 _MAINTAINER = (
     f"{os.environ.get('DEBFULLNAME', 'The EC2E project')} <{os.environ.get('DEBEMAIL', 'ec2e@example.org')}>"
 )
@@ -62,9 +62,10 @@ def build(work: Path, version: str) -> list[Path]:
 
 
 def _control(root: Path, version: str, **relations: str) -> None:
+    date = formatdate(int(os.environ.get("SOURCE_DATE_EPOCH", time.time())), localtime=True)
     changelog = (
         f"{root.name} ({version}) stable; urgency=medium\n\n  * Built from EC2E's source.\n\n"
-        f" -- {_MAINTAINER}  {formatdate(int(os.environ.get('SOURCE_DATE_EPOCH', time.time())), localtime=True)}\n"
+        f" -- {_MAINTAINER}  {date}\n"
     )
     place(root, f"/usr/share/doc/{root.name}/changelog.Debian.gz").write_bytes(
         gzip.compress(changelog.encode(), mtime=0)

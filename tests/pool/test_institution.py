@@ -78,7 +78,12 @@ def test_check_is_blocked_where_the_broker_is_and_both_sides_work_through_a_prox
         rig.pool.reconfigure(f'EC2E_BROKER_ENVIRONMENT = "{proxy} NO_PROXY="\nEC2E_PROXY = {rig.endpoint}')
         rig.run("condor_off -daemon EC2E_BROKER && condor_on -daemon EC2E_BROKER")
         wait_for(lambda: rig.broker_pid() != before, "another broker")
+        plugin = '#!/bin/sh\necho "$https_proxy" >seen\n'
+        commands = "transfer_plugins = lab=plugin\ntransfer_input_files = lab://data"
+        job = rig.submit(commands, script="cat seen", files={"plugin": plugin})
         report = check(rig, "--route", "arm", "--user", rig.user.name)
+        job.finished()
+    assert job.read("out") == f"{rig.endpoint}\n"
     assert report["faults"] == []
     assert re.search(r"of route arm ran on i-\w+", report["notes"][-1])
 

@@ -1,4 +1,4 @@
-"""What can be checked without installing: the debs under lintian, the rpms, which need EL9, and the man pages."""
+"""What can be checked without installing: the debs under lintian, the rpms, and the man pages."""
 
 import subprocess
 

@@ -92,6 +92,7 @@ class Unpack(Struct, frozen=True, tag=True):
 
     scratch: str
     installed: dict[str, Plugin]
+    proxies: dict[str, str] = {}  # variables for the plugins, since a worker has no environment
 
     def run(self, channel: Channel) -> Unpacked:
         _enter(self.scratch)
@@ -121,7 +122,7 @@ class Unpack(Struct, frozen=True, tag=True):
     def _download(self, files: Files) -> int:
         urls = (url for url in rules.input_urls(files) if not rules.is_signed(files, url))
         transfers = [UrlTransfer(url, rules.base_name(url)) for url in urls]
-        if failure := Plugins(self.installed, files, upload=False).move(transfers):
+        if failure := Plugins(self.installed, files, upload=False, proxies=self.proxies).move(transfers):
             raise Fault(failure)
         with blame(Cause.INPUT, READING):
             if files.executable and rules.scheme(files.executable):
@@ -267,12 +268,15 @@ class PackResult(_Pack, frozen=True):
     installed: dict[str, Plugin]
     wait_status: bool = False
     s3_failure: Failure | None = None  # what SendToS3 met
+    proxies: dict[str, str] = {}
 
     def run(self, channel: Channel) -> int:
         _enter(self.scratch)
         listed, missing = self._result(self.exit)
         items, sent = self._split(listed)
-        plugins = Plugins(self.installed, self.files, upload=True, wait_status=self.wait_status)
+        plugins = Plugins(
+            self.installed, self.files, upload=True, wait_status=self.wait_status, proxies=self.proxies
+        )
         upload_failure = plugins.move(
             UrlTransfer(url, item.source) for url, item in sent if not rules.is_signed(self.files, url)
         )

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ec2e.protocol import manifest, s3_urls
+from ec2e.protocol import manifest, proxy, s3_urls
 from ec2e.protocol.credentials import Secrets
 from ec2e.protocol.failures import Cause, Failure, Fault, fault
 from ec2e.protocol.manifest import MAX_CHUNK_BYTES, MB, Checkpoint, Chunk, Input, Result
@@ -117,7 +117,9 @@ class Sandbox:
         self._account, self._scratch, self._objects = account, scratch, objects
         if rules.uses_urls(self.work.files):
             self._plugins = side.plugins(account, progress)
-        with side.helper.start(account, Unpack(scratch, self._plugins), progress) as task:
+        with side.helper.start(
+            account, Unpack(scratch, self._plugins, proxy.among(os.environ)), progress
+        ) as task:
             if self._whole is not None:
                 with task.writing() as sink:
                     sink.write(self._whole)
@@ -141,7 +143,16 @@ class Sandbox:
         side, attempt = self._side, self._placement.attempt
         sent, refusal = self._upload_objects(exit, progress)
         files = self.work.files
-        pack = PackResult(self._scratch, files, self._catalog, exit, self._plugins, wait_status, refusal)
+        pack = PackResult(
+            self._scratch,
+            files,
+            self._catalog,
+            exit,
+            self._plugins,
+            wait_status,
+            refusal,
+            proxy.among(os.environ),
+        )
         with side.helper.start(self._account, pack, progress) as task:
             side.store.put(side.names.result(attempt), task.reading(manifest.encode(Result(attempt, exit))))
             return sent + task.answer(int)

@@ -74,7 +74,13 @@ class Plugins:
     """Those of the image and those that the job brought, for the sandbox that is the current directory."""
 
     def __init__(
-        self, installed: dict[str, Plugin], files: Files, *, upload: bool, wait_status: bool = False
+        self,
+        installed: dict[str, Plugin],
+        files: Files,
+        *,
+        upload: bool,
+        wait_status: bool = False,
+        proxies: dict[str, str] | None = None,
     ) -> None:
         """With `wait_status`, a failed upload has the same subcode as a failed download."""
         self._upload, self._wait_status = upload, wait_status
@@ -83,6 +89,7 @@ class Plugins:
             for scheme, path in files.plugins.items()
         }
         self._environment = {
+            **(proxies or {}),
             "PATH": SEARCH_PATH,
             "CONDOR_CURL_MAX_RETRY_ATTEMPTS": "1",  # by itself it would go on for minutes, in each try
             "_CONDOR_SCRATCH_DIR": os.getcwd(),
