@@ -139,6 +139,15 @@ def test_a_new_month_renews_only_a_monthly_budget(knob, runs):
     assert job.completions == runs
 
 
+def test_a_job_whose_own_boot_spends_its_projects_budget_still_runs():
+    world = World(**LAB, PROJECT_LAB_MONTHLY_BUDGET=0.000001)
+    world.ec2.boot_seconds = 50
+    run_to(world, submit(world, project="lab"), Status.COMPLETED)
+    later = submit(world, project="lab")
+    world.run_for(5)
+    assert "budget of project lab is spent" in later.ad["EC2WaitReason"]
+
+
 def test_boot_and_idle_time_count_against_the_projects_that_caused_them():
     world = World(**LAB)
     submit(world, 30, project="lab")
@@ -171,10 +180,11 @@ def test_a_clusters_cap_counts_its_finished_jobs_across_a_restart():
     jobs = [Job(f"7.{number}", script=Script(60), max_cluster_cost=0.001) for number in range(6)]
     for job in jobs:
         world.schedd.submit(job)
-    world.run_until(lambda: jobs[1].completions)
+    world.run_until(lambda: sum(job.completions for job in jobs) == 2)
     world.kill_broker(down_for=1)
     run_to(world, jobs[-1], Status.HELD)
-    assert [job.completions for job in jobs] == [1, 1, 0, 0, 0, 0]
+    world.run_for(5)
+    assert sorted(job.status for job in jobs) == [Status.COMPLETED] * 2 + [Status.HELD] * 4
     assert "condor_qedit 7 EC2MaxClusterCost" in jobs[-1].ad["HoldReason"]
     assert sum(job.ad.get("EC2Cost", 0) for job in jobs) == pytest.approx(0.001, rel=0.05)
 
@@ -201,3 +211,18 @@ def test_finished_jobs_and_instances_leave_no_record_in_memory():
     settle(world)
     world.run_for(30)
     assert not world.records.bills
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_long_run_with_lost_instances_and_crashes_is_billed_within_two_percent(seed):
+    world = World(seed, MAX_INSTANCES=3)
+    world.crashes, world.lost_replies = 0.002, 0.02
+    for number in range(9):
+        submit(world, 200 + 50 * number, need=Resources(1 + number % 3, 1024, 10_000 * number))
+    for reclaimed in (False, True):
+        world.run_for(200)
+        world.ec2.end(next(iter(world.ec2.alive.values())), reclaimed)
+    world.kill_broker(down_for=500)
+    world.run_for(501)
+    settle(world)
+    assert sum(row.dollars for row in world.ask(EVER).rows) == pytest.approx(billed(world), rel=0.02)

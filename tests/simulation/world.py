@@ -43,6 +43,18 @@ def _illegal(problem):
     raise AssertionError(problem)
 
 
+class FakeOutlets:
+    def __init__(self):
+        self.subjects = []
+        self.ads = []
+
+    def mail(self, subject, text):
+        self.subjects.append(subject)
+
+    def advertise(self, figures):
+        self.ads.append(figures)
+
+
 class World:
     def __init__(self, seed=0, **knobs):
         self.random = random.Random(seed)
@@ -61,6 +73,7 @@ class World:
         self.crashes = 0.0  # the chance that a step which does something is the broker's last
         self.checks = []  # called after every step
         self.calls = []
+        self.outlets = FakeOutlets()
         self.disk = {}
         self.broker = self.records = self._receiving = None
         self._perform = Performer(
@@ -77,6 +90,7 @@ class World:
             services=self.services,
             concurrency=self.schedd.concurrency,
             advertise_slots=self.schedd.advertise,
+            outlets=self.outlets,
         )
         self._agenda, self._order, self._ids = [], itertools.count(), itertools.count()
         self._events = []
@@ -224,7 +238,7 @@ class World:
             done = Done(action, failure=fault.failure)
         if (
             self.lost_replies
-            and not isinstance(action, act.WriteEvents)
+            and not isinstance(action, act.WriteEvents | act.MailAdmin)
             and self.random.random() < self.lost_replies
         ):
             done = Done(action, failure=OUTAGE)

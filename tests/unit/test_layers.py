@@ -33,6 +33,7 @@ INNER_LAYERS = {
         "__main__",
         "core perform database",
         "event_delivery",
+        "monitoring",
         "commands",
         "jobs",
         "storage",
@@ -43,7 +44,7 @@ INNER_LAYERS = {
         "records",
     ],
     "condor": [
-        "schedd route_order route_lint mail versions site_log slot_ads",
+        "schedd route_order route_lint mail master versions site_log slot_ads",
         "routes eventlog epochs collector",
         "job_ad",
         "site_knobs",

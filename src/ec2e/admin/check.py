@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from msgspec import Struct
 
 from ec2e import settings as knobs
-from ec2e.admin import account_limits, credentials, pool_checks, shared_directories
+from ec2e.admin import account_limits, credentials, pool_checks, projects, shared_directories
 from ec2e.admin.account_limits import QuotaRow
 from ec2e.aws.ec2 import Ec2Fleets
 from ec2e.aws.errors import DENIED, NOT_AWS, UNKNOWN_CREDENTIALS, UNREACHABLE, AwsFault
@@ -21,6 +21,7 @@ from ec2e.aws.sqs import SqsQueues
 from ec2e.aws.survey import OLDER_STACK, RouteSurvey
 from ec2e.condor import config as condor_config
 from ec2e.condor import route_lint, route_order, versions
+from ec2e.condor.master import router_state
 from ec2e.condor.schedd import probe
 from ec2e.protocol.failures import Cause, Fault, Response
 from ec2e.protocol.fleet import Catalog
@@ -99,7 +100,10 @@ def check(config: Mapping[str, str]) -> CheckReport:
     settings = knobs.load(config)
     for problem in (*condor_config.problems(config), *settings.problems, *knobs.unknown_knobs(config)):
         report.add(problem.message, problem.knob)
+    if router_problem := router_state().problem:
+        report.add(router_problem)
     report.warnings += versions.warnings(config)
+    report.warnings += projects.warnings(settings)
     with contextlib.suppress(Fault):  # a tool that fails is among the problems already
         report.warnings += route_order.warnings(config)
     report.warnings += pool_checks.warnings(config)

@@ -10,13 +10,13 @@ from ec2e.broker.records.costs import Bill
 from ec2e.loop import Gives
 from ec2e.protocol.charges import Traffic
 from ec2e.protocol.chirp import ChirpAnswer
-from ec2e.protocol.commands import Answer, Question
+from ec2e.protocol.commands import Answer, AskCost, Costs, Figures, Question, Timelines
 from ec2e.protocol.exec_steps import ExecStep
 from ec2e.protocol.failures import Failure
 from ec2e.protocol.fleet import Catalog, CloudInstance, Launched
 from ec2e.protocol.messages import JobRequest, Orders
 from ec2e.protocol.ports import AskingJob, Collected, HomeQuestion, Progress, Received, Staged, Stored
-from ec2e.protocol.source import LimitUse, Removals, Request, RunningSlot, Synced
+from ec2e.protocol.source import Attributes, LimitUse, Removals, Request, RunningSlot, Synced
 from ec2e.protocol.work import Files, JobId, SharedPaths, Work
 from ec2e.settings import Route, Settings
 from ec2e.settings.projects import Project
@@ -37,6 +37,8 @@ LANES = {
     "archive": 1,
     "slots": 1,
     "limits": 1,
+    "forecast": 1,
+    "monitoring": 3,
 }
 
 
@@ -264,6 +266,41 @@ class ArchiveBills(Gives[None], frozen=True):
     lane: ClassVar[str] = "archive"
     bills: tuple[Bill, ...]
     oldest_day: str
+
+
+class ReportCosts(Gives[Costs], frozen=True):
+    """It shares a worker with ArchiveBills, so a bill is always in the archive, or here, or both."""
+
+    lane: ClassVar[str] = "archive"
+    question: AskCost
+    user: str | None  # None for an admin
+    ledger: tuple[Spend, ...]
+    bills: tuple[Bill, ...]
+
+
+class ReportTimelines(Gives[Timelines], frozen=True):
+    lane: ClassVar[str] = "archive"
+    jobs: tuple[JobId, ...]
+    bills: tuple[Bill, ...]
+    queued: dict[JobId, float]
+    date: float
+
+
+class MailAdmin(Gives[None], frozen=True):
+    lane: ClassVar[str] = "monitoring"
+    subject: str
+    text: str
+
+
+class WriteMetrics(Gives[None], frozen=True):
+    lane: ClassVar[str] = "monitoring"
+    path: str
+    figures: Figures
+
+
+class AdvertiseBroker(Gives[None], frozen=True):
+    lane: ClassVar[str] = "monitoring"
+    figures: Attributes
 
 
 class ReadLogs(Gives[str | None], frozen=True):

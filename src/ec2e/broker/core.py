@@ -20,6 +20,8 @@ from ec2e.broker.jobs.running_requests import JobRequests
 from ec2e.broker.jobs.shadow import Shadow
 from ec2e.broker.jobs.wait_publisher import WaitPublisher
 from ec2e.broker.jobs.wait_reasons import Reasons
+from ec2e.broker.monitoring.alarms import Alarms
+from ec2e.broker.monitoring.monitor import Monitor
 from ec2e.broker.records import Records
 from ec2e.broker.schedd.event_writer import EventWriter
 from ec2e.broker.schedd.link import ScheddLink
@@ -27,6 +29,7 @@ from ec2e.broker.schedd.slot_ads import SlotAds
 from ec2e.broker.storage.sweeper import Sweeper
 from ec2e.broker.storage.transfers import Transfers
 from ec2e.loop import Action, ClockStepped, Done
+from ec2e.protocol.commands import AskFigures
 from ec2e.protocol.messages import ExecReply, JobRequest, Report, TailReply
 from ec2e.protocol.source import Status
 from ec2e.protocol.work import JobId
@@ -58,6 +61,8 @@ class Broker:
         self._sweeper = Sweeper(c, dispatcher.waiting_owners, fleet.billing.traffic.listed)
         self._cap_watch = CapWatch(c, fleet)
         self._answers = Answers(c, link, fleet, transfers, reasons, self._sweeper)
+        self._monitor = Monitor(c, link, reasons, self._answers.overview)
+        self._alarms = Alarms(c, fleet)
         c.touched.update(dict.fromkeys(fleet.attempts.of_job))
         c.later(0, self._tick)
 
@@ -74,10 +79,13 @@ class Broker:
                 case Done():
                     c.finish(event)
                     self._sweeper.finished(event)
+                    self._monitor.counters.finished(event)
                 case Metered(by_attempt):
                     self._fleet.billing.traffic.of_broker(by_attempt)
                 case ClockStepped(skew):
                     c.clock.stepped(skew)
+                case Command(AskFigures(), user, admin):
+                    event.reply(self._monitor.figures(None if admin else user))
                 case Command():
                     self._answers.answer(event)
                 case Reconfigured():
@@ -143,6 +151,8 @@ class Broker:
             self._cap_watch.tick()
             self._fleet.billing.bills.tick()
             self._slot_ads.tick()
+        self._alarms.tick()
+        self._monitor.tick()
         out = records.claims or records.owed_events or records.instances or records.launches
         if self._restart_due and not out:
             self.finished = True  # condor_master starts the next broker

@@ -2,7 +2,7 @@
 
 import io
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,8 +11,14 @@ import msgspec
 from ec2e.aws.ec2 import Ec2Fleets
 from ec2e.broker import actions as act
 from ec2e.broker import event_delivery
+from ec2e.broker.commands import cost_report
 from ec2e.broker.commands.cost_archive import CostArchive
+from ec2e.broker.commands.money import MakeForecasts
+from ec2e.broker.commands.timelines import timelines
+from ec2e.broker.monitoring.outlets import Outlets
+from ec2e.broker.plan.forecast import forecast
 from ec2e.broker.records import Spend
+from ec2e.broker.records.costs import Bill
 from ec2e.condor import slot_ads
 from ec2e.condor.job_ad.rules import Rules
 from ec2e.condor.schedd import questions
@@ -20,6 +26,7 @@ from ec2e.condor.schedd.client import Schedd
 from ec2e.job_requests import reply_to
 from ec2e.job_services.sealing import seal
 from ec2e.protocol.charges import charged_to
+from ec2e.protocol.commands import Forecasts
 from ec2e.protocol.failures import Cause, fault
 from ec2e.protocol.messages import VERSION, ExecOrder, JobRequest, Orders, encode
 from ec2e.protocol.names import Names
@@ -61,6 +68,12 @@ def _attempt_of(action: object) -> str:
     return attempt
 
 
+def _each_once(recorded: Sequence[Bill], archived: Iterable[Bill]) -> Iterator[Bill]:
+    yield from recorded
+    ids = {bill.id for bill in recorded}
+    yield from (bill for bill in archived if bill.id not in ids)
+
+
 class Performer:
     def __init__(
         self,
@@ -78,8 +91,10 @@ class Performer:
         services: JobServices | None = None,
         concurrency: Callable[[str, Sequence[str]], dict[str, LimitUse]] = questions.concurrency,
         advertise_slots: Callable[..., float] = slot_ads.advertise,
+        outlets: Outlets | None = None,
     ) -> None:
         self._archive = archive or CostArchive()
+        self._outlets = outlets or Outlets(config)
         self._names = names
         self._schedd = schedd
         self._queues = queues
@@ -176,6 +191,19 @@ class Performer:
                 )
             case act.ArchiveBills(bills, oldest_day):
                 self._archive.add(bills, oldest_day)
+            case act.ReportCosts(question, user, ledger, bills):
+                archived = self._archive.between(question.first_day, question.last_day)
+                return cost_report.report(question, user, ledger, _each_once(bills, archived))
+            case act.ReportTimelines(jobs, bills, queued, date):
+                return timelines(_each_once(bills, self._archive.of_jobs(jobs)), queued, date)
+            case MakeForecasts(batches, situation):
+                return Forecasts(tuple(forecast(batch, situation) for batch in batches))
+            case act.MailAdmin(subject, body):
+                self._outlets.mail(subject, body)
+            case act.WriteMetrics(path, figures):
+                self._outlets.write_metrics(path, figures)
+            case act.AdvertiseBroker(attributes):
+                self._outlets.advertise(attributes)
             case act.ReadLogs(instance):
                 text = _Head()
                 return (

@@ -58,3 +58,10 @@ OVERHEAD_COPY = 3600.0  # for a ledger in which only the broker's own polling is
 ARCHIVE = 10.0  # between moves of finished bills to the archive
 CAP_CHECK = 2.0  # between billings of the instances that run jobs with a cap
 POWERING_OFF = 2.0  # what an instance is billed beyond its last report, where EC2 gives no date for its end
+LASTING_OUTAGE = (
+    600.0  # a route that AWS has not answered for this long counts as broken, for the admin's mail
+)
+MAIL_RETRY, MAIL_PATIENCE = 300.0, 86400.0
+FIRST_FIGURES = 2.0  # by then the schedd and AWS have usually answered
+FIGURES = 15.0  # Prometheus's usual interval between scrapes
+ADVERTISE = 300.0  # for an ad that has not changed; a collector keeps one for three times as long

@@ -4,32 +4,127 @@ import csv
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime
+from dataclasses import astuple, dataclass
+from datetime import UTC, date, datetime, timedelta
 
 import click
 
 from ec2e.cli.client import Client
-from ec2e.cli.display import dollars, echo_json, json_option, table, wrapped
+from ec2e.cli.display import bar, dollars, echo_json, json_option, table, wrapped
+from ec2e.protocol.charges import UNITS, Charge
 from ec2e.protocol.commands import AskCost, CostRow, Costs
+from ec2e.protocol.structs import replace
 
 CAVEAT = (
-    "Estimates, from instance time and the price at launch. They leave out disks, public addresses, S3, SQS, "
-    "data transfer, the one-minute minimum, discounts and tax. (boot) and (idle) are time that no job used."
+    "Estimates. They leave out jobs' own network traffic, NAT gateways' hours, images' snapshots, surplus "
+    "CPU credits, free tiers, discounts and tax. HOURS are instances', or a share of those. (boot) and "
+    "(idle) are time that no job used, and (overhead) is the requests of no job."
 )
+SHARED_OUT = "BOOT+IDLE is the part of those that each caused, and ALL IN is the total with that shared out."
 DAY = click.DateTime(["%Y-%m-%d"])
+FIRST_KEYS = ("owner", "group", "route", "day")  # of release 0.1.0, whose CSV has dollars and nothing more
+KEYS = (*FIRST_KEYS, "project", "kind", "instance", "job", "type", "market")
+PAYERS = ("owner", "group", "project")
+BAR_WIDTH = 30
+
+
+@dataclass
+class Total:
+    dollars: float = 0.0
+    hours: float = 0.0
+    boot_and_idle: float = 0.0  # that it caused
+    all_in: float = 0.0  # with what is no job's own moved to whoever caused it
+    quantity: float = 0.0
 
 
 def _label(row: CostRow, key: str) -> str:
-    if key in ("owner", "group") and not row.owner:
+    if key in ("owner", "group", "job") and not row.owner:
         return f"({row.group})"
     return getattr(row, key) or "(none)"
 
 
+def _labels(row: CostRow, keys: Sequence[str]) -> tuple[str, ...]:
+    return tuple(_label(row, key) for key in keys)
+
+
+def _order(labels: tuple[str, ...], keys: Sequence[str]) -> list[tuple[list[int], str]]:
+    """Job 9.0 comes before job 10.0."""
+    return [
+        ([int(part) for part in label.split(".")] if key == "job" and label[0].isdigit() else [], label)
+        for key, label in zip(keys, labels, strict=True)
+    ]
+
+
+def breakdown(costs: Costs, keys: Sequence[str]) -> dict[tuple[str, ...], Total]:
+    sums: defaultdict[tuple[str, ...], Total] = defaultdict(Total)
+    for row in costs.rows:
+        total = sums[_labels(row, keys)]
+        total.dollars += row.dollars
+        total.hours += row.hours
+        total.quantity += row.quantity
+    for row in (*costs.rows, *costs.caused):
+        payer = (
+            replace(row, owner=row.cause.owner, group=row.cause.group)
+            if row.cause and "job" not in keys
+            else row
+        )
+        total = sums[_labels(payer, keys)]
+        total.all_in += row.dollars
+        total.boot_and_idle += row.dollars if row.cause and row.group in ("boot", "idle") else 0.0
+    return {labels: sums[labels] for labels in sorted(sums, key=lambda labels: _order(labels, keys))}
+
+
 def totals(rows: Iterable[CostRow], keys: Sequence[str]) -> list[tuple[tuple[str, ...], float]]:
-    sums: dict[tuple[str, ...], float] = defaultdict(float)
-    for row in rows:
-        sums[tuple(_label(row, key) for key in keys)] += row.dollars
-    return sorted(sums.items())
+    return [(labels, total.dollars) for labels, total in breakdown(Costs(tuple(rows)), keys).items()]
+
+
+def _figures(labels: tuple[str, ...], total: Total, keys: Sequence[str]) -> dict[str, float | str]:
+    figures: dict[str, float | str] = {"dollars": total.dollars, "hours": total.hours}
+    if set(keys) & set(PAYERS):
+        figures |= {"boot_and_idle": total.boot_and_idle, "all_in": total.all_in}
+    if "kind" in keys:
+        figures |= {"quantity": total.quantity, "unit": UNITS[Charge(labels[keys.index("kind")])]}
+    return figures
+
+
+def _write_csv(rows: dict[tuple[str, ...], Total], keys: Sequence[str], all_columns: bool) -> None:
+    columns = list(_figures((Charge.INSTANCE,) * len(keys), Total(), keys)) if all_columns else ["dollars"]
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow([*keys, *columns])
+    for labels, total in rows.items():
+        figures = map(_figures(labels, total, keys).get, columns)
+        writer.writerow([*map(_as_text, labels), *(f if isinstance(f, str) else f"{f:.6f}" for f in figures)])
+
+
+def _with_every_day(rows: dict[tuple[str, ...], Total]) -> dict[tuple[str, ...], Total]:
+    """A day with no spend would otherwise leave no gap among the bars."""
+    first, last = (date.fromisoformat(day) for (day,) in (min(rows), max(rows)))
+    days = [(str(first + timedelta(n)),) for n in range((last - first).days + 1)]
+    return {day: rows.get(day, Total()) for day in days} if len(days) <= 62 else rows
+
+
+def _table(rows: dict[tuple[str, ...], Total], keys: Sequence[str]) -> str:
+    shares_out = bool(set(keys) & set(PAYERS))
+    header = [*map(str.upper, keys), "ESTIMATE", "HOURS", *["BOOT+IDLE", "ALL IN"] * shares_out]
+    header += ["QUANTITY"] * ("kind" in keys)
+
+    def cells(total: Total) -> list[str]:
+        shared = [dollars(total.boot_and_idle), dollars(total.all_in)]
+        return [dollars(total.dollars), f"{total.hours:,.2f}", *shared * shares_out]
+
+    rows = _with_every_day(rows) if rows and list(keys) == ["day"] else rows
+    lines = []
+    for labels, total in rows.items():
+        unit = _figures(labels, total, keys).get("unit")
+        quantity = f"{total.quantity:,.0f}" if total.quantity >= 100 else f"{total.quantity:.3g}"
+        lines.append([*labels, *cells(total), *([f"{quantity} {unit:<9}"] if unit else [])])
+    whole = Total(*map(sum, zip(*map(astuple, rows.values()), strict=True)))
+    lines.append(["Total", *[""] * (len(keys) - 1), *cells(whole), *[""] * ("kind" in keys)])
+    head, *body, foot = table(header, lines, len(keys)).split("\n")
+    if "day" in keys and (most := max((total.dollars for total in rows.values()), default=0.0)):
+        bars = (bar(total.dollars / most, BAR_WIDTH) for total in rows.values())
+        body = [f"{line:<{len(head)}}  {drawn}".rstrip() for line, drawn in zip(body, bars, strict=True)]
+    return "\n".join([head, *body, foot, "", wrapped(CAVEAT + f" {SHARED_OUT}" * shares_out)])
 
 
 def _as_text(cell: str) -> str:
@@ -41,7 +136,7 @@ def _as_text(cell: str) -> str:
 @click.option(
     "--by",
     "keys",
-    type=click.Choice(["owner", "group", "route", "day"], case_sensitive=False),
+    type=click.Choice(KEYS, case_sensitive=False),
     multiple=True,
     default=["owner"],
     help="What to total by; owner unless given. It can be repeated.",
@@ -51,9 +146,17 @@ def _as_text(cell: str) -> str:
 )
 @click.option("--until", type=DAY, metavar="YYYY-MM-DD", help="The last day. Default: today.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@click.option(
+    "--all-columns", is_flag=True, help="Add hours and shares to the CSV by owner, group, route or day."
+)
 @json_option
 def cost_command(
-    keys: Sequence[str], since: datetime | None, until: datetime | None, as_csv: bool, as_json: bool
+    keys: Sequence[str],
+    since: datetime | None,
+    until: datetime | None,
+    as_csv: bool,
+    as_json: bool,
+    all_columns: bool,
 ) -> None:
     """Show estimated spend. Admins see everyone's, and users their own.
 
@@ -63,18 +166,17 @@ def cost_command(
     first, last = f"{since or until.replace(day=1):%Y-%m-%d}", f"{until:%Y-%m-%d}"
     if first > last:
         raise click.UsageError(f"--since {first} is after the last day, {last}")
-    rows = totals(Client().ask(AskCost(first, last), Costs).rows, keys)
-    total = sum(amount for _, amount in rows)
+    keys = tuple(dict.fromkeys(keys))
+    shares_out = bool(set(keys) & set(PAYERS))
+    costs = Client().ask(AskCost(first, last, (*keys, "cause") if shares_out else keys), Costs)
+    rows = breakdown(costs if shares_out else Costs(costs.rows), keys)
     if as_json:
-        listed = [dict(zip(keys, labels, strict=True), dollars=amount) for labels, amount in rows]
-        echo_json({"since": first, "until": last, "rows": listed, "dollars": total})
+        listed = [
+            dict(zip(keys, labels, strict=True), **_figures(labels, t, keys)) for labels, t in rows.items()
+        ]
+        total, hours = sum(t.dollars for t in rows.values()), sum(t.hours for t in rows.values())
+        echo_json({"since": first, "until": last, "rows": listed, "dollars": total, "hours": hours})
     elif as_csv:
-        writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerow([*keys, "dollars"])
-        writer.writerows([*map(_as_text, labels), f"{amount:.6f}"] for labels, amount in rows)
+        _write_csv(rows, keys, all_columns or not set(keys) <= set(FIRST_KEYS))
     else:
-        lines = [(*labels, dollars(amount)) for labels, amount in rows]
-        lines.append(("Total", *[""] * (len(keys) - 1), dollars(total)))
-        click.echo(f"{first} to {last}, UTC\n")
-        click.echo(table([*map(str.upper, keys), "ESTIMATE"], lines, len(keys)))
-        click.echo(f"\n{wrapped(CAVEAT)}")
+        click.echo(f"{first} to {last}, UTC\n\n{_table(rows, keys)}")

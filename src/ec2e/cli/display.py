@@ -20,6 +20,55 @@ class JobArgument(click.ParamType):  # type: ignore[type-arg]
         return ".".join(str(int(part)) for part in value.split(".") if part)
 
 
+class Duration(click.ParamType):  # type: ignore[type-arg]
+    """Gives seconds. A bare number is seconds too, as in a submit file."""
+
+    name = "time"
+    _PART = (
+        r"([0-9]+\.?[0-9]*|\.[0-9]+) ?(d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?|$) ?"
+    )
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        text = re.sub(r"^([0-9]+):([0-9]{2}):([0-9]{2})$", r"\1h\2m\3s", value.strip().lower())
+        parts = re.findall(self._PART, text)
+        # "1h30" could mean minutes or seconds.
+        if not re.fullmatch(f"(?:{self._PART})+", text) or (len(parts) > 1 and not parts[-1][1]):
+            self.fail(f"{value!r} is not a time, like 90s, 45m, 1h30m, 2d or 1:30:00", param, ctx)
+        return sum(
+            float(number) * {"d": 86400, "h": 3600, "m": 60}.get(unit[:1], 1) for number, unit in parts
+        )
+
+
+class Size(click.ParamType):  # type: ignore[type-arg]
+    """Gives bytes. As in a submit file, a kilobyte has 1,024."""
+
+    name = "size"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        found = re.fullmatch(r"([0-9]+\.?[0-9]*) ?(?:([KMGT])I?B?|B)|0", value.strip().upper())
+        if not found:
+            self.fail(f"{value!r} is not a size with a unit, like 200MB or 1.5GB", param, ctx)
+        return float(found[1] or 0) * 1024.0 ** " KMGT".index(found[2] or " ")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 10:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes < 60:
+        return f"{minutes} m {rest:02} s" if minutes else f"{rest} s"
+    return f"{minutes // 60} h {minutes % 60:02} m"
+
+
+def size(megabytes: int) -> str:
+    return f"{megabytes} MB" if megabytes < 1024 else f"{round(megabytes / 1024, 1):g} GB"
+
+
+def bar(fraction: float, width: int) -> str:
+    """Plain ASCII, so that it suits any terminal and any mail. Whatever is above zero shows."""
+    return "#" * min(width, max(round(fraction * width), fraction > 0))
+
+
 def echo_json(value: object) -> None:
     click.echo(msgspec.json.format(msgspec.json.encode(value)))
 
@@ -50,6 +99,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], numbers_from:
 def dollars(amount: float | None) -> str:
     if amount is None:
         return "unknown"
+    if 0 < amount < 0.0001:
+        return f"${amount:.6f}"
     return f"${amount:,.2f}" if amount >= 1 or not amount else f"${amount:.4f}"
 
 

@@ -8,16 +8,35 @@ import click
 from rich.filesize import decimal
 
 from ec2e.cli.client import BrokerDown, Client
-from ec2e.cli.display import dollars, echo_json, json_option, table, wrapped
-from ec2e.protocol.commands import AskStatus, Overview, TransferRow
+from ec2e.cli.display import bar, dollars, echo_json, json_option, table, wrapped
+from ec2e.condor.master import router_state
+from ec2e.protocol.commands import AskStatus, Budget, Overview, TransferRow
+from ec2e.protocol.structs import replace
 
 WATCH_INTERVAL = 2.0
 MAX_ROWS = 20
+GAUGE_WIDTH = 12
 
 
 def _progress(transfer: TransferRow) -> str:
-    of = f" of {decimal(transfer.total_bytes)}" if transfer.total_bytes else ""
-    return decimal(transfer.done_bytes) + of
+    if not transfer.total_bytes:
+        return decimal(transfer.done_bytes)
+    done, total = transfer.done_bytes, max(transfer.total_bytes, transfer.done_bytes)
+    return f"{_gauge(done / total)}  {decimal(done)} of {decimal(total)}"
+
+
+def _gauge(fraction: float) -> str:
+    return f"[{bar(fraction, GAUGE_WIDTH):<{GAUGE_WIDTH}}] {min(fraction, 9.99):4.0%}"
+
+
+def _budget_row(budget: Budget) -> tuple[str, ...]:
+    name = f"{budget.scope} {budget.name}" + f" on {budget.route}" * (
+        budget.scope == "owner" and bool(budget.route)
+    )
+    if budget.limit is None:
+        return name, budget.period, dollars(budget.spent), "none", ""
+    used = _gauge(budget.spent / budget.limit if budget.limit else 1)
+    return name, budget.period, dollars(budget.spent), dollars(budget.limit), used
 
 
 def render(overview: Overview) -> str:
@@ -31,6 +50,10 @@ def render(overview: Overview) -> str:
     ]
     parts.append(table(("ROUTE", "STATE", "WAITING", "RUNNING", "INSTANCES", "PER HOUR"), routes, 2))
     parts += [wrapped(f"{route.name}: {route.reason}") for route in overview.routes if route.reason]
+    if overview.budgets:
+        parts.append(
+            table(("SPEND OF", "PERIOD", "SPENT", "BUDGET", "USED"), map(_budget_row, overview.budgets), 2)
+        )
     if overview.instances:
         instances = [
             (
@@ -56,7 +79,7 @@ def render(overview: Overview) -> str:
     if overview.transfers:
         largest = sorted(overview.transfers, key=lambda transfer: -transfer.done_bytes)[:MAX_ROWS]
         parts.append(
-            table(("JOB", "TRANSFER", "PROGRESS"), [(t.job, t.direction, _progress(t)) for t in largest], 2)
+            table(("JOB", "TRANSFER", "PROGRESS"), [(t.job, t.direction, _progress(t)) for t in largest], 3)
         )
     parts += [wrapped(f"Problem: {problem}") for problem in overview.problems]
     return "\n\n".join(parts)
@@ -66,15 +89,17 @@ def render(overview: Overview) -> str:
 @click.option("--watch", is_flag=True, help="Refresh every two seconds, until Ctrl-C.")
 @json_option
 def status_command(watch: bool, as_json: bool) -> None:
-    """Show routes, instances, claimed jobs, transfers and dollars per hour.
+    """Show routes, budgets, instances, claimed jobs, transfers and dollars per hour.
 
-    Exits 0 when all is well, 1 when a route is blocked or broken or there is another problem, and 3 when the
-    broker is down.
+    Exits 0 when all is well, and 3 when the broker is down. Exits 1 when a route is blocked or broken, jobs
+    wait for a budget that is spent, the Job Router is not running, or there is another problem.
     """
     client = Client()
 
     def show() -> Overview:
         overview = client.ask(AskStatus(), Overview)
+        if problem := router_state().problem:
+            overview = replace(overview, problems=(*overview.problems, problem))
         if as_json:
             echo_json(overview)
         else:
@@ -83,7 +108,7 @@ def status_command(watch: bool, as_json: bool) -> None:
 
     if not watch:
         overview = show()
-        raise SystemExit(bool(overview.problems or any(route.reason for route in overview.routes)))
+        raise SystemExit(not overview.is_healthy)
     with suppress(KeyboardInterrupt):
         while True:
             click.clear()

@@ -5,11 +5,13 @@ from collections import defaultdict
 import click
 import msgspec
 
+from ec2e.cli import timeline
 from ec2e.cli.client import BrokerDown, Client
 from ec2e.cli.display import JobArgument, dollars, echo_json, json_option, wrapped
+from ec2e.condor.master import router_state
 from ec2e.condor.schedd import queue
 from ec2e.condor.schedd.queue import QueuedJob
-from ec2e.protocol.commands import AskWhy, Why, Whys
+from ec2e.protocol.commands import AskWhy, Timeline, Why, Whys
 from ec2e.protocol.missing_share import NO_SHARE
 from ec2e.protocol.source import Status
 
@@ -26,6 +28,8 @@ AFTER_HOLD: dict[int | tuple[int, int], str] = {
     15: "To let it run: condor_release {}",
     16: "Wait: its files are still being spooled.",
     34: "Raise RequestMemory with condor_qedit, then: condor_release {}",
+    (37, 20): "Mend ProjectName with condor_qedit, or ask the admin, then: condor_release {}",
+    (37, 21): "Raise the cap with condor_qedit, then: condor_release {}",
     39: "Ask the admin to run ec2e check, then: condor_release {}",
     40: "When AWS answers again: condor_release {}",
     (34, 104): "Raise RequestDisk with condor_qedit, then: condor_release {}",
@@ -81,6 +85,8 @@ def _unrouted(job: QueuedJob, client: Client) -> Why:
     if not clauses:
         return Why("no route", "No EC2 route is configured", "Ask the admin to run ec2e check.")
     if matching := [route for route, clause in clauses.items() if not clause]:
+        if problem := router_state().problem:
+            return Why("no route", f"It matches route {matching[0]}. {problem}", "Tell the admin.")
         step = "Wait a few seconds. If this stays, ask the admin whether the Job Router runs."
         return Why("routing", f"It matches route {matching[0]}, and waits for the Job Router", step)
     failures = "; ".join(f"route {route} needs {clause}" for route, clause in clauses.items())
@@ -114,7 +120,7 @@ def explain(jobs: list[QueuedJob], client: Client) -> dict[str, Why]:
     return whys
 
 
-def _print(jobs: list[QueuedJob], whys: dict[str, Why]) -> None:
+def _print(jobs: list[QueuedJob], whys: dict[str, Why], timelines: dict[str, Timeline]) -> None:
     alike = defaultdict(list)
     for job in jobs:
         alike[whys[job.id]].append(job)
@@ -127,13 +133,19 @@ def _print(jobs: list[QueuedJob], whys: dict[str, Why]) -> None:
         click.echo(wrapped(why.text.rstrip(".") + ".", "  "))
         if why.next_step:
             click.echo(wrapped(why.next_step.replace("{}", group[0].id if len(group) == 1 else "JOB"), "  "))
+    for line in (
+        timeline.of_job(jobs[0], timelines.get(jobs[0].id))
+        if len(jobs) == 1
+        else timeline.of_many(jobs, timelines)
+    ):
+        click.echo(line)
 
 
 @click.command("why")
 @click.argument("job", type=JobArgument())
 @json_option
 def why_command(job: str, as_json: bool) -> None:
-    """Say why JOB (12.0, or all of cluster 12) is where it is, and what to do next.
+    """Say why JOB (12.0, or all of cluster 12) is where it is, what to do next, and how long each step took.
 
     For a DAG it explains the nodes that are in the queue. Exits 0 when all is under way or over, 1 when a job
     needs someone to act, and 2 when there is no such job.
@@ -142,10 +154,19 @@ def why_command(job: str, as_json: bool) -> None:
     if not jobs:
         raise click.BadParameter(f"there is no job {job} in the queue or the history", param_hint="JOB")
     jobs += [node for dag in jobs if dag.is_dag and dag.in_queue for node in queue.dag_nodes(dag.id)]
-    whys = explain(jobs, Client())
+    client = Client()
+    whys, timelines = explain(jobs, client), timeline.fetch(jobs, client)
     if as_json:
-        rows = [{"job": j.id, "node": j.dag_node, **msgspec.structs.asdict(whys[j.id])} for j in jobs]
+        rows = [
+            {
+                "job": j.id,
+                "node": j.dag_node,
+                **msgspec.structs.asdict(whys[j.id]),
+                "timeline": timeline.as_json(j, timelines.get(j.id)),
+            }
+            for j in jobs
+        ]
         echo_json([row | {"next_step": row["next_step"].replace("{}", row["job"])} for row in rows])
     else:
-        _print(jobs, whys)
+        _print(jobs, whys, timelines)
     raise SystemExit(any(why.state in STUCK for why in whys.values()))

@@ -1,4 +1,4 @@
-"""The mail that `notification` asks for, which the shadow sends for a local run."""
+"""The mail that `notification` asks for, which the shadow sends for a local run, and the admin's."""
 
 import re
 import time
@@ -25,9 +25,7 @@ def compose(
     attributes: Mapping[str, Scalar] = {},
 ) -> tuple[list[str], bytes] | None:
     """The mailer's command and its input; None if no mail is due, or there is no way to send it."""
-    domain = config.get("EMAIL_DOMAIN") or config.get("UID_DOMAIN")
-    named = filter(_ADDRESS.fullmatch, notify.address.replace(",", " ").split())
-    addresses = [f"{name}@{domain}" if domain and "@" not in name else name for name in named]
+    addresses = _addresses(notify.address, config)
     if not addresses or not _due(notify, event):
         return None
     subject = f"[Condor] Condor Job {job}{' put on hold' if isinstance(event, Held) else ''}"
@@ -39,6 +37,27 @@ def compose(
         # Users' text follows a tab: at the start of a line, mail(1) may take "~!" as a command.
         f"Condor job {job}\n\t{one_line(notify.command)}\n{_account(event)}\n\n{listed}{_signature(config)}\n"
     )
+    return _letter(addresses, subject, text, config)
+
+
+def to_admin(subject: str, text: str, config: Mapping[str, str]) -> tuple[list[str], bytes] | None:
+    """Like `compose`, for CONDOR_ADMIN."""
+    addresses, host = _addresses(config.get("CONDOR_ADMIN", ""), config), config.get("FULL_HOSTNAME", "")
+    # The text may quote an instance, so it follows a tab too.
+    body = f'This is an automated email from EC2E on machine "{host}".\n\n'
+    body += f"{one_line(subject)}.\n\n\t{one_line(text, 4000)}\n"
+    return _letter(addresses, f"[Condor] EC2E: {one_line(subject)}", body, config) if addresses else None
+
+
+def _addresses(names: str, config: Mapping[str, str]) -> list[str]:
+    domain = config.get("EMAIL_DOMAIN") or config.get("UID_DOMAIN")
+    named = filter(_ADDRESS.fullmatch, names.replace(",", " ").split())
+    return [f"{name}@{domain}" if domain and "@" not in name else name for name in named]
+
+
+def _letter(
+    addresses: list[str], subject: str, text: str, config: Mapping[str, str]
+) -> tuple[list[str], bytes] | None:
     sender = config.get("MAIL_FROM")
     if sendmail := config.get("SENDMAIL"):
         headers = f"From: {sender}\n" if sender else ""

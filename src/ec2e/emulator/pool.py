@@ -42,6 +42,8 @@ ALLOW_DAEMON = {admins}
 ALLOW_NEGOTIATOR = {admins}
 ALLOW_ADMINISTRATOR = {admins} {first_user}@*
 DAGMAN_USE_STRICT = 0
+# Or an emulated fault would send real mail to this machine's root.
+CONDOR_ADMIN =
 """
 _LOCAL_SLOTS = """
 DAEMON_LIST = $(DAEMON_LIST) NEGOTIATOR STARTD

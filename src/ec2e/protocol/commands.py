@@ -4,9 +4,12 @@ from typing import Annotated, Generic, TypeVar
 
 from msgspec import Meta, Struct
 
+from ec2e.protocol.charges import Payer
 from ec2e.protocol.exec_steps import ExecState, ExecStep
+from ec2e.protocol.fleet import Catalog
 from ec2e.protocol.messages import Name, Stream
-from ec2e.protocol.work import JobId
+from ec2e.protocol.source import Shape
+from ec2e.protocol.work import JobId, Resources
 
 VERSION = 1
 
@@ -26,6 +29,7 @@ class AskWhy(_Tagged, frozen=True):
 class AskCost(_Tagged, frozen=True):
     first_day: str
     last_day: str
+    detail: tuple[str, ...] = ()  # the fields of CostRow to fill in, beside the first four
 
 
 class AskLogs(_Tagged, frozen=True):
@@ -54,14 +58,41 @@ class AskDrain(_Tagged, frozen=True):
     undo: bool = False
 
 
+class AskFigures(_Tagged, frozen=True):
+    pass
+
+
+class AskTimelines(_Tagged, frozen=True):
+    jobs: tuple[JobId, ...]
+
+
+class AskCatalogs(_Tagged, frozen=True):
+    pass
+
+
+class Batch(Struct, frozen=True):
+    """Jobs that are alike."""
+
+    route: str
+    owner: str
+    shape: Shape
+    count: int
+
+
+class AskForecasts(_Tagged, frozen=True):
+    batches: Annotated[tuple[Batch, ...], Meta(max_length=16)]
+
+
 class RouteRow(Struct, frozen=True):
     name: str
-    state: str  # ready, starting, drained, blocked or broken
+    state: str  # ready, starting, drained, blocked, broken or spent
     reason: str
     waiting: int
     running: int
     instances: int
     dollars_per_hour: float
+    dollars_this_month: float = 0.0
+    monthly_budget: float | None = None
 
 
 class InstanceRow(Struct, frozen=True):
@@ -139,6 +170,11 @@ class Overview(_Tagged, frozen=True):
     monthly_budget: float | None
     problems: tuple[str, ...]
     unfinished: tuple[Unfinished, ...] = ()
+    budgets: tuple[Budget, ...] = ()
+
+    @property
+    def is_healthy(self) -> bool:
+        return not self.problems and not any(route.reason for route in self.routes)
 
 
 class Why(Struct, frozen=True):
@@ -157,10 +193,103 @@ class CostRow(Struct, frozen=True):
     owner: str
     group: str
     dollars: float
+    hours: float = 0.0  # of instances, or a job's share of those
+    project: str = ""
+    kind: str = ""  # a Charge
+    quantity: float = 0.0  # in that charge's unit
+    job: str = ""
+    instance: str = ""
+    type: str = ""
+    market: str = ""
+    cause: Payer | None = None  # with no owner: whose jobs it was for
 
 
 class Costs(_Tagged, frozen=True):
     rows: tuple[CostRow, ...]
+    caused: tuple[
+        CostRow, ...
+    ] = ()  # for a user who sees only their own: rows with no owner that they caused
+
+
+# The upper bounds of the buckets for the time to start, in seconds. One more bucket takes the rest.
+START_BUCKETS = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 4 * 3600, 86400)
+
+
+class Histogram(Struct, frozen=True):
+    counts: tuple[int, ...] = (0,) * (len(START_BUCKETS) + 1)
+    total: float = 0.0
+
+
+class Figures(_Tagged, frozen=True):
+    """The metrics. Counts of events are since the broker started."""
+
+    overview: Overview
+    jobs: dict[str, dict[str, int]]  # by route, then status
+    waiting: dict[str, dict[str, int]]  # by route, then reason
+    launch_failures: dict[str, dict[str, int]]  # by route, then cause
+    reclaims: dict[str, int]  # by route
+    starts: dict[str, Histogram]  # by route
+    aws_errors: dict[str, int]  # by cause
+    schedd_backlog: int
+    date: float
+
+
+class Try(Struct, frozen=True):
+    instance: str = ""  # empty until it is placed
+    type: str = ""
+    market: str = ""
+    dollars_per_hour: float | None = None  # of the whole instance
+    dollars: float = 0.0
+    # Seconds, in this order.
+    fleet: float = 0.0
+    boot: float = 0.0
+    input: float = 0.0
+    ran: float = 0.0
+    delivery: float = 0.0
+    outcome: str = ""  # why it ended, unless its process exited
+    under_way: bool = False
+
+
+class Excess(Struct, frozen=True):
+    """A job used far less than it asked for."""
+
+    asked: Resources
+    enough: Resources
+    cpus: float  # these three are what it used
+    memory_mb: int
+    disk_mb: int
+    dollars: float  # that the difference cost
+
+
+class Timeline(Struct, frozen=True):
+    submitted: float  # a date; 0 if the broker has no bill for the job yet
+    routed: float  # a date
+    tries: tuple[Try, ...]
+    excess: Excess | None
+
+
+class Timelines(_Tagged, frozen=True):
+    jobs: dict[JobId, Timeline]  # only those that the broker knows of
+
+
+class Catalogs(_Tagged, frozen=True):
+    by_route: dict[str, Catalog]
+
+
+class PlannedInstance(Struct, frozen=True):
+    type: str
+    market: str
+    dollars_per_hour: float | None
+
+
+class Forecast(Struct, frozen=True):
+    instances: tuple[PlannedInstance, ...]
+    at_once: int
+    limit: str  # why no more of the batch run at once; empty if they all do
+
+
+class Forecasts(_Tagged, frozen=True):
+    batches: tuple[Forecast, ...]
 
 
 class Text(_Tagged, frozen=True):
@@ -184,8 +313,33 @@ class Refused(_Tagged, frozen=True):
     may_pass: bool = False  # the question is worth asking again
 
 
-Question = AskTailFile | AskExec | AskStatus | AskWhy | AskCost | AskLogs | AskTail | AskDrain
-Answer = ExecNews | Overview | Whys | Costs | Text | TailChunk | Refused
+Question = (
+    AskStatus
+    | AskWhy
+    | AskCost
+    | AskLogs
+    | AskTail
+    | AskTailFile
+    | AskExec
+    | AskDrain
+    | AskFigures
+    | AskTimelines
+    | AskCatalogs
+    | AskForecasts
+)
+Answer = (
+    Overview
+    | Whys
+    | Costs
+    | Text
+    | TailChunk
+    | ExecNews
+    | Refused
+    | Figures
+    | Timelines
+    | Catalogs
+    | Forecasts
+)
 B = TypeVar("B")
 
 

@@ -7,6 +7,7 @@ from functools import partial
 from ec2e.broker import timings
 from ec2e.broker.actions import Command, ReadLogs
 from ec2e.broker.commands.inside_jobs import InsideJobs
+from ec2e.broker.commands.money import MoneyAnswers
 from ec2e.broker.context import Context
 from ec2e.broker.fleet.assembly import Fleet
 from ec2e.broker.fleet.routes import EVERY_ROUTE
@@ -20,6 +21,7 @@ from ec2e.protocol import commands as wire
 from ec2e.protocol import messages
 from ec2e.protocol.messages import ExecReply, Orders, Report, TailReply
 from ec2e.protocol.source import Status
+from ec2e.protocol.structs import replace
 
 
 def _state_of(phase: Phase) -> str:
@@ -28,6 +30,21 @@ def _state_of(phase: Phase) -> str:
     A provisional claim has no word of its own.
     """
     return {Phase.PREPARING: Phase.STAGING, Phase.PREPARED: Phase.READY}.get(phase, phase).value
+
+
+def _stops(budget: wire.Budget) -> str:
+    jobs = "1 job waits" if budget.waiting == 1 else f"{budget.waiting} jobs wait"
+    return f"The {budget.title} is spent, and {jobs}: {budget.setting}"
+
+
+def _with_budgets(row: wire.RouteRow, budgets: list[wire.Budget]) -> wire.RouteRow:
+    site, own = (
+        next(b for b in budgets if (b.scope, b.name) == key) for key in (("site", ""), ("route", row.name))
+    )
+    row = replace(row, dollars_this_month=own.spent, monthly_budget=own.limit)
+    if row.state in ("ready", "starting") and (own.is_spent or site.is_spent):
+        row = replace(row, state="spent")
+    return replace(row, reason=_stops(own)) if own.waiting and not row.reason else row
 
 
 class Answers:
@@ -44,6 +61,7 @@ class Answers:
         self._link = link
         self._routes = fleet.routes
         self._billing = fleet.billing
+        self._money = MoneyAnswers(context, fleet)
         self._instances = fleet.instances
         self._sweeper = sweeper
         self._attempts = fleet.attempts
@@ -57,24 +75,24 @@ class Answers:
     def answer(self, command: Command) -> None:
         match question := command.question:
             case wire.AskStatus():
-                command.reply(self._overview())
+                command.reply(self.overview(None if command.admin else command.user))
             case wire.AskWhy():
                 jobs = (self._c.jobs[job] for job in question.jobs if job in self._c.jobs)
                 command.reply(
                     wire.Whys({job.id: reason.why for job in jobs if (reason := self._reasons.of(job))})
                 )
             case wire.AskCost():
-                rows = self._billing.ledger.rows(question.first_day, question.last_day)
-                visible = (row for row in rows if command.admin or row.owner == command.user)
-                command.reply(
-                    wire.Costs(
-                        tuple(wire.CostRow(r.day, r.route, r.owner, r.group, r.dollars) for r in visible)
-                    )
-                )
+                self._money.costs(command, question)
             case wire.AskTail() | wire.AskTailFile():
                 self._inside_jobs.tail(command, question)
             case wire.AskExec():
                 self._inside_jobs.execute(command, question)
+            case wire.AskTimelines():
+                self._money.timelines(command, question)
+            case wire.AskCatalogs():
+                command.reply(wire.Catalogs(dict(self._routes.catalogs)))
+            case wire.AskForecasts():
+                self._money.forecasts(command, question)
             case _ if not command.admin:
                 command.reply(
                     wire.Refused(f"only root and EC2E_ADMINS may do that, and you are {command.user}")
@@ -84,8 +102,9 @@ class Answers:
             case wire.AskDrain():
                 command.reply(self._drain(question))
 
-    def _overview(self) -> wire.Overview:
-        c = self._c
+    def overview(self, user: str | None = None) -> wire.Overview:
+        """A user who is no admin is not told what other owners have spent."""
+        c, budgets = self._c, self._money.budgets()
         instances = tuple(
             wire.InstanceRow(
                 id=instance.id,
@@ -110,9 +129,15 @@ class Answers:
             )
         counts = Counter((job.route, job.status) for job in c.jobs.values() if job.claimed or job.claimable)
         problems = [*(problem.message for problem in c.settings.problems), *self.notices, self._link.problem]
+        problems += [
+            self._billing.bills.problem,
+            *(_stops(b) for b in budgets if b.waiting and b.scope != "route"),
+        ]
         return wire.Overview(
             broker=c.settings.broker_id,
-            routes=tuple(self._route_row(name, counts, instances) for name in c.settings.routes),
+            routes=tuple(
+                _with_budgets(self._route_row(name, counts, instances), budgets) for name in c.settings.routes
+            ),
             instances=instances,
             jobs=tuple(jobs),
             transfers=tuple(
@@ -124,6 +149,7 @@ class Answers:
             monthly_budget=c.settings.limits.monthly_budget,
             problems=tuple(filter(None, problems)),
             unfinished=tuple(dict.fromkeys(self._unfinished())),
+            budgets=tuple(b for b in budgets if b.scope != "owner" or user in (None, b.name)),
         )
 
     def _unfinished(self) -> Iterator[wire.Unfinished]:
@@ -175,7 +201,7 @@ class Answers:
             drained.drop(route)
         for name in c.settings.routes:
             c.touch_route(name)
-        return self._overview()
+        return self.overview()
 
     def tailed(self, reply: TailReply | ExecReply) -> None:
         self._inside_jobs.heard(reply)

@@ -247,13 +247,17 @@ class Instances:
             self.give_up(instance.id)
 
     def _bill_to_end(self, instance: Instance, date: float | None) -> None:
-        """Bills an instance up to its end, or its likely end, which is long ago if the broker was down."""
+        """Bills a dead instance up to its end or its likely end, which is long ago if the broker was down."""
+        now, alive = self._c.now, instance.billed_until
         if date:
             end = self._c.clock.time_of(date)
+        elif instance.life is Life.LEAVING:
+            end = alive + timings.POWERING_OFF
         else:
-            unseen = timings.POWERING_OFF if instance.life is Life.LEAVING else timings.UNSEEN_BILLING
-            end = instance.billed_until + unseen
-        self._attempts.bill(instance.id, min(self._c.now, end))
+            # It died before its next heartbeat was due and before it was found dead: on average, halfway.
+            unseen = min(timings.UNSEEN_BILLING, instance.heartbeat_timeout / 4 or timings.UNSEEN_BILLING)
+            end = alive + min(now - alive, unseen) / 2
+        self._attempts.bill(instance.id, min(now, end))
 
     def _is_unwanted(self, instance: Instance) -> bool:
         catalog = self._routes.catalogs.get(instance.route)
@@ -291,7 +295,8 @@ class Instances:
             return
         for instance in instances:
             if instance in self._table:
-                self._bill_to_end(self._table[instance], None)
+                latest = self._table[instance].billed_until + timings.UNSEEN_BILLING
+                self._attempts.bill(instance, min(self._c.now, latest))
                 self._forget(instance)
 
     def _forget(self, instance: str) -> None:

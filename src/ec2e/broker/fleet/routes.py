@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 MAX_BOOT_FAILURES = 3
 EVERY_ROUTE = ""
+SETTINGS, BOOTS = "settings", "boots"  # what can fail, beside the calls below
 
 
 class AwsCall(enum.StrEnum):
@@ -74,6 +75,7 @@ class Routes:
         self.misfires = MisfireWatch(context)
         self._quotas = Quotas(context)
         self._states: dict[str, _State] = {}
+        self._worked: dict[tuple[str, str], float] = {}  # when last, by route and by call or BOOTS
         self._measured: dict[tuple[str, str], Resources] = {}  # by image and type
         self._agents: dict[str, AgentRelease] = {}  # by image: what a new instance of it would run
 
@@ -103,6 +105,7 @@ class Routes:
         c, troubles = self._c, self._state(route).troubles
         old = troubles.pop(call, None)
         if not failure:
+            self._worked[route, call] = c.now
             if old:
                 log.info("%s%s works again", route and f"route {route}: ", call)
                 self._changed(route)
@@ -148,6 +151,26 @@ class Routes:
             return boots.last
         fresh = (t.failure for t in self._troubles(name) if c.now < t.retry_at)
         return next((failure for failure in fresh if failure.response is Response.HOLD), None)
+
+    def lasting_fault(self, name: str) -> tuple[str, Failure] | None:
+        """What fails on the route and needs the admin, with its failure."""
+        c, boots = self._c, self._c.records.boots.get(name)
+        if problem := self._problem(name):
+            return SETTINGS, Failure(Cause.SETTING, problem.message)
+        if boots and boots.failures >= MAX_BOOT_FAILURES:
+            return BOOTS, boots.last
+        for call, trouble in (self._state(EVERY_ROUTE).troubles | self._state(name).troubles).items():
+            failure = trouble.failure
+            lasts = failure.cause is Cause.OUTAGE and c.now > trouble.since + timings.LASTING_OUTAGE
+            if lasts or failure.response is Response.HOLD or failure.cause is Cause.CREDENTIALS:
+                return call.value, failure
+        return None
+
+    def has_worked(self, name: str, what: str, since: float) -> bool:
+        """Whether what `lasting_fault` named has worked since then."""
+        if what == SETTINGS:
+            return name in self.catalogs
+        return any(self._worked.get((route, what), 0.0) > since for route in (name, EVERY_ROUTE))
 
     def refusal(self, name: str, shape: Shape | None) -> Failure | None:
         """Why the route's jobs of this shape are to be held."""
@@ -284,6 +307,7 @@ class Routes:
 
     def booted(self, name: str, image: str, type_name: str, capacity: Resources) -> None:
         self._c.records.boots.drop(name)
+        self._worked[name, BOOTS] = self._c.now
         self._measured[image, type_name] = capacity
         if name in self.catalogs:
             self._adopt(name, self.catalogs[name])

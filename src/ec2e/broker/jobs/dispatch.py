@@ -100,7 +100,10 @@ class Dispatcher:
         if self._local_pool.is_expected(job.id):
             shape = replace(shape, warm_only=True)
         self.groups[job.id] = Group(job.route, job.owner, shape, job.project, job.group)
-        self._bills.queued.setdefault(job.id, c.date)
+        if job.id not in self._bills.queued:
+            # A job that already says why it waits has waited since before this broker started.
+            waited = job.wait_reason and not job.totals.starts and not self._bills.of_job(job.id)
+            self._bills.queued[job.id] = min(c.date, job.submitted or c.date) if waited else c.date
         order = (-job.priority, job.submitted, *map(int, job.id.split(".")))
         self.queue.put(job.id, self.groups[job.id], order, readiness)
 

@@ -81,12 +81,19 @@ class Allowance:
                 scope.spent[owner] += dollars
                 scope.total_spent += dollars
 
-    def over_budget(self, group: Group) -> Wait | None:
-        if budget := self._spent_projects.get(group.project):
+    def over_budget(self, group: Group, has_claim: bool = False) -> Wait | None:
+        """A job's own input and boot may be what spends its project's or its owner's budget.
+
+        So one with a claim may still take room that has been paid for, unless the budget is zero.
+        """
+        budget = self._spent_projects.get(group.project)
+        if budget and not (has_claim and budget.limit):
             return Wait(WaitKind.BUDGET, f"The {budget.title} is spent, by estimate: {budget.setting}")
         for scope in self.scopes[group.route]:
             if scope.total_spent >= _or_infinite(scope.limits.monthly_budget):
                 whose, knob = "This month's", "MONTHLY_BUDGET"
+            elif has_claim and scope.limits.owner_monthly_budget:
+                continue
             elif scope.spent[group.owner] >= _or_infinite(scope.limits.owner_monthly_budget):
                 whose, knob = f"{group.owner}'s monthly", "OWNER_MONTHLY_BUDGET"
             else:

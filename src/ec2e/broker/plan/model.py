@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from ec2e.protocol.commands import Budget
 from ec2e.protocol.fleet import CapacityPool, Catalog, Launch, Market
-from ec2e.protocol.source import Capacity, LimitUse, Shape
 from ec2e.protocol.quotas import Quota
+from ec2e.protocol.source import Capacity, LimitUse, Shape
 from ec2e.protocol.work import JobId, Resources
 from ec2e.settings import Limits, Route
 

@@ -62,7 +62,7 @@ class _Pass:
 
     def run(self) -> Plan:
         for lane in self._lanes:
-            lane.blocked = self._allowance.over_budget(lane.group)
+            lane.blocked = self._allowance.over_budget(lane.group, lane.readiness is not Readiness.UNCLAIMED)
             if barred := lane.group.shape.barred:
                 lane.blocked = Wait(WaitKind.POOL_LIMIT, barred)
         funded = [lane for lane in self._lanes if not lane.blocked]
@@ -109,6 +109,8 @@ class _Pass:
                 self._waits.setdefault(group, _STAGING)
         elif group.shape.warm_only:
             return _LOCAL_SLOT
+        elif spent := self._allowance.over_budget(group):
+            return spent
         elif refusal := self._launches.admit(lane):
             if refusal is not NEXT_PASS:
                 self._prevent_starvation(lane, refusal)

@@ -19,8 +19,8 @@ from ec2e.broker.records.table import Table
 from ec2e.protocol.abilities import FIRST_RELEASE
 from ec2e.protocol.events import LogEvent
 from ec2e.protocol.failures import Failure
-from ec2e.protocol.source import Extras, Log, Notify
 from ec2e.protocol.fleet import CapacityPool, Catalog, Launch
+from ec2e.protocol.source import Extras, Log, Notify
 from ec2e.protocol.structs import replace
 from ec2e.protocol.work import JobId
 from ec2e.settings import Route
@@ -31,6 +31,7 @@ __all__ = [
     "Attempt",
     "AttemptState",
     "Boots",
+    "Breakage",
     "Change",
     "Claim",
     "Entry",
@@ -38,6 +39,7 @@ __all__ = [
     "Instance",
     "JobHistory",
     "Launching",
+    "Letter",
     "Life",
     "Misfires",
     "Phase",
@@ -96,6 +98,21 @@ class Misfires(Struct, frozen=True):
     overtaken: bool = False  # a new instance of the route has started a job since, or no job needs one
 
 
+class Breakage(Struct, frozen=True):
+    """The admin has been told that a route is broken."""
+
+    what: str  # has to work again before the route counts as recovered
+    time: float
+
+
+class Letter(Struct, frozen=True):
+    """A mail that is owed to the admin."""
+
+    subject: str
+    text: str
+    time: float
+
+
 class Flag(Struct, frozen=True):
     time: float
 
@@ -121,6 +138,9 @@ class Records:
         self.misfires = Table(Misfires)  # by route and market
         self.spend = Table(Spend)
         self.bills = BillTable()
+        self.broken_routes = Table(Breakage)  # by route
+        self.budget_alarms = Table(Flag)
+        self.letters = Table(Letter)
         self.clusters = Table(ClusterSpend)
         self.billed_until = Table(Flag)  # by what is billed
         self.drained = Table(Flag)  # by route; "" is every route

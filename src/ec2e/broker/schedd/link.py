@@ -39,6 +39,10 @@ class ScheddLink:
         """The request is repeated until the schedd answers. `then` sees the jobs as they are afterwards."""
         (self._reads if isinstance(request, Describe | Judge) else self._writes).append((request, then))
 
+    @property
+    def backlog(self) -> int:
+        return len(self._reads) + len(self._writes) + len(self._sent)
+
     def rules_changed(self) -> None:
         self._rules_changed = True
 

@@ -117,6 +117,8 @@ class Transfers:
             transfer = self.active[claim.attempt] = ActiveTransfer(
                 claim.job, claim.owner, "output", self._progress()
             )
+            if attempt := self._c.records.attempts.get(claim.attempt):
+                transfer.progress.total_bytes = attempt.usage.output_bytes
             if not claim.started:
                 self._c.touch_at(self._c.now + timings.LATE_START, claim.job)
             if claim.phase is Phase.REDELIVERING:  # its owner may have mended the destination in the ad

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import htcondor2
 from msgspec import Struct
 
 from ec2e import settings
@@ -38,6 +39,9 @@ class QueuedJob(Struct, frozen=True):
     expects_share: bool = False  # on a local slot it could run in its own directory, with no transfer
     lists_inputs: bool = False
     backups: str = ""  # EC2OutputBackups
+    submitted: int = 0  # QDate
+    first_start: int = 0  # JobStartDate
+    wall: float = 0.0  # RemoteWallClockTime
 
 
 def jobs(selection: str) -> list[QueuedJob]:
@@ -47,6 +51,35 @@ def jobs(selection: str) -> list[QueuedJob]:
         return _jobs(queued, in_queue=True)
     limit = 1 if "." in selection else -1
     return _jobs(_ask(lambda schedd: schedd.history(constraint, [], match=limit)), in_queue=False)
+
+
+def ads(selection: str) -> list[Ad]:
+    """Those of a job or a cluster that are in the queue."""
+    constraint = _constraint(selection)
+    return [Ad(classad) for classad in _ask(lambda schedd: schedd.query(constraint))]
+
+
+def unmaterialized(selection: str) -> int:
+    """How many jobs a cluster's factory has yet to make."""
+    if "." in selection:
+        return 0
+    constraint, options = (
+        f"ClusterId == {int(selection)} && ProcId is undefined",
+        htcondor2.QueryOpt.IncludeClusterAd,
+    )
+    clusters = map(Ad, _ask(lambda schedd: schedd.query(constraint, opts=options)))
+    return sum(
+        max(0, ad.integer("TotalSubmitProcs") - ad.integer("JobMaterializeNextProcId"))
+        for ad in clusters
+        if ad.has("JobMaterializeNextProcId")
+    )
+
+
+def history(constraint: str, attributes: list[str], most: int) -> list[Ad]:
+    """The newest first."""
+    return [
+        Ad(classad) for classad in _ask(lambda schedd: schedd.history(constraint, attributes, match=most))
+    ]
 
 
 def dag_nodes(dag: JobId) -> list[QueuedJob]:
@@ -121,4 +154,7 @@ def _job(job: JobId, ad: Ad, in_queue: bool) -> QueuedJob:
         and not ad.has("EC2SharedBytesRead"),
         lists_inputs=bool(text("TransferInput")),
         backups=text("EC2OutputBackups"),
+        submitted=ad.integer("QDate"),
+        first_start=ad.integer("JobStartDate"),
+        wall=ad.number("RemoteWallClockTime"),
     )

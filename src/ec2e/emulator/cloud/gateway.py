@@ -10,7 +10,7 @@ from collections.abc import Callable
 from ec2e.emulator.cloud import account, authorization, rules, wire
 from ec2e.emulator.cloud.authorization import Question
 from ec2e.emulator.cloud.http import Reply, Request
-from ec2e.emulator.cloud.meter import Meter
+from ec2e.emulator.cloud.meter import CloudMeter
 from ec2e.emulator.cloud.wire import ApiCall, Refusal
 from ec2e.emulator.faults import Faults
 from ec2e.emulator.records import Call
@@ -67,7 +67,7 @@ class Gateway:
         self._faults = faults
         self._services = services
         self._ec2_lock = ec2_lock
-        self.meter = Meter()
+        self.meter = CloudMeter()
         self.calls: list[Call] = []
         self.sizes: list[int] = []  # of each answered call's two bodies
         self.questions: list[Question] | None = None  # for IAM; they are noted only once this is a list

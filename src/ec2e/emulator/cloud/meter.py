@@ -46,7 +46,7 @@ class Rental:
         return cls(instance.region_name, rates, time.time())
 
 
-class Meter:
+class CloudMeter:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._dollars: defaultdict[str, float] = defaultdict(float)

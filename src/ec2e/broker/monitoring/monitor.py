@@ -1,0 +1,105 @@
+"""Gathers the broker's figures, and has them written to the metrics file and sent to the collector."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import partial
+
+from ec2e.broker import timings
+from ec2e.broker.actions import AdvertiseBroker, WriteMetrics
+from ec2e.broker.context import Context
+from ec2e.broker.jobs.wait_reasons import Reasons
+from ec2e.broker.monitoring.counters import AWS_CAUSES, Counters
+from ec2e.broker.schedd.link import ScheddLink
+from ec2e.loop import Done
+from ec2e.protocol.commands import Figures, Histogram, Overview
+from ec2e.protocol.failures import Cause
+from ec2e.protocol.source import Attributes
+
+log = logging.getLogger(__name__)
+
+
+class Monitor:
+    def __init__(
+        self, context: Context, link: ScheddLink, reasons: Reasons, overview: Callable[[str | None], Overview]
+    ) -> None:
+        self._c = context
+        self._link = link
+        self._reasons = reasons
+        self._overview = overview
+        self.counters = Counters(context)
+        self._due = context.now + timings.FIRST_FIGURES
+        self._advertised: Attributes = {}
+        self._advertise_by = 0.0
+        self._busy: set[type] = set()
+        self._problems: dict[type, str] = {}
+
+    def figures(self, user: str | None = None) -> Figures:
+        """As this user may see them; an admin is None."""
+        c, counters = self._c, self.counters
+        jobs: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        waiting: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        for job in c.jobs.values():
+            # An owner can write any text in EC2Route, and must not make a series of each.
+            route = job.route if job.route in c.settings.routes else ""
+            jobs[route][job.status.name.lower()] += 1
+            if reason := self._reasons.of(job):
+                waiting[route][reason.why.state] += 1
+        # A counter that first appears at 1 shows no increase, so each starts at 0.
+        routes, causes = c.settings.routes, [cause.value for cause in AWS_CAUSES]
+        launch_causes = [*causes, Cause.BOOT.value]
+        return Figures(
+            self._overview(user),
+            jobs={r: dict.fromkeys(("idle", "running", "held"), 0) | jobs[r] for r in (*routes, *jobs)},
+            waiting={route: dict(counts) for route, counts in waiting.items()},
+            launch_failures={
+                r: dict.fromkeys(launch_causes, 0) | counters.launch_failures[r] for r in routes
+            },
+            reclaims={route: counters.reclaims[route] for route in routes},
+            starts={route: counters.starts.get(route, Histogram()) for route in routes},
+            aws_errors=dict.fromkeys(causes, 0) | counters.aws_errors,
+            schedd_backlog=self._link.backlog,
+            date=c.date,
+        )
+
+    def tick(self) -> None:
+        c = self._c
+        if c.now < self._due:
+            return
+        self._due = c.now + timings.FIGURES
+        if c.settings.metrics_file and WriteMetrics not in self._busy:
+            self._start(WriteMetrics(c.settings.metrics_file, self.figures()))
+        ad = _ad(self._overview(None))
+        if AdvertiseBroker not in self._busy and (ad != self._advertised or c.now >= self._advertise_by):
+            self._advertised, self._advertise_by = ad, c.now + timings.ADVERTISE
+            self._start(AdvertiseBroker(ad))
+
+    def _start(self, action: WriteMetrics | AdvertiseBroker) -> None:
+        self._busy.add(type(action))
+        self._c.do(action, partial(self._finished, type(action)))
+
+    def _finished(self, kind: type, done: Done[None]) -> None:
+        self._busy.remove(kind)
+        problem = done.failure.detail if done.failure else ""
+        if problem and problem != self._problems.get(kind):
+            log.warning("cannot publish the broker's figures: %s", problem)
+        self._problems[kind] = problem
+        if problem and kind is AdvertiseBroker:
+            self._advertised = {}
+
+
+def _ad(overview: Overview) -> Attributes:
+    routes = overview.routes
+    return {
+        "EC2EBrokerId": overview.broker,
+        "EC2EIdleJobs": sum(route.waiting for route in routes),
+        "EC2ERunningJobs": sum(route.running for route in routes),
+        "EC2EInstances": len(overview.instances),
+        "EC2ECpus": sum(instance.cpus for instance in overview.instances),
+        "EC2EDollarsPerHour": round(float(overview.dollars_per_hour), 4),
+        "EC2EDollarsThisMonth": round(float(overview.dollars_this_month), 4),
+        "EC2EMonthlyBudget": overview.monthly_budget,
+        "EC2ESpentBudgets": sum(budget.is_spent for budget in overview.budgets),
+        "EC2EBrokenRoutes": ",".join(route.name for route in routes if route.state == "broken"),
+        "EC2EHealthy": overview.is_healthy,
+    }

@@ -1,0 +1,113 @@
+"""What would become of some jobs on EC2: their routes, their shapes, and what would hold them."""
+
+import os
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from ec2e import settings
+from ec2e.condor import routes
+from ec2e.condor.ads import quote
+from ec2e.condor.expressions import Ad, is_true, parse
+from ec2e.condor.job_ad import preview
+from ec2e.condor.job_ad.preview import Sources
+from ec2e.condor.job_ad.reader import Reader, status_of
+from ec2e.condor.job_ad.rules import Rules
+from ec2e.condor.schedd import queue
+from ec2e.protocol.failures import Failure, one_line
+from ec2e.protocol.source import Shape, Status
+from ec2e.protocol.structs import replace
+from ec2e.protocol.work import Work
+
+RECENT_RUNS = 20
+
+
+class Prospect(Struct, frozen=True):
+    """What jobs have in common, as far as an estimate goes."""
+
+    owner: str
+    command: str
+    route: str = ""  # empty if none matches
+    shape: Shape | None = None
+    project: str = ""
+    max_cost: float | None = None
+    max_cluster_cost: float | None = None
+    obstacles: tuple[str, ...] = ()
+
+
+class PastRuns(NamedTuple):
+    """Medians."""
+
+    runs: int
+    seconds: float
+    output_bytes: float
+
+
+def queued(selection: str) -> list[Sources]:
+    """The selection's jobs that have yet to finish, with those that a factory has yet to make."""
+    ads = queue.ads(selection)
+    jobs = [ad.sources() for ad in ads if status_of(ad) not in (Status.REMOVED, Status.COMPLETED)]
+    return jobs + jobs[-1:] * queue.unmaterialized(selection) if jobs else []
+
+
+def prospects(jobs: Sequence[Sources], rules: Rules, config: Mapping[str, str]) -> Iterator[Prospect]:
+    """One for each job."""
+    reader, names = Reader(rules, config), settings.route_names(config)
+    unrouted = defaultdict(list)
+    for job in jobs:
+        ad = Ad.of(job)
+        if ad.has("EC2Route"):
+            yield _prospect(ad, reader)
+            continue
+        wanted = {name: routes.requirements(config[f"JOB_ROUTER_ROUTE_{name}".upper()]) for name in names}
+        if name := next((name for name in names if is_true(ad.evaluate(parse(wanted[name])))), None):
+            unrouted[name].append(job)
+        else:
+            needs = "; ".join(f"route {names[n]} needs {ad.failing_clause(wanted[n])}" for n in names)
+            obstacle = f"No route matches, so it would stay in the local pool: {needs or 'there is none'}"
+            yield Prospect(ad.text("Owner"), ad.text("Cmd"), obstacles=(obstacle,))
+    for name, own in unrouted.items():
+        yield from (_prospect(ad, reader) for ad in preview.routed(own, name, names[name], config))
+
+
+def _prospect(ad: Ad, reader: Reader) -> Prospect:
+    job = reader.source_job("0.0", ad, 0.0)
+    assert job
+    found = Prospect(
+        job.owner, ad.text("Cmd"), job.route, job.shape, job.project, job.max_cost, job.max_cluster_cost
+    )
+    work = job.refusal or (reader.work("0.0", ad) if job.shape else None)
+    if isinstance(work, Failure):
+        return replace(found, shape=None, obstacles=(f"It would be held: {work.reason}",))
+    obstacles = [f"It would be held: {path} does not exist" for path in _missing(work)] if work else []
+    if job.hold:
+        obstacles.append(f"It waits for condor_release: {job.hold.reason}")
+    return replace(found, obstacles=tuple(map(one_line, obstacles)))
+
+
+def _missing(work: Work) -> Iterator[str]:
+    """Another user's files may be hidden from whoever asks, so only what is surely absent counts."""
+    files = work.files
+    for name in filter(None, (files.executable, files.stdin, *files.inputs)):
+        try:
+            if "://" not in name and not files.spooled:
+                os.stat(os.path.join(files.iwd, name))
+        except FileNotFoundError:
+            yield f"its input {name}"
+        except OSError:
+            pass
+
+
+def past_runs(owner: str, command: str) -> PastRuns | None:
+    """The owner's latest runs of this executable that exited with 0, on EC2 or locally."""
+    same = f"Owner is {quote(owner)} && Cmd is {quote(command)} && JobStatus == 4 && ExitCode is 0"
+    runs = queue.history(same, ["LastRemoteWallClockTime", "RemoteWallClockTime", "BytesSent"], RECENT_RUNS)
+    if not runs:
+        return None
+    seconds = (ad.number("LastRemoteWallClockTime") or ad.number("RemoteWallClockTime") for ad in runs)
+    return PastRuns(
+        len(runs), statistics.median(seconds), statistics.median(ad.number("BytesSent") for ad in runs)
+    )
