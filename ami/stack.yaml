@@ -88,8 +88,27 @@ Parameters:
     Description: EC2E_QUEUE_KMS_KEY, or empty for a key of SQS's own
     Type: String
     Default: ""
+  GrantedReads:
+    Description: The objects that EC2E_S3_GRANTS lets some owner read
+    Type: String
+    Default: ""
+  GrantedWrites:
+    Description: Those that it lets some owner write
+    Type: String
+    Default: ""
+  GrantedBuckets:
+    Description: The buckets of GrantedReads
+    Type: String
+    Default: ""
+  GrantedPrefixes:
+    Description: The patterns of its keys
+    Type: String
+    Default: ""
 
 Conditions:
+  NoGrantedReads: !Equals [!Ref GrantedReads, ""]
+  NoGrantedWrites: !Equals [!Ref GrantedWrites, ""]
+  HasGrants: !Not [!And [!Condition NoGrantedReads, !Condition NoGrantedWrites]]
   NewInstanceRole: !Equals [!Ref InstanceRoleName, ""]
   NewBrokerUser: !Equals [!Ref BrokerRoleName, ""]
   Unbounded: !Equals [!Ref PermissionsBoundary, ""]
@@ -459,6 +478,42 @@ Resources:
               - !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role${InstanceRolePath}${InstanceRoleName}
             Condition:
               StringEquals: {"iam:PassedToService": !Sub "ec2.${AWS::URLSuffix}"}
+
+  # A URL that the broker signs for a job acts with the broker's permissions.
+  GrantsPolicy:
+    Type: AWS::IAM::ManagedPolicy
+    Condition: HasGrants
+    Properties:
+      Description: What an EC2E broker may sign URLs for
+      Users: !If [NewBrokerUser, [!Ref BrokerUser], !Ref AWS::NoValue]
+      Roles: !If [NewBrokerUser, !Ref AWS::NoValue, [!Ref BrokerRoleName]]
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - !If
+            - NoGrantedReads
+            - !Ref AWS::NoValue
+            - Sid: ReadGranted
+              Effect: Allow
+              Action: s3:GetObject
+              Resource: !Split [",", !Ref GrantedReads]
+          # Without this, S3 answers "denied" for a key that does not exist.
+          - !If
+            - NoGrantedReads
+            - !Ref AWS::NoValue
+            - Sid: TellMissingFromDenied
+              Effect: Allow
+              Action: s3:ListBucket
+              Resource: !Split [",", !Ref GrantedBuckets]
+              Condition:
+                StringLike: {"s3:prefix": !Split [",", !Ref GrantedPrefixes]}
+          - !If
+            - NoGrantedWrites
+            - !Ref AWS::NoValue
+            - Sid: WriteGranted
+              Effect: Allow
+              Action: [s3:AbortMultipartUpload, s3:PutObject]
+              Resource: !Split [",", !Ref GrantedWrites]
 
 Outputs:
   Bucket:

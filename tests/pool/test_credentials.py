@@ -128,9 +128,9 @@ def test_credentials_reach_the_job_and_its_plugins_are_renewed_and_are_nowhere_e
         f"""x509userproxy = proxy
         use_oauth_services = scitokens
         scitokens_file = bearer
-        transfer_input_files = scitokens+{site.guarded}/subject, proxy
+        transfer_input_files = scitokens+{site.guarded}/subject, proxy, bearer
         checkpoint_exit_code = 85
-        transfer_checkpoint_files = state, proxy, .condor_creds""",
+        transfer_checkpoint_files = state, proxy, bearer, .condor_creds""",
         script="[ -e state ] || { echo checkpointed > state; exit 85; }; "
         "touch ready; until [ -e stop ]; do sleep 0.1; done",
         files={"proxy": first, "bearer": "bearer-one-secret"},
@@ -150,7 +150,7 @@ def test_credentials_reach_the_job_and_its_plugins_are_renewed_and_are_nowhere_e
     issued = site.top / "creds" / job.user.name / "scitokens.use"
     old = issued.read_text()
     assert credentials() == [first, "bearer-one-secret", old]
-    assert inside("cat subject") == job.user.name
+    assert inside("cat subject bearer") == f"{job.user.name}bearer-one-secret"
     assert inside("stat -c %a proxy .condor_creds; ls -A .condor_creds").split() == [
         *("600", "700", "scitokens.use", "scitokens_file.use")
     ]

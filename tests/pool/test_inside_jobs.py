@@ -114,6 +114,14 @@ def test_any_file_in_the_sandbox_can_be_followed_and_none_outside(job):
     assert job.finished()["ExitCode"] == 0
 
 
+def test_a_command_is_within_the_jobs_limit_of_memory(rig):
+    job = rig.submit(f"{ON_EC2}request_memory = 200", script=WAIT)
+    job.running()
+    hog = "import time; held = b'x' * 400 * 2**20; time.sleep(600)"
+    assert inside(job, "/usr/bin/python3", "-c", hog).returncode == 255
+    assert job.held()["HoldReasonCode"] == 34
+
+
 def on_both(rig, commands, script, files=None):
     jobs = [rig.submit(where + commands, script=CHIRP + script, files=files) for where in (LOCAL, ON_EC2)]
     ads = [job.finished() for job in jobs]

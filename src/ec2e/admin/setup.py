@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ec2e.admin import credentials, regions
+from ec2e.admin import credentials, regions, s3_grants
 from ec2e.admin.launch_scope import LaunchScope
 from ec2e.admin.regions import RegionPlan
 from ec2e.aws.errors import Stated
@@ -67,6 +67,7 @@ class SetupPlan(NamedTuple):
                 added.region: f"a security group in {added.parameters['VpcId']} (stack {added.stack.name})"
                 for added in self.added_regions
             },
+            **({"S3 grants": f"the broker may {granted}"} if (granted := s3_grants.in_words(p)) else {}),
             **({"Tags": as_text(dict(self.tags))} if self.tags else {}),
         }
 
@@ -153,6 +154,7 @@ def plan(settings: Settings, choices: Choices) -> SetupPlan:
         scope.keep(kept)
 
     parameters |= scope.parameters() | keys
+    parameters |= s3_grants.parameters(settings, who.arn.split(":")[1], parameters["BucketName"], kept)
     parameters |= {
         "AddedRegions": " ".join(each.region for each in added),
         "ChosenImageOwners": " ".join(owners),

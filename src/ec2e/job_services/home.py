@@ -103,10 +103,7 @@ class HomeServices:
         found: dict[str, bytes] = {}
         if not (wanted := files.credentials):
             return Secrets(found)
-        own = {rules.base_name(files.proxy): files.proxy} if files.proxy and wanted.proxy else {}
-        if wanted.token_file:
-            own[rules.token_file_name(wanted)] = wanted.token_file
-        for name, path in own.items():
+        for name, path in rules.sealed_files(files).items():
             with _skipping_holds(renewal):
                 found[name] = self._read(owner, files, path, progress)
         for service in wanted.services:

@@ -70,6 +70,10 @@ class S3Access(Struct, frozen=True, omit_defaults=True):
     region: str = ""  # aws_region
 
     @property
+    def key_files(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.key_id_file, self.secret_file, self.session_token_file)))
+
+    @property
     def has_keys(self) -> bool:
         return bool(self.key_id_file or self.secret_file)
 
@@ -139,6 +143,13 @@ class Files(Struct, frozen=True, omit_defaults=True):
     allowed: tuple[str, ...] = ()  # LIMIT_DIRECTORY_ACCESS; empty for no limit
     failure_files: tuple[str, ...] = ()  # they return when the job misses its success_exit_code
     core_file: str | None = None  # what a core dump is to be called, if the job may leave one
+
+
+def secret_files(files: Files) -> tuple[str, ...]:
+    """The absolute paths of the job's keys, proxy and token, which must never be in the bucket."""
+    s3, sealed = files.s3 or S3Access(), files.credentials or Credentials()
+    paths = (*s3.key_files, files.proxy if sealed.proxy else "", sealed.token_file)
+    return tuple(posixpath.normpath(posixpath.join(files.iwd, path)) for path in paths if path)
 
 
 class Container(Struct, frozen=True, omit_defaults=True):

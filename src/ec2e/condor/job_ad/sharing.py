@@ -10,7 +10,7 @@ from ec2e.condor.expressions import Ad
 from ec2e.protocol import abilities
 from ec2e.protocol.source import Log
 from ec2e.protocol.structs import replace
-from ec2e.protocol.work import Files, SharedPaths, Work, is_shared
+from ec2e.protocol.work import Files, SharedPaths, Work, is_shared, secret_files
 from ec2e.settings import Route
 
 _FILE_URL = "file://"
@@ -33,9 +33,11 @@ def with_shared_paths(work: Work, job: Ad, route: Route, logs: Iterable[Log]) ->
         home = pwd.getpwnam(user).pw_dir
     in_place = runs_in_place(job, route)
     protected = tuple(os.path.normpath(log.path) for log in logs)
+    # Small files are sent along with their directory's listing, whether or not the job opens them.
+    exclude = (*route.shared_exclude, *secret_files(work.files))
     shared = SharedPaths(
         route.shared_paths,
-        route.shared_exclude,
+        exclude,
         user,
         home,
         work.files.group,

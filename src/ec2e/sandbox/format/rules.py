@@ -112,14 +112,26 @@ def credential_variables(files: Files) -> dict[str, str]:
     return {"_CONDOR_CREDS": credentials.DIRECTORY, **bearer}
 
 
+def sealed_files(files: Files) -> dict[str, str]:
+    """The owner's files that are sealed to the instance, by their names in the sandbox."""
+    if not (wanted := files.credentials):
+        return {}
+    sealed = {base_name(files.proxy): files.proxy} if files.proxy and wanted.proxy else {}
+    if wanted.token_file:
+        sealed[token_file_name(wanted)] = wanted.token_file
+        # A local slot is not sent this file, so jobs list it among their inputs too.
+        for path in files.inputs:
+            name = place(path, files.preserve_relative_paths)
+            if "/" not in name and os.path.normpath(os.path.join(files.iwd, path)) == os.path.normpath(
+                wanted.token_file
+            ):
+                sealed[name] = wanted.token_file
+    return sealed
+
+
 def sealed_names(files: Files) -> set[str]:
-    """What lies at the top of the sandbox, and must never be in the bucket."""
-    if not files.credentials:
-        return set()
-    return {
-        credentials.DIRECTORY,
-        *([base_name(files.proxy)] if files.proxy and files.credentials.proxy else []),
-    }
+    """What lies in the sandbox, and must never be in the bucket."""
+    return {credentials.DIRECTORY, *sealed_files(files)} if files.credentials else set()
 
 
 def uses_urls(files: Files) -> bool:

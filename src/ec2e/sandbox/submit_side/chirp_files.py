@@ -49,8 +49,8 @@ class ChirpFile(Struct, frozen=True, tag=True):
     def _is_secret(self, path: str) -> bool:
         """The keys that sign a job's URLs stay on the submit host, whatever its instance asks for."""
         files, moves = self.files, self.call.verb == "rename"
-        keys = (files.s3.key_id_file, files.s3.secret_file, files.s3.session_token_file) if files.s3 else ()
-        for key in (os.path.realpath(os.path.join(files.iwd, key)) for key in keys if key):
+        keys = files.s3.key_files if files.s3 else ()
+        for key in (os.path.realpath(os.path.join(files.iwd, key)) for key in keys):
             if key == path or (moves and key.startswith(f"{path}/")):
                 return True
         patterns = (

@@ -61,3 +61,14 @@ def test_a_job_can_set_only_attributes_of_its_own_to_whole_expressions():
     values = ["1 +", "1; Owner = 2", "1\n103 1.0 Owner 2", '"a\0"', " "]
     sources = dict.fromkeys(names, "1") | {f"A{n}": value for n, value in enumerate(values)} | {"Fine": '"é"'}
     assert chirp.settable(sources, {"PROTECTED_JOB_ATTRS": "Guarded"}) == {"Fine": '"é"'}
+
+
+def test_a_jobs_own_secrets_are_kept_out_of_its_shared_paths():
+    sources = {**KEYS, "Out": '"s3://a/b"', "x509userproxy": '"/home/alice/x509"', "ScitokensFile": '"/t"'}
+    work = reader(EC2E_SHARED_PATHS="/home", EC2E_ALLOW_TOKENS="true").work("1.0", ad(**sources))
+    assert work.files.shared_paths.exclude[-4:] == (
+        "/home/alice/id",
+        "/home/alice/secret",
+        "/home/alice/x509",
+        "/t",
+    )
