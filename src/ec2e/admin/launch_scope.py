@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from ec2e.aws import images
 from ec2e.aws.catalog import find_subnets
 from ec2e.aws.errors import ABOUT_CREDENTIALS, AwsFault, Stated, stated_by
-from ec2e.aws.kms import Keys
+from ec2e.aws.kms import KmsKeys
 from ec2e.aws.session import AwsAccount, partition_of
 from ec2e.protocol.failures import Response
 from ec2e.settings import Route
@@ -42,7 +42,7 @@ class LaunchScope:
         return ids
 
     def allow_disk_key(self, region: Stated, key: Stated) -> None:
-        keys = Keys(self._account, region)
+        keys = KmsKeys(self._account, region)
         self._lists["DiskKeyArns"].add(keys.customers(keys.for_disks(key)))
 
     def allow_route(self, route: Route, made_groups: Iterable[str]) -> None:

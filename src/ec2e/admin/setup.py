@@ -10,7 +10,7 @@ from ec2e.admin.launch_scope import LaunchScope
 from ec2e.admin.regions import RegionPlan
 from ec2e.aws.errors import Stated
 from ec2e.aws.identity import Identity, identity
-from ec2e.aws.kms import Keys
+from ec2e.aws.kms import KmsKeys
 from ec2e.aws.session import AwsAccount
 from ec2e.aws.sqs import SqsQueues
 from ec2e.aws.stack import Deployed, Stack
@@ -133,7 +133,7 @@ def plan(settings: Settings, choices: Choices) -> SetupPlan:
         ("Queue", choices.queue_key),
     ):
         knob = Stated(f"EC2E_{kind.upper()}_KMS_KEY", chosen(choice, f"{kind}Key"))
-        keys[f"{kind}Key"] = Keys(account, home).customers(knob) or knob.value
+        keys[f"{kind}Key"] = KmsKeys(account, home).customers(knob) or knob.value
     # What was encrypted with an earlier key must stay readable.
     data_keys = {*kept.get("DataKeyArns", "").split(","), keys["BucketKey"], keys["QueueKey"]}
     owners = (
@@ -182,7 +182,7 @@ def allow_spot(plan: SetupPlan) -> None:
     """Spot needs a role that the whole account shares, and that role needs each disk's key."""
     plan.stack.allow_spot()
     for arn in filter(None, plan.parameters["DiskKeyArns"].split(",")):
-        keys = Keys(AwsAccount(plan.region), Stated("EC2E_REGION", arn.split(":")[3]))
+        keys = KmsKeys(AwsAccount(plan.region), Stated("EC2E_REGION", arn.split(":")[3]))
         keys.grant_to_spot(arn, plan.who.account)
 
 

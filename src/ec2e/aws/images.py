@@ -19,7 +19,7 @@ _OTHER_SYSTEM = re.compile(
 )
 
 
-class Image(NamedTuple):
+class Ami(NamedTuple):
     id: str
     owner: str
     name: str
@@ -27,15 +27,15 @@ class Image(NamedTuple):
     other_system: bool  # its name or description is of a system that provisioning refuses
 
 
-def describe(account: AwsAccount, route: Route) -> Image:
+def describe(account: AwsAccount, route: Route) -> Ami:
     knobs = stated_by(route)
     return of(find_image(account.service("ec2", knobs), account.service("ssm", knobs), route))
 
 
-def of(image: Reply) -> Image:
+def of(image: Reply) -> Ami:
     words = f"{image.get('Name', '')} {image.get('Description', '')}"
     baked = any(tag["Key"] == _WORKER_TAG for tag in image.get("Tags", ()))
     other = bool(_OTHER_SYSTEM.search(words)) and not baked and not _SUPPORTED.search(words)
-    return Image(
+    return Ami(
         image["ImageId"], image.get("OwnerId", ""), image.get("Name", ""), bool(image.get("Public")), other
     )

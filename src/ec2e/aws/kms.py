@@ -16,7 +16,7 @@ _FOR_DISKS = [
 ]
 
 
-class Keys:
+class KmsKeys:
     def __init__(self, account: AwsAccount, region: Stated) -> None:
         self._account = account
         self._region = region

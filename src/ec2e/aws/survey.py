@@ -9,7 +9,7 @@ from ec2e.aws import fleet, images, template
 from ec2e.aws.bundle import agent_bundle
 from ec2e.aws.ec2 import Ec2Fleets
 from ec2e.aws.errors import DENIED, NOT_IN_FREE_PLAN, AwsFault, Stated, ignoring, stated_by
-from ec2e.aws.kms import Keys
+from ec2e.aws.kms import KmsKeys
 from ec2e.aws.session import AwsAccount, Reply
 from ec2e.protocol.failures import Cause, Failure, Fault
 from ec2e.protocol.fleet import CapacityPool, Catalog, Launch, Market
@@ -33,7 +33,7 @@ class RouteSurvey:
         self._ec2 = account.service("ec2", stated_by(route))
         self._ssm = account.service("ssm", stated_by(route))
         self._iam = account.service("iam", stated_by(route))
-        self._keys = Keys(account, stated_by(route)["REGION"])
+        self._keys = KmsKeys(account, stated_by(route)["REGION"])
         self.faults: list[Fault] = []
         self.warnings: list[str] = []
 
@@ -60,7 +60,7 @@ class RouteSurvey:
             self._try(self._check_gpus, catalog)
         return catalog
 
-    def _check_system(self, image: images.Image) -> None:
+    def _check_system(self, image: images.Ami) -> None:
         why = f"{image.name} is neither Debian 13 nor EL9, so provisioning would refuse it"
         if image.other_system and image.public:
             raise self._ec2.knobs["IMAGE"].wrong(why)

@@ -64,4 +64,4 @@ LASTING_OUTAGE = (
 MAIL_RETRY, MAIL_PATIENCE = 300.0, 86400.0
 FIRST_FIGURES = 2.0  # by then the schedd and AWS have usually answered
 FIGURES = 15.0  # Prometheus's usual interval between scrapes
-ADVERTISE = 300.0  # for an ad that has not changed; a collector keeps one for three times as long
+ADVERTISE_BROKER = 300.0  # for an ad that has not changed; a collector keeps one for three times as long

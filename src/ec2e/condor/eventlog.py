@@ -25,7 +25,7 @@ from ec2e.protocol.events import (
 )
 from ec2e.protocol.failures import one_line
 from ec2e.protocol.messages import Exit, Usage
-from ec2e.protocol.source import Extras, Log, Scalar
+from ec2e.protocol.source import EventAttributes, Log, Scalar
 from ec2e.protocol.work import JobId, Resources
 
 Fields = Mapping[str, "bool | int | float | str | Fields"]
@@ -40,7 +40,7 @@ class _Body(NamedTuple):
     fields: Fields  # in an XML or JSON one
 
 
-def render(job: JobId, event: LogEvent, log: Log, extras: Extras | None = None) -> bytes | None:
+def render(job: JobId, event: LogEvent, log: Log, extras: EventAttributes | None = None) -> bytes | None:
     """None if the log's mask leaves the event out. The same arguments always give the same bytes.
 
     Where the log wants them, an ad-information event follows.
@@ -49,7 +49,7 @@ def render(job: JobId, event: LogEvent, log: Log, extras: Extras | None = None) 
     if log.mask is not None and body.number not in log.mask:
         return None
     record = _record(job, event.time, body, log)
-    extras = extras or Extras()
+    extras = extras or EventAttributes()
     wanted = extras.for_site_log if log.is_sites else None if log.is_dags else extras.for_own_log
     if wanted is None:
         return record

@@ -100,7 +100,7 @@ class Notify(Struct, frozen=True):
 Scalar = bool | int | float | str
 
 
-class Extras(Struct, frozen=True, omit_defaults=True):
+class EventAttributes(Struct, frozen=True, omit_defaults=True):
     """The attributes that go with a job's events. None means that no ad-information event is wanted."""
 
     for_own_log: dict[str, Scalar] | None = None  # job_ad_information_attrs
@@ -148,7 +148,7 @@ class SourceJob(Struct, frozen=True):
     max_cost: float | None = None  # EC2MaxCost
     max_cluster_cost: float | None = None  # EC2MaxClusterCost
     submitter: str = ""  # AccountingGroup: whom the negotiator charges, if not the owner
-    extras: Extras | None = None  # only while claimed
+    extras: EventAttributes | None = None  # only while claimed
 
 
 class RemovedJob(Struct, frozen=True):
@@ -285,5 +285,5 @@ class Synced(Struct, frozen=True):
     changed: tuple[SourceJob, ...] = ()
     gone: tuple[JobId, ...] = ()  # left the queue, or has none of EC2Route, EC2Edit and the claim
     complete: bool = False  # `changed` is every job there is
-    extras: dict[JobId, Extras] = {}  # as each edit leaves them, for the jobs that want any
+    extras: dict[JobId, EventAttributes] = {}  # as each edit leaves them, for the jobs that want any
     capacity: Capacity | None = None  # None if it was not asked this time

@@ -71,7 +71,7 @@ class Monitor:
             self._start(WriteMetrics(c.settings.metrics_file, self.figures()))
         ad = _ad(self._overview(None))
         if AdvertiseBroker not in self._busy and (ad != self._advertised or c.now >= self._advertise_by):
-            self._advertised, self._advertise_by = ad, c.now + timings.ADVERTISE
+            self._advertised, self._advertise_by = ad, c.now + timings.ADVERTISE_BROKER
             self._start(AdvertiseBroker(ad))
 
     def _start(self, action: WriteMetrics | AdvertiseBroker) -> None:

@@ -20,7 +20,7 @@ from ec2e.protocol.abilities import FIRST_RELEASE
 from ec2e.protocol.events import LogEvent
 from ec2e.protocol.failures import Failure
 from ec2e.protocol.fleet import CapacityPool, Catalog, Launch
-from ec2e.protocol.source import Extras, Log, Notify
+from ec2e.protocol.source import EventAttributes, Log, Notify
 from ec2e.protocol.structs import replace
 from ec2e.protocol.work import JobId
 from ec2e.settings import Route
@@ -64,7 +64,7 @@ class Entry(Struct, frozen=True):
     hold_back_until: float = 0.0  # or until the job has left the queue
     account: str | None = None  # the logs are written as this account, where it is not the owner's
     primary_group: str | None = None
-    extras: Extras | None = None
+    extras: EventAttributes | None = None
 
 
 class Launching(Struct, frozen=True):

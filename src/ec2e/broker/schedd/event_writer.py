@@ -14,7 +14,7 @@ from ec2e.broker.schedd.link import ScheddLink
 from ec2e.loop import Done
 from ec2e.protocol.events import Aborted, LogEvent, Terminated
 from ec2e.protocol.failures import Failure, Response
-from ec2e.protocol.source import Extras, Notify, RemovedJob, SourceJob
+from ec2e.protocol.source import EventAttributes, Notify, RemovedJob, SourceJob
 from ec2e.protocol.work import JobId
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class EventWriter:
         event: LogEvent,
         notify: Notify | None,
         hold_back: float,
-        extras: Extras | None = None,
+        extras: EventAttributes | None = None,
     ) -> None:
         self._number += 1
         owner, account, group = source.owner, source.account, source.primary_group

@@ -9,7 +9,7 @@ from ec2e.broker.actions import Sync
 from ec2e.broker.context import Context
 from ec2e.loop import Done
 from ec2e.protocol.fleet import Catalog
-from ec2e.protocol.source import Answer, Capacity, Describe, Extras, Judge, Request, Synced
+from ec2e.protocol.source import Answer, Capacity, Describe, EventAttributes, Judge, Request, Synced
 from ec2e.protocol.work import JobId
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ class ScheddLink:
         self.synced = False  # the context's jobs are all that there are
         self.problem = ""
         self.capacity = Capacity()
-        self.extras: dict[JobId, Extras] = {}  # as the edits that are being answered left them
+        self.extras: dict[JobId, EventAttributes] = {}  # as the edits that are being answered left them
         self.catalogs: dict[str, Catalog] = {}
         self._rules_changed = True
         self._reads: list[Asked] = []

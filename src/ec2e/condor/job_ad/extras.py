@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from ec2e.condor.expressions import Ad, is_number
 from ec2e.condor.job_ad.match import names_in
 from ec2e.protocol.failures import one_line
-from ec2e.protocol.source import Attributes, Extras, Scalar
+from ec2e.protocol.source import Attributes, EventAttributes, Scalar
 
 _SITE_KNOB = "EVENT_LOG_JOB_AD_INFORMATION_ATTRS"
 
@@ -14,11 +14,11 @@ def are_wanted(job: Ad, config: Mapping[str, str]) -> bool:
     return job.has("JobAdInformationAttrs") or job.has("EmailAttributes") or bool(config.get(_SITE_KNOB))
 
 
-def of_job(job: Ad, changes: Attributes, config: Mapping[str, str]) -> Extras:
+def of_job(job: Ad, changes: Attributes, config: Mapping[str, str]) -> EventAttributes:
     """As they are once the ad has these changes."""
     with job.overlaid(changes):
         mailed = _values(job, job.text("EmailAttributes")) or {}
-        return Extras(
+        return EventAttributes(
             _values(job, job.text("JobAdInformationAttrs")), _values(job, config.get(_SITE_KNOB, "")), mailed
         )
 

@@ -22,8 +22,8 @@ from ec2e.protocol.source import (
     Attributes,
     Describe,
     Edit,
+    EventAttributes,
     Expression,
-    Extras,
     FinishRemoval,
     Judge,
     ReadForJob,
@@ -93,9 +93,9 @@ class Requests:
         self._schedd = schedd
         self._mirror = mirror
         self._writer = writer or PublicWriter(schedd)
-        self._extras: dict[JobId, Extras] = {}
+        self._extras: dict[JobId, EventAttributes] = {}
 
-    def take_extras(self) -> dict[JobId, Extras]:
+    def take_extras(self) -> dict[JobId, EventAttributes]:
         taken, self._extras = self._extras, {}
         return taken
 

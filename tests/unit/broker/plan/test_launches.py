@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from ec2e.broker.plan import launches
-from ec2e.broker.plan.model import HostState, WaitKind
+from ec2e.broker.plan.model import HostState, Readiness, WaitKind
 from ec2e.broker.plan.prices import price_of
 from ec2e.protocol.disks import scratch_in_volume
 from ec2e.protocol.fleet import MAX_SCRATCH_MB, CapacityPool
@@ -247,7 +247,7 @@ def test_idle_time_counts_towards_the_sites_budget_which_stops_everything(jobs):
 
 
 def test_an_owners_budget_stops_only_that_owner(jobs):
-    jobs.add()
+    jobs.add(readiness=Readiness.UNCLAIMED)
     [bobs] = jobs.add(owner="bob")
     decided = jobs.plan(host("i"), spent={("ec2", "ann"): 3}, owner_monthly_budget=3)
     assert decided.place == [(bobs, "i")]
