@@ -108,7 +108,7 @@ Parameters:
 Conditions:
   NoGrantedReads: !Equals [!Ref GrantedReads, ""]
   NoGrantedWrites: !Equals [!Ref GrantedWrites, ""]
-  HasGrants: !Not [!And [!Condition NoGrantedReads, !Condition NoGrantedWrites]]
+  HasGrants: !Not [!Equals [!Join ["", [!Ref GrantedReads, !Ref GrantedWrites]], ""]]
   NewInstanceRole: !Equals [!Ref InstanceRoleName, ""]
   NewBrokerUser: !Equals [!Ref BrokerRoleName, ""]
   Unbounded: !Equals [!Ref PermissionsBoundary, ""]

@@ -13,8 +13,13 @@ CONFIG = f"{SHARE_ALL}EC2E_MAX_INSTANCES = 1\nEC2E_INSTANCE_TYPES = m7i.xlarge\n
 CWL = """cwlVersion: v1.2
 class: Workflow
 inputs: {text: File}
-outputs: {first: {type: File, outputSource: head/out}}
+outputs: {first: {type: File, outputSource: head/out}, last: {type: File, outputSource: tail/out}}
 steps:
+  tail:
+    in: {file: sort/out}
+    out: [out]
+    run: {class: CommandLineTool, baseCommand: [tail, "-1"], stdout: last, outputs: {out: stdout},
+          inputs: {file: {type: File, inputBinding: {}}}}
   sort:
     in: {file: text}
     out: [out]
@@ -62,5 +67,5 @@ def test_toil_runs_a_cwl_workflow_with_a_file_job_store(rig):
         toil-cwl-runner --batchSystem htcondor --jobStore file:$PWD/store --batchLogsDir $PWD/logs \\
             --realTimeLogging false --publishWorkflowMetrics no --retryCount 0 flow.cwl --text text"""
     rig.run(command, rig.user, directory, timeout=900)
-    assert (directory / "first").read_text() == "apple\n"
+    assert [(directory / name).read_text() for name in ("first", "last")] == ["apple\n", "pear\n"]
     assert_ran_on_ec2(rig, directory, 2)

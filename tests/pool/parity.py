@@ -8,7 +8,7 @@ A case is a table in cases/*.toml:
     jobs        how many
     stopped     true if the job does not end by itself
     attributes  compared beside the usual ones
-    ignore      files and attributes that are not compared
+    ignore      files and attributes that are not compared, or "events"
     reason      a pattern that both hold reasons must have. Without it they must be equal
 """
 
@@ -149,5 +149,5 @@ def outcome(case, jobs, ads):
     return {
         "files": files(jobs[0].directory, ignored),
         "ads": [attributes(ads[job.id]) for job in jobs],
-        "events": [events(job) for job in jobs],
+        "events": [events(job) for job in jobs if "events" not in ignored],
     }

@@ -93,7 +93,7 @@ def test_a_job_sees_only_its_own_processes_and_has_a_pid_of_its_own(rig):
 
 def test_shared_memory_that_no_process_has_mapped_counts_against_request_memory(rig):
     jobs = {
-        kind: submit(rig, f"{code}time.sleep(300)", "request_memory = 128") for kind, code in HOARDS.items()
+        kind: submit(rig, f"{code}time.sleep(300)", "request_memory = 100") for kind, code in HOARDS.items()
     }
     for kind, job in jobs.items():
         assert "memory limit" in job.held()["HoldReason"], kind

@@ -15,7 +15,8 @@ ON_EC2 = "requirements = TARGET.IsEC2 is true\nshould_transfer_files = YES\n"
 LOCAL = "+WantAWS = False\nshould_transfer_files = YES\n"
 # Set for GPUs, which the local pool lacks, or for each process.
 UNLIKE = re.compile(
-    r"_CONDOR_(ANCESTOR_\d+|AssignedGPUs|SLOT)|(CUDA|NVIDIA)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
+    r"_CONDOR_(ANCESTOR_\d+|AssignedGPUs|SLOT)|CONDOR_STARTER_PID"
+    r"|(CUDA|NVIDIA)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
 )
 WORKERS = """#!/usr/bin/python3
 import os, sys, time
@@ -106,7 +107,10 @@ def test_a_job_has_a_home_of_its_own_where_a_local_job_has_one(rig):
 
 @pytest.mark.parametrize(("release", "subcode"), [("23.9.6", 1), ("25.0.1", 256)])
 def test_a_failed_upload_has_the_subcode_of_the_jobs_own_release(rig, release, subcode):
-    description = f"""+CondorVersion = "$CondorVersion: {release} 2025-01-01 $"
-        transfer_output_remaps = "a = file:///no/such/a" """
-    ad = rig.submit(ON_EC2 + description, script="echo >a").held()
+    job = rig.submit(
+        f'{ON_EC2}hold = true\ntransfer_output_remaps = "a = file:///no/such/a"', script="echo >a"
+    )
+    job.run("condor_qedit", "CondorVersion", f'"$CondorVersion: {release} 2025-01-01 $"')
+    job.run("condor_release")
+    ad = job.held()
     assert (ad["HoldReasonCode"], ad["HoldReasonSubCode"]) == (12, subcode)

@@ -268,7 +268,9 @@ def test_a_spooled_executable_is_taken_from_the_spool(driver, commands, options)
     [work] = driver.sync(Describe(job))
     executable = driver.directory / work.files.iwd / work.files.executable
     assert executable.is_file()
-    assert executable.is_relative_to(driver.pool.directory / "spool")
+    # condor_submit has ignored copy_to_spool since 25.8.
+    spooled = bool(options) or any((driver.pool.directory / "spool").rglob(f"cluster{job[:-2]}.ickpt*"))
+    assert executable.is_relative_to(driver.pool.directory / "spool") == spooled
     assert work.files.spooled == bool(options)
     assert all(log.path == f"{work.files.iwd}/spooled.log" for log in driver.jobs[job].logs)
 

@@ -140,7 +140,7 @@ def test_a_new_month_renews_only_a_monthly_budget(knob, runs):
 
 
 def test_a_job_whose_own_boot_spends_its_projects_budget_still_runs():
-    world = World(**LAB, PROJECT_LAB_MONTHLY_BUDGET=0.000001)
+    world = World(**LAB, PROJECT_LAB_MONTHLY_BUDGET="0.000001")
     world.ec2.boot_seconds = 50
     run_to(world, submit(world, project="lab"), Status.COMPLETED)
     later = submit(world, project="lab")

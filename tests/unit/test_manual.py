@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from ec2e.cli.main import COMMANDS
+from ec2e.condor import site_knobs
 from ec2e.protocol.failures import TABLE
 from ec2e.settings.knobs import AGENT_KNOBS, BROKER_KNOBS, LIMIT_KNOBS, ROUTE_KNOBS
 
@@ -41,3 +42,11 @@ def test_every_command_is_listed():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_table_of_htcondors_knobs_is_the_one_that_check_warns_by():
+    table = (PROJECT / "docs/pool.md").read_text().partition("| Knobs |")[2].partition("\n\n")[0]
+    listed = {True: set(), False: set()}
+    for knobs, effect in re.findall(r"^\| (`.*?) \| (.*)", table, re.M):
+        listed[not effect.startswith("No")].update(re.findall(r"`(.*?)`", knobs))
+    assert listed == {True: set(site_knobs.APPLY), False: set(site_knobs.DO_NOT_APPLY)}

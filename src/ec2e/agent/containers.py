@@ -32,12 +32,12 @@ class Containers:
     def __init__(self, apptainer: tuple[str, ...], images: Path, cache_mb: int = 4096) -> None:
         self.images = ImageCache(images, cache_mb * MB, self._pull)
         self._apptainer = apptainer
-        self._pulled_for: dict[Seat, str] = {}
+        self._pulled_for: dict[str, str] = {}  # by sandbox
 
     def prepare(self, container: Container, seat: Seat, user: JobAccount, progress: Progress) -> list[str]:
         """Gives the options and the image, once a container has been seen to start with them."""
         if _REMOTE.match(container.image):
-            self._pulled_for[seat] = container.image
+            self._pulled_for[seat.scratch] = container.image
             image = self.images.acquire(container.image, progress)
         else:
             image = os.path.join(seat.scratch, container.image)
@@ -49,11 +49,11 @@ class Containers:
 
     def image_mb(self, seat: Seat) -> int:
         """The size of the image that was pulled, or is being pulled, for this attempt."""
-        url = self._pulled_for.get(seat)
+        url = self._pulled_for.get(seat.scratch)
         return self.images.megabytes(url) if url else 0
 
     def release(self, seat: Seat) -> None:
-        if url := self._pulled_for.pop(seat, None):
+        if url := self._pulled_for.pop(seat.scratch, None):
             self.images.release(url)
 
     def wrap(

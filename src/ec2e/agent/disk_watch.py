@@ -102,6 +102,8 @@ class DiskWatch:
                     rested = surveyed + timings.DISK_REST * (surveyed - now)
             except OSError as error:
                 log.warning("cannot watch the disk: %s", error)
+            except Exception:  # If this thread ended, no limit on disk would hold any more.
+                log.exception("a survey of the disk failed")
 
     def _problem(self, try_writing: bool) -> str:
         for directory in self._directories:

@@ -110,7 +110,7 @@ class Stack:
         """CloudFormation cannot delete a bucket with files, a user with keys or a policy that others use."""
         made = self.resources(deployed)
         # The policies go first, so that nothing writes more.
-        for policy in made.keys() & {"BrokerPolicy", "LaunchPolicy", "InstancePolicy"}:
+        for policy in made.keys() & {"BrokerPolicy", "LaunchPolicy", "GrantsPolicy", "InstancePolicy"}:
             self._detach(made[policy])
         if "Bucket" in made:
             self._empty(made["Bucket"])

@@ -37,6 +37,7 @@ LATE_START = 1.0  # a job that ends before it is seen running goes straight to i
 MAX_STALL_REST = 600.0  # the longest pause before an input that stalled is tried again
 ADVERTISE = 1.5  # between batches of slots' ads, each of which starts a process
 ASK_LIMITS = 5.0  # between questions about concurrency limits, while a job that has one waits
+LOOK_AGAIN = 5.0  # between looks at the local slots, while a job waits for one
 COLLECTOR_REST = 300.0  # a collector that did not answer is not waited for again in this time
 STREAM_GRACE = 10.0  # a held or removed job waits this long for the last of its streamed output
 OVERFLOW_REST = 3600.0  # an overflow job that failed on EC2 is left to the local pool for this long

@@ -21,6 +21,8 @@ def advertise(command: str, ads: Iterable[Mapping[str, str]]) -> None:
 def refusal(permission: str = "ADVERTISE_STARTD") -> str:
     """Why the collector takes no such ads from this process; empty if it does. Raises Fault(OUTAGE)."""
     said = _run(["condor_ping", "-type", "collector", permission], "", check=False)
+    if "couldn't locate" in said:
+        raise fault(Cause.OUTAGE, "the collector cannot be found")
     return "" if "succeeded" in said else " ".join(said.split())
 
 

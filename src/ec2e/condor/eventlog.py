@@ -292,10 +292,12 @@ def _evicted(event: Evicted) -> _Body:
     usage, reason = event.usage, one_line(event.reason)
     heading = "\t(0) Job terminated and was requeued" if event.exit else "\t(0) CPU times"
     flags = {"Checkpointed": False, "TerminatedAndRequeued": bool(event.exit), "TerminatedNormally": False}
+    title = "Job was evicted." + (f" Code {event.code} Subcode {event.subcode}" if event.code else "")
+    codes = {name: n for name, n in (("ReasonCode", event.code), ("ReasonSubCode", event.subcode)) if n}
     return _joined(
         4,
         "JobEvictedEvent",
-        (["Job was evicted.", heading], flags),
+        ([title, heading], {**flags, **codes}),
         _cpu("Run", usage.user_cpu, usage.system_cpu),
         _bytes("Run", usage.output_bytes, usage.input_bytes),
         _ending(event.exit) if event.exit else ([], {}),

@@ -41,6 +41,8 @@ class Evicted(_Event, frozen=True):
     usage: Usage
     need: Resources
     exit: Exit | None = None  # set when it ended by itself, and policy requeues it
+    code: int = 0
+    subcode: int = 0
 
 
 class Terminated(_Event, frozen=True):

@@ -88,6 +88,8 @@ class Totals(Struct, frozen=True, omit_defaults=True):
     files_out: int = 0
     counted_bytes_in: int = 0  # CedarSizeBytesTotal, likewise
     counted_bytes_out: int = 0
+    input_starts: int = 0  # NumInputTransferStarts
+    output_starts: int = 0
 
 
 class Notify(Struct, frozen=True):
@@ -122,6 +124,7 @@ class SourceJob(Struct, frozen=True):
     refusal: Failure | None = None  # why it cannot run on its route
     priority: int = 0
     submitted: int = 0  # QDate
+    materialized: int = 0  # JobMaterializeDate
     group: str = ""  # its accounting group
     holds: int = 0  # NumHolds
     hold: Verdict | None = None  # the ad's reason and codes, while it is held

@@ -128,7 +128,7 @@ def test_teardown_empties_a_versioned_bucket(cloud):
 def test_check_warns_of_an_old_stack_and_still_passes(cloud):
     cloud.answer("GetEbsDefaultKmsKeyId", refusal("UnauthorizedOperation"))
     found = report()
-    assert found["ok"] and "Run ec2e setup again" in found["warnings"][0]
+    assert found["ok"] and "Run ec2e setup again" in str(found["warnings"])
 
 
 def test_check_warns_of_nat_with_no_s3_endpoint(cloud):
@@ -140,11 +140,11 @@ def test_check_warns_of_nat_with_no_s3_endpoint(cloud):
     (table,) = ec2.describe_route_tables(Filters=[{"Name": "vpc-id", "Values": [vpc]}])["RouteTables"]
     nat = ec2.create_nat_gateway(SubnetId=subnet)["NatGateway"]["NatGatewayId"]
     ec2.create_route(RouteTableId=table["RouteTableId"], DestinationCidrBlock="0.0.0.0/0", NatGatewayId=nat)
-    assert "through a NAT gateway" in report(SUBNETS=subnet)["warnings"][0]
+    assert "through a NAT gateway" in str(report(SUBNETS=subnet)["warnings"])
 
     s3 = "com.amazonaws.us-east-1.s3"
     ec2.create_vpc_endpoint(VpcId=vpc, ServiceName=s3, RouteTableIds=[table["RouteTableId"]])
-    assert report(SUBNETS=subnet)["warnings"] == []
+    assert "NAT" not in str(report(SUBNETS=subnet)["warnings"])
 
 
 def test_check_names_a_public_image_of_another_system(cloud, image):

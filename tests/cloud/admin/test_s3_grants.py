@@ -32,9 +32,11 @@ def test_setup_adds_the_grants_to_the_brokers_policy(cloud):
     assert "is up to date" not in prose(ec2e("setup", "--dry-run"))
 
 
-def test_with_no_grants_the_broker_gets_nothing_more(cloud):
-    ec2e("setup")
+def test_the_broker_gets_nothing_more_until_a_grant_is_added(cloud):
+    assert ec2e("setup").exit_code == 0
     assert granted(cloud) == {}
+    assert ec2e("setup", S3_GRANTS="alice read s3://data/genomes").exit_code == 0
+    assert granted(cloud) == {"ReadGranted": ["arn:aws:s3:::data/genomes/*"]}
 
 
 @pytest.mark.parametrize(

@@ -134,7 +134,8 @@ def closing(
             events += _run_events(claim, attempt, ending, usage, now)
         if attempt.slot and _is_eviction(verdict, job):
             requeued_exit = exit if verdict.act is Act.REQUEUE else None
-            events.append(Evicted(now, verdict.reason, usage, attempt.need, requeued_exit))
+            codes = (verdict.code, verdict.subcode) if job.release >= run_record.FULLER_RECORD else (0, 0)
+            events.append(Evicted(now, verdict.reason, usage, attempt.need, requeued_exit, *codes))
     completes = verdict.act is Act.COMPLETE
     if verdict.act is Act.HOLD and not job.hold_logged:
         holds = job.holds + (job.status is not Status.HELD)

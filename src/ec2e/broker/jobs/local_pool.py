@@ -20,7 +20,8 @@ class LocalPool:
         self._c = context
         self._expected: dict[JobId, float] = {}  # until when. A job is waited for only once.
         self._unmatched: set[JobId] = set()
-        self._asking = False
+        self._doubted: set[JobId] = set()  # expected jobs that the last look found no slot for
+        self._asking = self._look_due = False
         self._rest_until = 0.0
         self.revision = 0  # rises with each answer
 
@@ -67,3 +68,25 @@ class LocalPool:
                 c.touch_at(self._expected[job_id], job_id)
             else:
                 self._unmatched.add(job_id)
+        self._look_again_later()
+
+    def _look_again_later(self) -> None:
+        """The collector may have been behind, or another job may get the slot."""
+        if not self._look_due and any(map(self.is_expected, self._expected)):
+            self._look_due = True
+            self._c.later(timings.LOOK_AGAIN, self._look_again)
+
+    def _look_again(self) -> None:
+        if promised := tuple(filter(self.is_expected, self._expected)):
+            self._c.do(MatchLocally(promised), partial(self._looked_again, promised))
+        else:
+            self._look_due = False
+
+    def _looked_again(self, promised: tuple[JobId, ...], done: Done[frozenset[JobId]]) -> None:
+        """It takes two misses in a row, since a job is still idle for a moment after it has its slot."""
+        missed = set() if done.failure else set(promised) - done.value
+        for job in sorted(missed & self._doubted & self._expected.keys()):
+            self._expected[job] = self._c.now
+            self._c.touch(job)
+        self._doubted, self._look_due = missed, False
+        self._look_again_later()

@@ -84,6 +84,8 @@ class Claim(Struct, frozen=True, omit_defaults=True):
     staged_input: tuple[int, int] = (0, 0)  # files and bytes
     logged_rss_kb: int = 0
     logged_checkpoints: int = 0
+    release: tuple[int, ...] = ()  # of the schedd's HTCondor
+    queued: int = 0  # the date when the job entered the queue
 
 
 class ClaimFields(TypedDict, total=False):
@@ -130,6 +132,8 @@ class ClaimTable(StateTable[Claim, Phase]):
             account=job.account,
             primary_group=job.primary_group,
             project=job.project,
+            release=job.release,
+            queued=job.materialized or job.submitted,
         )
         return self.put(job.id, claim)
 

@@ -15,6 +15,8 @@ from ec2e.protocol.source import Attributes, Expression, Scalar
 from ec2e.protocol.structs import replace
 
 MAX_LOGGED_CHECKPOINTS = 10  # at one time, since the count comes from the instance
+# From this release on, a shadow counts a job's transfers, times its first wait and logs an eviction's code.
+FULLER_RECORD = (24, 12)
 
 
 def _transfers_files(claim: Claim) -> bool:
@@ -65,7 +67,17 @@ def at_start(claim: Claim, attempt: Attempt, now: float) -> Attributes:
         )
         if not totals.files_out:
             figures["TransferOutputStats"] = Expression("[ ]")
+    if claim.release >= FULLER_RECORD and not totals.first_start:
+        figures["InitialWaitDuration"] = max(0, start - claim.queued)
+    if claim.release >= FULLER_RECORD and _transfers_files(claim):
+        figures["NumInputTransferStarts"] = totals.input_starts + 1
+        figures["TransferInputFileCounts"] = Expression(f"[ CEDAR = {claim.staged_input[0]} ]")
     return figures
+
+
+def _output_starts(claim: Claim, in_this_run: int) -> Attributes:
+    counted = claim.release >= FULLER_RECORD and _transfers_files(claim)
+    return {"NumOutputTransferStarts": claim.totals.output_starts + in_this_run} if counted else {}
 
 
 def start_events(claim: Claim, attempt: Attempt, now: float) -> Iterator[LogEvent]:
@@ -93,6 +105,7 @@ def of_checkpoints(claim: Claim, attempt: Attempt, usage: Usage, now: float) -> 
         "CommittedTime": claim.totals.committed + saved,
         "CommittedSlotTime": claim.totals.committed_slot_time + saved * attempt.need.cpus,
         **dict.fromkeys(("TransferOutStarted", "TransferOutFinished"), int(now)),
+        **_output_starts(claim, count),
     }
 
 
@@ -128,6 +141,7 @@ def at_end(claim: Claim, attempt: Attempt, usage: Usage, has_output: bool, now: 
         figures["TransferOutputStats"] = _statistics(
             usage.output_files, usage.output_bytes, totals.files_out, totals.counted_bytes_out
         )
+        figures |= _output_starts(claim, checkpoints_of(attempt, usage) + 1)
     return figures
 
 

@@ -113,6 +113,7 @@ class Reader:
             refusal=admitted if isinstance(admitted, Failure) else None,
             priority=job.integer("JobPrio"),
             submitted=job.integer("QDate"),
+            materialized=int(job.tally("JobMaterializeDate")),
             group=one_line(job.text("AcctGroup") or job.text("AccountingGroup").rpartition(".")[0], 200),
             holds=int(job.tally("NumHolds")),
             hold=hold_of(job),
@@ -231,6 +232,8 @@ def _totals(job: Ad) -> Totals:
         files_out=_statistic(job, "TransferOutputStats", "FilesCount"),
         counted_bytes_in=_statistic(job, "TransferInputStats", "SizeBytes"),
         counted_bytes_out=_statistic(job, "TransferOutputStats", "SizeBytes"),
+        input_starts=int(job.tally("NumInputTransferStarts")),
+        output_starts=int(job.tally("NumOutputTransferStarts")),
     )
 
 

@@ -32,6 +32,8 @@ def _update(name: str, resource: dict[str, Any], resources: Any, account_id: str
     if "Condition" in resource and not resources.lazy_condition_map[resource["Condition"]]:
         return None
     old, properties = resources[name], parsing.clean_json(resource["Properties"], resources)
+    if old is None:  # its condition was false until now
+        return parsing.parse_and_create_resource(name, resource, resources, account_id, region_name)
     if resource["Type"] == "AWS::IAM::ManagedPolicy":
         old.versions[-1].document = json.dumps(properties["PolicyDocument"])
         return old

@@ -14,6 +14,7 @@ from ec2e.protocol.work import Files
 from ec2e.sandbox.file_helper import activity
 from ec2e.sandbox.file_helper.channel import Channel
 from ec2e.sandbox.format.file_writer import write_all
+from ec2e.sandbox.submit_side.directory_limit import DirectoryLimit
 
 _FLAGS = {"a": os.O_APPEND, "t": os.O_TRUNC, "c": os.O_CREAT, "x": os.O_EXCL}
 _NEVER_WAIT = os.O_NONBLOCK | os.O_NOCTTY
@@ -42,7 +43,8 @@ class ChirpFile(Struct, frozen=True, tag=True):
         # Some calls follow a link, and some act on the link itself, so both places must be allowed.
         real, folder = os.path.realpath(path), os.path.realpath(os.path.dirname(path))
         for place in (real, os.path.normpath(os.path.join(folder, os.path.basename(path)))):
-            if not _is_allowed(files, place) or self._is_secret(place):
+            DirectoryLimit(files.allowed).check(place)
+            if self._is_secret(place):
                 raise OSError(errno.EACCES, "")
         return path
 
@@ -105,10 +107,6 @@ class ChirpFile(Struct, frozen=True, tag=True):
             return _described(os.fstat(fd))
         finally:
             os.close(fd)
-
-
-def _is_allowed(files: Files, path: str) -> bool:
-    return True
 
 
 def _holds(path: str, data: bytes) -> bool:

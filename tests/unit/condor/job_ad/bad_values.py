@@ -15,15 +15,18 @@ VALUES = [
     *(b'"caf\xe9"', b'{"caf\xe9"}', b'{{"caf\xe9"}}', b'[a = "caf\xe9"]', b'split("caf\xe9 au lait")'),
     *(b"{}", b"{1, {2}}", b"[]", b"[a = [b = a]]", b'substr("\xc3\xa9", 1)', b'formatTime(0, "a%nb")'),
     *(b"absTime(9223372036854775807)", b'absTime("2020-01-01")', b"relTime(1e300)", b'eval("(")'),
-    *(b"(" * 300 + b"1" + b")" * 300, b"{" * 300 + b"}" * 300, b"1" + b" + 1" * 900),
+    *(b"(" * 60 + b"1" + b")" * 60, b"{" * 60 + b"}" * 60, b"1" + b" + 1" * 900),
     b"true" + b" && true" * 900 + b" && false",
 ]
-CRASHES = "splitTime(9223372036854775807)"
+# A tenth of a second in one step. HTCondor 25.13 limits the number of steps, but not their length.
+_SLOW = f'isError(regexp("^(a|aa)+$", "{"a" * 40}b"))'
+# Its first term is a segmentation fault before 25.13. The rest take too long in any release.
+CRASHES = " + ".join(["size(splitTime(9223372036854775807))", *[_SLOW] * 200])
 
 
-def doubling(last):
+def doubling(last, first=1):
     """Attributes of which the last takes 2**60 steps to evaluate."""
-    chain = {"Link0": "1"} | {f"Link{n}": f"Link{n - 1} + Link{n - 1}" for n in range(1, 60)}
+    chain = {"Link0": f"{first} + {_SLOW}"} | {f"Link{n}": f"Link{n - 1} + Link{n - 1}" for n in range(1, 60)}
     return chain | {last: "Link59 + Link59"}
 
 

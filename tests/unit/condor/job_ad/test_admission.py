@@ -21,6 +21,7 @@ def judged(knobs=None, **sources):
         ({"RequestMemory": "2 * 1024", "RequestCpus": 2, "RequestDisk": 1048577}, Resources(2, 2048, 2048)),
         ({"wantcpus": 2, "WantMemory": 1.5, "WantDisk": 20, "RequestMemory": 100}, Resources(2, 1536, 20480)),
         ({"RequestCpus": 0, "RequestGPUs": 1}, Resources(1, 512, 1024, 1)),
+        ({"RequestCpus": "Cpus"}, Resources(2, 512, 1024)),  # the smallest type
     ],
 )
 def test_requests_are_rounded_up_and_wants_are_minimums(sources, need):
@@ -56,6 +57,20 @@ def test_a_refusal_names_its_cause(knobs, sources, cause, named):
     job = judged(knobs, **sources)
     assert (job.shape, job.refusal.cause) == (None, cause)
     assert re.search(named, job.refusal.detail), job.refusal.detail
+
+
+@pytest.mark.parametrize(
+    ("requirements", "types"),
+    [
+        ('Microarch >= "x86_64-v4"', {"m7i.large", "r7i.xlarge", "g4dn.xlarge"}),
+        ("has_avx512_vnni", {"m7i.large", "r7i.xlarge"}),
+        ("has_avx2", None),
+        ("HAS_SINGULARITY =?= true", None),
+    ],
+)
+def test_a_job_runs_on_the_types_that_are_known_to_meet_its_requirements(requirements, types):
+    job = judged(Requirements=requirements)
+    assert (job.refusal, job.shape.types) == (None, types)
 
 
 def test_an_ad_over_the_limit_is_refused(monkeypatch):

@@ -89,7 +89,7 @@ def _impatient(monkeypatch):
     ("sources", "named"),
     [
         ({"KillSigTimeout": bad_values.CRASHES}, "KillSigTimeout"),
-        ({"Arguments": f'"$$([{bad_values.CRASHES}])"'}, "Arguments"),
+        ({"Arguments": unparse(f"$$([{bad_values.CRASHES}])")}, "Arguments"),
         ({"Requirements": "Mine", "Mine": bad_values.CRASHES}, "Requirements"),
         (bad_values.doubling("KillSigTimeout"), "KillSigTimeout is Link59 + Link59, and it takes too long"),
         (dict.fromkeys(["Cmd", "Iwd", "In", "Out", "Err", "Args"], bad_values.CRASHES), "Cmd"),
@@ -107,7 +107,7 @@ def test_a_cluster_of_slow_ads_is_not_waited_for_one_by_one():
     trials = []
     apart = Isolation(suspects=["1.0", "1.1"], on_progress=lambda: trials.append(1))
     for proc in range(10):
-        job = ad(**bad_values.doubling("JobPrio") | {"Link0": proc})
+        job = ad(**bad_values.doubling("JobPrio", proc))
         source = apart.read(f"1.{proc}", job, partial(reader().source_job, f"1.{proc}", job, 0))
         assert "JobPrio" in source.refusal.detail
     assert len(trials) == 10 + 3

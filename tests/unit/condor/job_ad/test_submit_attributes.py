@@ -21,7 +21,7 @@ def condor_submit(*arguments, text=""):
     # With no configuration file, so that the host's own SUBMIT_ATTRS stay out.
     environment = os.environ | {"CONDOR_CONFIG": "ONLY_ENV"}
     return subprocess.run(
-        command, input=text, capture_output=True, text=True, check=True, cwd="/", env=environment
+        command, input=text, capture_output=True, errors="replace", check=True, cwd="/", env=environment
     ).stdout
 
 

@@ -1,0 +1,112 @@
+"""The pool's own limits hold for jobs on EC2."""
+
+import itertools
+
+import pytest
+
+from tests.pool.parity import LOCAL, ON_EC2
+from tests.pool.rig import SHARE_ALL, routes
+from tests.waiting import wait_for
+
+CONFIG = f"""
+LICENCE_LIMIT = 2
+MAX_JOBS_RUNNING = 3
+START_VANILLA_UNIVERSE = JOB.Barred =!= true
+{routes("wrapped")}
+EC2E_ROUTE_wrapped_JOB_WRAPPER = $Fp(LOCAL_DIR)/wrapper
+"""
+RIG = {"slots": 2}
+SLEEP = "exec sleep 600"
+
+
+@pytest.fixture
+def pool(rig):
+    yield rig
+    rig.run("condor_rm -all", check=False)
+    wait_for(lambda: not rig.pool.queue(), "the queue to empty")
+
+
+def waits_for(job, words):
+    return job.wait(lambda ad: words.lower() in (ad.get("EC2WaitReason") or "").lower(), JobStatus=1)
+
+
+def test_a_concurrency_limit_counts_local_and_ec2_jobs_together(pool):
+    limited = "\nconcurrency_limits = licence"
+    local = pool.submit(LOCAL + limited, script=SLEEP)
+    local.running()
+    holders = ["condor_status", "-constraint", "ConcurrencyLimits =!= undefined", "-af", "Name"]
+    wait_for(lambda: pool.run(holders).stdout, "the collector to know")
+    first, second = pool.submit_many(ON_EC2 + limited, script=SLEEP, count=2)
+    first.running()
+    waits_for(second, "licence")
+
+    wait_for(lambda: len(pool.run(holders).stdout.split()) == 2, "the EC2 job's slot")
+    other = pool.submit(LOCAL + limited, script=SLEEP, user=pool.users[1])
+    other.wait(lambda ad: "concurrency" in ad.get("LastRejMatchReason", ""), JobStatus=1)
+    other.run("condor_rm")
+
+    local.run("condor_rm")
+    second.running()
+
+
+def test_ec2_gets_what_local_jobs_leave_of_max_jobs_running(pool):
+    local = pool.submit(LOCAL, script=SLEEP)
+    local.running()
+    jobs = pool.submit_many(ON_EC2, script=SLEEP, count=3)
+    waits_for(jobs[2], "MAX_JOBS_RUNNING")
+    for job in jobs[:2]:
+        job.running()
+    assert jobs[2].ad()["JobStatus"] == 1
+    local.run("condor_rm")
+    jobs[2].running()
+
+
+def test_a_job_that_the_schedd_would_not_start_waits(pool):
+    job = pool.submit(f"{ON_EC2}\n+Barred = true", script="true")
+    waits_for(job, "START_VANILLA_UNIVERSE")
+    job.run("condor_qedit", "Barred", "false")
+    assert job.finished()["ExitCode"] == 0
+
+
+def test_a_routes_wrapper_runs_the_job_and_can_refuse_to(pool):
+    wrapper = pool.host.directory / "wrapper"
+    wrapper.write_text(
+        '#!/bin/sh\n[ "$2" != bad ] || { echo no licence > "$_CONDOR_WRAPPER_ERROR_FILE"; exit 1; }\n'
+        'WRAPPED=yes exec "$@"\n'
+    )
+    wrapper.chmod(0o755)
+    pool.pool.reconfigure("")
+    good, bad = (
+        pool.submit(f'{ON_EC2}\n+Route = "wrapped"\narguments = {word}', script="echo $WRAPPED $1")
+        for word in ("good", "bad")
+    )
+    good.finished()
+    assert good.read("out") == "yes good\n"
+    assert "no licence" in bad.held(120)["HoldReason"]
+
+
+def test_starts_are_paced(start_rig):
+    rig = start_rig("JOB_START_COUNT = 1\nJOB_START_DELAY = 3\n")
+    matched = sorted(job.finished()["LastMatchTime"] for job in rig.submit_many(script="true", count=3))
+    assert min(b - a for a, b in itertools.pairwise(matched)) >= 2
+
+
+def test_no_file_outside_limit_directory_access_is_read_or_written(start_rig):
+    rig = start_rig(SHARE_ALL + "LIMIT_DIRECTORY_ACCESS = $Fp(LOCAL_DIR)work*\n")
+    outside = rig.host.make_directory("outside", rig.user)
+    (outside / "secret").write_text("secret\n")
+    transfers = "should_transfer_files = YES\n"
+    reader = rig.submit(f"{transfers}transfer_input_files = {outside}/secret", script="true")
+    writer = rig.submit(f'{transfers}transfer_output_remaps = "made = {outside}/made"', script="touch made")
+    chirp = "/usr/libexec/condor/condor_chirp"
+    direct = rig.submit(
+        "+WantIOProxy = true",
+        script=f"cat mine {outside}/secret; touch {outside}/new; {chirp} fetch {outside}/secret -; true",
+        files={"mine": "mine\n"},
+    )
+    for job, code in ((reader, 13), (writer, 12)):
+        ad = job.held()
+        assert (ad["HoldReasonCode"], "LIMIT_DIRECTORY_ACCESS" in ad["HoldReason"]) == (code, True)
+    direct.finished()
+    assert direct.read("out") == "mine\n"
+    assert [path.name for path in outside.iterdir()] == ["secret"]
