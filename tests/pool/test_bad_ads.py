@@ -91,8 +91,8 @@ def test_an_ad_that_never_finishes_evaluating_is_no_outage(driver):  # noqa: F81
 def test_a_request_that_kills_the_child_fails_alone_and_its_job_is_to_be_held(driver):  # noqa: F811
     jobs = [driver.start() for _ in range(3)]
     edits = [driver.edit(job, Status.RUNNING, Note=1) for job in jobs]
-    # No command's argument can have a NUL, and nothing before the command looks for one.
-    edits[1] = driver.edit(jobs[1], Status.RUNNING, Note=Expression("\0"))
+    # This text cannot be encoded, and nothing looks for that beforehand.
+    edits[1] = driver.edit(jobs[1], Status.RUNNING, Note=Expression("\ud800"))
     assert driver.sync(*edits) == (True, False, True)
     verdicts = [driver.jobs[job].policy for job in jobs]
     assert (verdicts[0], verdicts[1].act, verdicts[2]) == (None, Act.HOLD, None)

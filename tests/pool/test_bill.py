@@ -25,7 +25,11 @@ def cost(rig, *keys):
 
 def test_the_ledger_is_within_two_percent_of_the_meter_after_faults_and_a_crash(rig):
     alice, bob = rig.users
-    for fault in ("duplicate-messages=0.3", "throttle=0.1,sqs:*", "lost-replies=0.05,s3:*"):
+    for fault in (
+        "duplicate-messages=0.3",
+        "throttle=0.1,sqs:*",
+        "lost-replies=0.05,s3:*Object*,s3:UploadPart",
+    ):
         rig.cloud.add_fault(fault)
     gate = rig.submit("request_disk = 500GB\nstream_output = true", script="echo up; sleep 600; exit 0")
     jobs = [

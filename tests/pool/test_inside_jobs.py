@@ -82,15 +82,15 @@ def test_ctrl_c_ends_the_command_and_not_the_job(job):
         job,
         "sh",
         "-c",
-        'echo $$; exec "$@"',
+        'echo $$; exec env --default-signal=INT "$@"',  # a test run in the background ignores it
         "-",
-        *("ec2e", "exec", job.id, "sh", "-c", "echo up; sleep 601; :"),
+        *("ec2e", "exec", job.id, "sh", "-c", "echo up; sleep 61; :"),
     ) as asking:
         pid = asking.stdout.readline().strip()
         assert asking.stdout.readline() == "up\n"
         job.rig.run(["kill", "-INT", pid], job.user)
         assert asking.wait(30) == 130
-    wait_for(lambda: inside(job, "pgrep", "-f", "sleep 60[1]").returncode == 1, "the command to end")
+    wait_for(lambda: inside(job, "pgrep", "-f", "sleep 6[1]").returncode == 1, "the command to end")
 
 
 def test_any_file_in_the_sandbox_can_be_followed_and_none_outside(job):

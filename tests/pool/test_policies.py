@@ -30,12 +30,17 @@ NEEDS = {
     "s3:DeleteObjects": ["s3:DeleteObject"],
     "s3:ListObjectsV2": ["s3:ListBucket"],
     "s3:UploadPart": ["s3:PutObject"],
+    "sqs:CreateQueue": ["sqs:CreateQueue", "sqs:TagQueue"],
     "sqs:DeleteMessageBatch": ["sqs:DeleteMessage"],
     "sqs:SendMessageBatch": ["sqs:SendMessage"],
     "sts:GetCallerIdentity": [],
 }
-# Without it, S3 answers "denied" for a key that does not exist.
-NEVER_CALLED = {"BrokerPolicy": set(), "InstancePolicy": {"s3:ListBucket"}}
+NEVER_CALLED = {
+    # For a subnet behind NAT, and for an account's own key.
+    "BrokerPolicy": {"ec2:DescribeVpcEndpoints", "kms:DescribeKey"},
+    # Without it, S3 answers "denied" for a key that does not exist.
+    "InstancePolicy": {"s3:ListBucket"},
+}
 
 
 def as_list(value):
@@ -45,7 +50,13 @@ def as_list(value):
 def grants(policy):
     """Each action with the last part of its resource's ARN."""
     resources = cfn_yaml.load(str(shipped.AMI / "stack.yaml"))["Resources"]
-    for statement in resources[policy]["Properties"]["PolicyDocument"]["Statement"]:
+    names = [policy, "LaunchPolicy"] if policy == "BrokerPolicy" else [policy]
+    statements = [
+        each for name in names for each in resources[name]["Properties"]["PolicyDocument"]["Statement"]
+    ]
+    for statement in statements:
+        if "Fn::If" in statement:  # It is there only for a site that has keys, groups or images of its own.
+            continue
         for resource in as_list(statement["Resource"]):
             arn = resource.get("Fn::Sub", "*") if isinstance(resource, dict) else resource
             arn = arn.replace("${BucketName}", records.BUCKET).replace("${BrokerId}", "ours")

@@ -205,8 +205,7 @@ def test_policy_fires_as_time_passes_and_retries_are_judged(driver):
     ("commands", "named"),
     [
         ("cron_minute = 5", "cron_minute"),
-        ("cron_minute = 5", "cron_minute"),
-        ('+TransferInput = "s3://bucket/f"', "s3://bucket/f"),
+        ('+TransferInput = "odd://host/f"', "odd://host/f"),
         ("requirements = TARGET.HasCVMFS", ": TARGET.HasCVMFS is not true"),
         ("request_licence = 1", "licence"),
         ("request_gpus = 1\ngpus_minimum_memory = 80GB", "GPUsMinMemory = 81920"),

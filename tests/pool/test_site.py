@@ -23,6 +23,7 @@ def site(rig):
     rig.pool.reconfigure(f"""
 CONDOR_ADMIN = admin@example.org
 MAIL = {directory}/mailer
+SENDMAIL =
 EC2E_METRICS_FILE = {directory}/ec2e.prom
 EC2E_MAX_JOBS = 6
 EC2E_PROJECTS = NSF-24.1, tiny

@@ -1,6 +1,6 @@
 """A job's whole path, on real daemons."""
 
-from tests.pool.rig import HELD, IDLE, REMOVED
+from tests.pool.rig import DETAILS, HELD, IDLE, REMOVED
 from tests.waiting import wait_for
 
 CONFIG = "EC2E_IDLE_TIMEOUT = 5"
@@ -19,7 +19,7 @@ def test_a_job_runs_on_an_instance_that_then_powers_itself_off(rig):
     assert ad["EC2Cost"] > 0
     assert [job.read(name) for name in ("out", "err", "new.txt")] == ["out\n", "err\n", "made\n"]
     wait_for(lambda: job.event_names() == ["SUBMIT", "EXECUTE", "JOB_TERMINATED"], job.event_names)
-    _, executed, terminated = job.events()
+    _, executed, terminated = (event for event in job.events() if event.type.name not in DETAILS)
     assert ad["EC2InstanceId"] in executed["ExecuteHost"]
     assert terminated["ReturnValue"] == 3
 

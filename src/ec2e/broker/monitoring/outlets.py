@@ -28,7 +28,7 @@ class Outlets:
             subprocess.run(
                 command,
                 input=body,
-                env={"PATH": os.defpath},
+                env={"PATH": f"/usr/sbin:{os.defpath}"},
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 timeout=MAIL_TIMEOUT,

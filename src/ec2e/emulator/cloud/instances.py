@@ -1,6 +1,7 @@
 """Keeps a running machine behind each of moto's running instances, and the other way about."""
 
 import base64
+import contextlib
 import json
 import threading
 import time
@@ -138,12 +139,15 @@ class EmulatedInstances:
                 instance.ec2_backend.get_volume(d.volume_id).size
                 for _, d in instance.get_block_device_mapping
             ]
-            boot = messages.decode_boot(user_data)
-            store_for_mb = 0 if self.image.package else boot.store_for_mb
+            store_for_mb, has_script = 0, False
+            with contextlib.suppress(messages.BadMessage):  # It is for the agent to complain.
+                boot = messages.decode_boot(user_data)
+                store_for_mb = 0 if self.image.package else boot.store_for_mb
+                has_script = bool(boot.boot_script)
             hardware = Hardware.of(
                 INSTANCE_TYPES[record.type], max(sizes), not self._faults.get("no-gpu-driver"), store_for_mb
             )
-            _after(self._faults.seconds("slow-boot"), self._run, record.id, hardware, bool(boot.boot_script))
+            _after(self._faults.seconds("slow-boot"), self._run, record.id, hardware, has_script)
 
     def _run(self, instance: str, hardware: Hardware, has_script: bool) -> None:
         with self.lock:
