@@ -38,6 +38,10 @@ class MemoryStore:
         self._count("exists", key)
         return key in self.objects
 
+    def copy(self, source, key):
+        self._count("copy", key)
+        self.objects[key] = self.objects[source]
+
     def keys(self, prefix):
         self._count("keys", prefix)
         return sorted(key for key in list(self.objects) if key.startswith(prefix))

@@ -70,6 +70,7 @@ class FakeSchedd:
         self.queue = {}
         self.all = {}
         self.down = False
+        self.request_seconds = 0.0
         self.describe_failure = None
         self.free_slots = 0  # of the local pool, as the collector shows them
         self.version = (23, 9)
@@ -80,6 +81,8 @@ class FakeSchedd:
         self._rules = None
         self._dirty = set()
         self._complete = True
+        self._unread = []
+        self.read_at_once = 3  # as on a long queue, only a few jobs are read at each sync
 
     def restart_session(self):
         self._complete = True
@@ -176,6 +179,12 @@ class FakeSchedd:
             sorted(self._dirty | set(self.queue) if complete or rules else self._dirty),
             set(),
         )
+        asked = {request.job for request in requests}
+        if complete:
+            self._unread = [id for id in dirty if id in self.queue]
+        read, waiting = self._unread[: self.read_at_once], self._unread[self.read_at_once :]
+        self._unread = [id for id in waiting if id not in asked]
+        dirty = sorted({*dirty, *read, *waiting}.difference(self._unread))
         changed = tuple(self._view(self.queue[id]) for id in dirty if id in self.queue)
         return Synced(
             answers,
@@ -183,6 +192,8 @@ class FakeSchedd:
             tuple(id for id in dirty if id not in self.queue),
             complete,
             capacity=self.capacity,
+            unread=tuple(self._unread) if complete else (),
+            is_behind=bool(self._unread),
         )
 
     def _answer(self, request):

@@ -219,6 +219,8 @@ class World:
                 seconds += self.ec2.describe_seconds.get(action.region, 0)
             if isinstance(action, act.Receive):
                 seconds += self.queues.receive_seconds
+            if isinstance(action, act.Sync):
+                seconds += self.schedd.request_seconds * len(action.requests)
             self.later(seconds, self._act, self.broker, action)
 
     def wake_receiver(self):

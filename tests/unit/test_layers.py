@@ -44,7 +44,8 @@ INNER_LAYERS = {
         "records",
     ],
     "condor": [
-        "schedd route_order route_lint mail master versions site_log slot_ads",
+        "schedd route_order route_lint mail versions site_log slot_ads",
+        "plain_routes master",
         "routes eventlog epochs collector",
         "job_ad",
         "site_knobs",

@@ -32,10 +32,15 @@ class Reporter:
     def note(self, before: AttemptStatus, after: AttemptStatus, now: float) -> None:
         if after.stage is Stage.ENDED:
             self.by(now)
-        elif replace(before, usage=after.usage) != after:
+        elif replace(before, usage=after.usage, streamed=after.streamed) != after:
             self.by(now + timings.RUNNING_DELAY)
-        elif before != after:
+        elif before.usage.awaited != after.usage.awaited:
             self.by(now + timings.USAGE_DELAY)
+        elif before.streamed != after.streamed:
+            delay = min(timings.STREAM_NEWS * after.usage.wall, timings.LONGEST_STREAM_NEWS)
+            self.by(now + max(timings.RUNNING_DELAY, delay))
+        elif before != after:
+            self.by(now + max(timings.USAGE_DELAY, timings.USAGE_NEWS * after.usage.wall))
 
     def fires(self, now: float) -> bool:
         if now < self._not_before or not self._timer.fires(now):

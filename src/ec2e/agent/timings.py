@@ -8,6 +8,9 @@ NEVER = math.inf
 TAKEN_DELAY = 2.0
 RUNNING_DELAY = 0.3
 USAGE_DELAY = 1.0
+# A report tells of every job, so one for each job's news would cost the broker the square of their number.
+# News of a long job waits for this part of its run time, and so mostly goes with the heartbeat.
+USAGE_NEWS, STREAM_NEWS, LONGEST_STREAM_NEWS = 0.25, 0.1, 15.0
 
 ROOM_WAIT = 4.0  # a job that was sent ahead is given back if those before it turn out to be long
 

@@ -60,6 +60,11 @@ class Bucket:
         listed = self._call("list_objects_v2", Prefix=key, MaxKeys=1)
         return any(entry["Key"] == key for entry in listed.get("Contents", ()))
 
+    def copy(self, source: str, key: str) -> None:
+        self._uploads.call(
+            "copy_object", Bucket=self._name, Key=key, CopySource={"Bucket": self._name, "Key": source}
+        )
+
     def keys(self, prefix: str) -> list[str]:
         return list(self.objects_below(prefix))
 

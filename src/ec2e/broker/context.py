@@ -25,6 +25,7 @@ class Context:
         self.clock = Clock(records, now)
         self.stamp = new_id()  # of the edits that will go to the schedd together
         self.jobs: dict[JobId, SourceJob] = {}
+        self.unread: set[JobId] = set()  # in the queue, but not yet in `jobs`
         self.touched: dict[JobId, None] = {}  # jobs to look at again in this step, in order
         self._touched_routes: set[str] = set()
         self._alarms: set[tuple[float, JobId]] = set()

@@ -93,7 +93,7 @@ class Broker:
                 case Stop():
                     self.finished = True
         c.run_timers()
-        if self._link.synced:
+        if self._link.connected:
             routes_changed = c.has_touched_routes
             self._advance_jobs()
             if routes_changed or self._dispatcher.plan_is_stale:
@@ -115,6 +115,10 @@ class Broker:
 
     def _advance(self, job_id: JobId) -> None:
         c = self._c
+        if job_id in c.unread:
+            self._dispatcher.consider(job_id)
+            self._hurry_if_urgent(job_id)
+            return
         job = c.jobs.get(job_id)
         if claim := c.records.claims.get(job_id):
             self._shadow.advance(claim)
@@ -127,6 +131,14 @@ class Broker:
         self._claims.publish_late_cost(job_id)
         self._dispatcher.consider(job_id)
         self._wait_publisher.consider(job_id)
+
+    def _hurry_if_urgent(self, job_id: JobId) -> None:
+        """A long queue takes a while to read. A job that is just running can wait its turn."""
+        records = self._c.records
+        if claim := records.claims.get(job_id):
+            attempt = records.attempts.get(claim.attempt)
+            if claim.change or not claim.started or not attempt or attempt.ended:
+                self._link.hurry(job_id)
 
     def _heard(self, message: Message) -> None:
         if isinstance(message, Report):
@@ -147,9 +159,10 @@ class Broker:
             if self._link.synced:
                 self._sweeper.tick()
         if self._link.synced:
+            self._fleet.billing.bills.tick()
+        if self._link.connected:
             self._wait_publisher.tick()
             self._cap_watch.tick()
-            self._fleet.billing.bills.tick()
             self._slot_ads.tick()
         self._alarms.tick()
         self._monitor.tick()

@@ -120,7 +120,11 @@ class Performer:
         names, queues, store, ec2, files = self._names, self._queues, self._store, self._ec2, self._files
         match action:
             case act.Sync(requests, routes, catalogs, projects, required):
-                rules = None if routes is None else Rules(routes, catalogs, projects, required)
+                rules = (
+                    None
+                    if routes is None
+                    else Rules(routes, catalogs, projects, required, dict(self._config()))
+                )
                 return self._schedd.sync(requests, rules)
             case act.MatchLocally(jobs):
                 return self._match_locally(jobs)

@@ -3,8 +3,9 @@
 TICK = 1.0  # timeouts, resends and wait reasons are looked at this often
 STALL = 3 * TICK  # a longer gap between steps means that the broker was not running, so it heard nothing
 SCHEDD_POLL = 0.2  # cheap, since a poll that finds no change does not reach the schedd
-WRITE_PACE = 0.5  # between batches of edits: each kind of edit in one starts a condor_qedit
-WRITE_BURST = 2.0  # unused time saved up, so that a lone job's few edits never wait
+QUICK_POLL = 0.025  # just after an edit; it doubles up to SCHEDD_POLL
+WRITE_PACE = 0.125  # between batches of edits
+WRITE_BURST = 1.0  # unused time saved up, so that a lone job's few edits never wait
 RETRY = 3.0  # after a failed call that has no back-off of its own
 
 RESEND = 15.0  # an agent acknowledges orders within two seconds
@@ -53,6 +54,7 @@ LOG_WAIT = 60.0  # how long a held or removed job waits for that, before it goes
 SWEEP_SOON = 2.0  # one listing and one deletion then serve many jobs
 SWEEP_IDLE = 300.0
 SHARED_INPUT_REST = 3600.0  # an unused large input stays this long while its owner has other jobs waiting
+NEXT_STEP = 600.0  # for this long after a job that keeps its outputs, its owner is taken to have jobs waiting
 LEDGER_COPY = 300.0
 ANSWER_WAIT = 10.0  # for an instance to answer ec2e tail or ec2e logs
 OVERHEAD_COPY = 3600.0  # for a ledger in which only the broker's own polling is new

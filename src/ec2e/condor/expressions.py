@@ -100,6 +100,23 @@ class Ad:
         return cls(classad)
 
     @classmethod
+    def parsed(cls, text: bytes, attributes: int) -> "Ad | None":
+        """From lines in the old syntax. None unless they give just that many attributes."""
+        try:
+            classad = classad2.parseOne(text.decode() + "\n", classad2.ParserType.Old)
+        except Exception:  # Each release of the bindings raises a class of its own.
+            return None
+        return cls(classad) if len(classad) == attributes else None
+
+    def exact_text(self) -> bytes:
+        """Lines from which `parsed` makes the same ad; empty if there are none such."""
+        try:
+            text: str = self._classad.printOld()
+        except UnicodeDecodeError:
+            return b""
+        return text.encode() if text.count("\n") == len(self._classad) else b""
+
+    @classmethod
     def holding(cls, ads: Mapping[str, "Ad"]) -> "Ad":
         """An ad whose attributes are these ads."""
         classad = classad2.ClassAd()

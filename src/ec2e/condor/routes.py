@@ -89,8 +89,8 @@ def _routes(config: Mapping[str, str]) -> Iterator[Problem]:
             yield Problem(knob, f"{knob} has the line {commented[0].strip()}: {MISPLACED_COMMENT}")
         elif key in rejected:
             yield Problem(knob, f"The Job Router drops {knob}: {rejected[key]}")
-        elif missing := list(_missing(text, name)):
-            yield Problem(knob, f"{knob} lacks {'; '.join(missing)}")
+        elif lacking := list(missing(text, name)):
+            yield Problem(knob, f"{knob} lacks {'; '.join(lacking)}")
     if settings.route_names(config) and "JOB_ROUTER" not in re.split(
         r"[\s,]+", config.get("DAEMON_LIST", "").upper()
     ):
@@ -108,7 +108,8 @@ def _names(config: Mapping[str, str]) -> Iterator[Problem]:
             yield Problem(knob, f"{knob} has {name}, but {_PREFIX}{name} is not set")
 
 
-def _missing(text: str, name: str) -> Iterator[str]:
+def missing(text: str, name: str) -> Iterator[str]:
+    """What the route lacks of the lines and clauses that every one of EC2E's needs."""
     for line, pattern in _FIXED_LINES.items():
         if not re.search(rf"^\s*{pattern}\s*$", text, re.I | re.M):
             yield f"the line {line.format(name=name)}"

@@ -24,6 +24,7 @@ KINDS = {
     "delay-messages": Kind("SQS delivers messages late", "seconds", 3),
     "reorder-messages": Kind("SQS holds every other message back", "seconds", 1),
     "latency": Kind("calls take longer", "seconds", 0.02, _ALL),
+    "slow-link": Kind("the submit host's link to S3 is slow, in each direction", "Mbit/s", 100),
     "lost-replies": Kind("calls take effect, then the connection drops", "share", 0.2, _ALL),
     "throttle": Kind("calls are throttled", "share", 0.3, _ALL),
     "deny": Kind("calls are denied", "share", 1, ("ec2:CreateFleet",)),

@@ -27,6 +27,8 @@ VERSION = 1
 OLDEST_VERSION = 1
 
 MB = 1024 * 1024
+LARGE_BYTES = 4 * MB  # from here up a file is worth requests of its own, for jobs to share it
+MAX_KEPT_BYTES = 5 * 1000**3  # S3 copies no more in one call
 MAX_FILES = 200_000  # files and directories, in each direction
 MAX_MANIFEST_BYTES = 32 * MB
 BLOCK_BYTES = MB  # the most in one Data; a block ends once it holds this much

@@ -56,6 +56,10 @@ class Names:
         """A prefix, of the sets of changes that the attempt made to the shared paths."""
         return f"{self.result(attempt)}/"
 
+    def kept_outputs(self, attempt: str) -> str:
+        """A prefix, of second copies of large outputs. Each is named as it would be below `shared`."""
+        return f"{self.result(attempt)}/kept/"
+
     def checkpoint(self, attempt: str) -> str:
         """One key for each attempt: S3 replaces an object whole or not at all."""
         return f"{self.jobs}checkpoint/{attempt}"

@@ -32,6 +32,9 @@ class Store(Protocol):
 
     def exists(self, key: str) -> bool: ...
 
+    def copy(self, source: str, key: str) -> None:
+        """Within S3, so no byte crosses the network."""
+
     def keys(self, prefix: str) -> list[str]:
         """In order."""
 

@@ -124,7 +124,6 @@ class SourceJob(Struct, frozen=True):
     refusal: Failure | None = None  # why it cannot run on its route
     priority: int = 0
     submitted: int = 0  # QDate
-    materialized: int = 0  # JobMaterializeDate
     group: str = ""  # its accounting group
     holds: int = 0  # NumHolds
     hold: Verdict | None = None  # the ad's reason and codes, while it is held
@@ -152,6 +151,7 @@ class SourceJob(Struct, frozen=True):
     max_cluster_cost: float | None = None  # EC2MaxClusterCost
     submitter: str = ""  # AccountingGroup: whom the negotiator charges, if not the owner
     extras: EventAttributes | None = None  # only while claimed
+    materialized: int = 0  # JobMaterializeDate
 
 
 class RemovedJob(Struct, frozen=True):
@@ -204,6 +204,12 @@ class Annotate(Struct, frozen=True):
     figures: Attributes
 
 
+class Read(Struct, frozen=True):
+    """Has a job that is still unread reported with this sync."""
+
+    job: JobId
+
+
 class Describe(Struct, frozen=True):
     """Answered with the job's Work, or the Failure that stops it; None if the job is gone."""
 
@@ -245,7 +251,7 @@ class ReadForJob(Struct, frozen=True):
     name: str
 
 
-Request = WriteForJob | ReadForJob | Edit | Annotate | Describe | Judge | Remove | FinishRemoval
+Request = Read | WriteForJob | ReadForJob | Edit | Annotate | Describe | Judge | Remove | FinishRemoval
 Answer = str | bool | Work | Failure | Verdict | None
 
 
@@ -287,6 +293,8 @@ class Synced(Struct, frozen=True):
     answers: tuple[Answer, ...]  # one for each request
     changed: tuple[SourceJob, ...] = ()
     gone: tuple[JobId, ...] = ()  # left the queue, or has none of EC2Route, EC2Edit and the claim
-    complete: bool = False  # `changed` is every job there is
+    complete: bool = False  # `changed` and `unread` are every job there is
     extras: dict[JobId, EventAttributes] = {}  # as each edit leaves them, for the jobs that want any
     capacity: Capacity | None = None  # None if it was not asked this time
+    unread: tuple[JobId, ...] = ()  # each will be in `changed` or `gone` of a later sync
+    is_behind: bool = False  # more jobs wait to be read

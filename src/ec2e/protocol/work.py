@@ -56,6 +56,7 @@ class SharedPaths(Struct, frozen=True, omit_defaults=True):
     logs: tuple[str, ...] = ()  # the job's event logs, which only the broker writes
     in_place: bool = False  # the job runs in its initial directory, and not in its sandbox
     allowed: tuple[str, ...] = ()  # LIMIT_DIRECTORY_ACCESS; empty for no limit
+    keeps_outputs: bool = False  # as in Files
 
     def covers(self, path: str) -> bool:
         return is_shared(path, self.paths)
@@ -143,6 +144,7 @@ class Files(Struct, frozen=True, omit_defaults=True):
     allowed: tuple[str, ...] = ()  # LIMIT_DIRECTORY_ACCESS; empty for no limit
     failure_files: tuple[str, ...] = ()  # they return when the job misses its success_exit_code
     core_file: str | None = None  # what a core dump is to be called, if the job may leave one
+    keeps_outputs: bool = False  # large ones also stay in S3 for a while, since a later job may read them
 
 
 def secret_files(files: Files) -> tuple[str, ...]:

@@ -76,7 +76,7 @@ class Bills:
             return False
         job = self._c.jobs.get(bill.job)
         in_queue = job is not None and job.status not in (Status.REMOVED, Status.COMPLETED)
-        return in_queue or bill.job in self._c.records.claims
+        return in_queue or bill.job in self._c.records.claims or bill.job in self._c.unread
 
     def payer_of(self, attempt: Attempt) -> Payer:
         bill = self._table.get(attempt.id)

@@ -111,7 +111,7 @@ class Claims:
         usage = ad_attributes.of_usage(claim, attempt, attempt.usage) | {"EC2HookArg": ad_attributes.UPDATE}
         if claim.started and attempt.usage.wall >= 1 and self._published.get(claim.job) != usage:
             self._published[claim.job] = usage
-            self._link.ask(Annotate(claim.job, usage))
+            self._link.note_usage(claim.job, usage)
         if claim.started and self._c.jobs[claim.job].status is Status.RUNNING:
             self._log_progress(claim, attempt)
 
@@ -230,11 +230,14 @@ class Claims:
             self._transfers.cancel(old)
             self._event_writer.failures.pop(old.job, None)
             self._published.pop(old.job, None)
+            self._link.forget_usage(old.job)
             self._lost_aborts.forget(old.job)
             self._c.touch(old.job)
 
     def intend(self, job: JobId, change: Change) -> None:
         self._table.intend(job, change)
+        self._published.pop(job, None)
+        self._link.forget_usage(job)  # written later, it would undo the final figures
         self.ask(change.edit, partial(self._edited, job, change))
         self._c.touch(job)
 

@@ -100,7 +100,7 @@ class EventWriter:
 
     def _is_due(self, entry: Entry) -> bool:
         c = self._c
-        gone = self._link.synced and entry.job not in c.jobs
+        gone = self._link.connected and entry.job not in c.jobs and entry.job not in c.unread
         return (gone or c.now >= entry.hold_back_until) and c.now >= self._retry_at.get(entry.number, 0)
 
     def _written(self, action: WriteEvents, done: Done[dict[int, Failure]]) -> None:

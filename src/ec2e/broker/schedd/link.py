@@ -1,5 +1,6 @@
 """The conversation with the schedd: one batch of requests at a time, so that its news comes in order."""
 
+import itertools
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -9,12 +10,26 @@ from ec2e.broker.actions import Sync
 from ec2e.broker.context import Context
 from ec2e.loop import Done
 from ec2e.protocol.fleet import Catalog
-from ec2e.protocol.source import Answer, Capacity, Describe, EventAttributes, Judge, Request, Synced
+from ec2e.protocol.source import (
+    Annotate,
+    Answer,
+    Attributes,
+    Capacity,
+    Describe,
+    Edit,
+    EventAttributes,
+    Judge,
+    Read,
+    Request,
+    Synced,
+)
 from ec2e.protocol.work import JobId
 
 log = logging.getLogger(__name__)
 
 MAX_BATCH = 500  # so that holding 10,000 jobs does not keep a finished one waiting
+USAGE_BATCH = 25  # jobs; whatever is asked meanwhile waits for them
+USAGE_SHARE = 0.5  # of the link's time. Beyond it, running jobs' figures are just written less often.
 
 Asked = tuple[Request, Callable[[Answer], None] | None]
 
@@ -22,7 +37,7 @@ Asked = tuple[Request, Callable[[Answer], None] | None]
 class ScheddLink:
     def __init__(self, context: Context) -> None:
         self._c = context
-        self.synced = False  # the context's jobs are all that there are
+        self.connected = False  # the context's jobs, with its unread ones, are all that there are
         self.problem = ""
         self.capacity = Capacity()
         self.extras: dict[JobId, EventAttributes] = {}  # as the edits that are being answered left them
@@ -31,17 +46,38 @@ class ScheddLink:
         self._reads: list[Asked] = []
         self._writes: list[Asked] = []
         self._sent: list[Asked] = []
-        self._write_at = 0.0
+        self._usage: dict[JobId, Attributes] = {}  # each job's latest, longest waiting first
+        self._hurried: set[JobId] = set()
+        self._write_at = self._usage_at = 0.0
         self._busy = False
-        self._polled = 0.0
+        self._poll_at = 0.0
+        self._pause = timings.SCHEDD_POLL
+
+    @property
+    def synced(self) -> bool:
+        """Whether the context's jobs are all that there are."""
+        return self.connected and not self._c.unread
 
     def ask(self, request: Request, then: Callable[[Answer], None] | None = None) -> None:
         """The request is repeated until the schedd answers. `then` sees the jobs as they are afterwards."""
         (self._reads if isinstance(request, Describe | Judge) else self._writes).append((request, then))
 
+    def note_usage(self, job: JobId, figures: Attributes) -> None:
+        """They are written when nothing else is asked, unless newer ones replace them first."""
+        self._usage[job] = figures
+
+    def forget_usage(self, job: JobId) -> None:
+        self._usage.pop(job, None)
+
+    def hurry(self, job: JobId) -> None:
+        """Has an unread job read next."""
+        if job not in self._hurried:
+            self._hurried.add(job)
+            self._reads.append((Read(job), lambda _: self._hurried.discard(job)))
+
     @property
     def backlog(self) -> int:
-        return len(self._reads) + len(self._writes) + len(self._sent)
+        return len(self._reads) + len(self._writes) + len(self._sent) + len(self._usage)
 
     def rules_changed(self) -> None:
         self._rules_changed = True
@@ -50,8 +86,8 @@ class ScheddLink:
         c = self._c
         if self._busy:
             return
-        self._sent = self._sent or self._next_batch()
-        if not (self._sent or self._rules_changed or c.now >= self._polled + timings.SCHEDD_POLL):
+        self._sent = self._sent or self._next_batch() or self._next_usage()
+        if not (self._sent or self._rules_changed or c.now >= self._poll_at):
             return
         self._busy = True
         requests = tuple(request for request, _ in self._sent)
@@ -63,18 +99,28 @@ class ScheddLink:
     def _next_batch(self) -> list[Asked]:
         """Takes the next batch of requests.
 
-        Equal edits of many jobs cost little more than one, so under load they are held back to go together.
+        Each batch of edits costs the schedd a sync to disk, so under load they are held back to go together.
         """
         c = self._c
         batch, self._reads = self._reads[:MAX_BATCH], self._reads[MAX_BATCH:]
         if self._writes and (c.now >= self._write_at or len(self._writes) >= MAX_BATCH):
             batch, self._writes = self._writes[:MAX_BATCH] + batch, self._writes[MAX_BATCH:]
             c.stamp = c.new_id()
-            # Batches follow the clock's whole seconds, since edits with different dates cannot share a call.
-            earliest = c.clock.time_of(int(c.date)) - timings.WRITE_BURST
+            earliest = c.now - timings.WRITE_BURST
             self._write_at = min(max(self._write_at, earliest), c.now) + timings.WRITE_PACE
             c.later(max(0.0, self._write_at - c.now), lambda: None)
         return batch
+
+    def _next_usage(self) -> list[Asked]:
+        c, began = self._c, self._c.now
+        if not self._usage or self._writes or c.now < self._usage_at:
+            return []
+
+        def written(_: Answer) -> None:
+            self._usage_at = began + min(c.now - began, timings.RESEND) / USAGE_SHARE
+
+        jobs = list(itertools.islice(self._usage, USAGE_BATCH))
+        return [(Annotate(job, self._usage.pop(job)), written) for job in jobs]
 
     def _answered(self, had_rules: bool, done: Done[Synced]) -> None:
         c = self._c
@@ -85,9 +131,13 @@ class ScheddLink:
             self._rules_changed |= had_rules
             c.later(timings.TICK, self._rest_over)
             return
-        self._busy, self._polled, self.problem = False, c.now, ""
-        c.later(timings.SCHEDD_POLL, lambda: None)
+        self._busy, self.problem = False, ""
         synced = done.value
+        # An edit is often followed by news, such as that its job has left the queue.
+        lively = synced.is_behind or any(isinstance(request, Edit) for request, _ in self._sent)
+        self._pause = timings.QUICK_POLL if lively else min(2 * self._pause, timings.SCHEDD_POLL)
+        self._poll_at = c.now + self._pause
+        c.later(self._pause, lambda: None)
         self._take_news(synced)
         asked, self._sent = self._sent, []
         for (_, then), answer in zip(asked, synced.answers, strict=True):
@@ -101,12 +151,14 @@ class ScheddLink:
         c = self._c
         self.capacity, self.extras = synced.capacity or self.capacity, synced.extras
         if synced.complete:
-            self.synced = True
+            self.connected, c.unread = True, set(synced.unread)
             c.touched.update(dict.fromkeys([*c.jobs, *c.records.claims, *c.records.histories]))
             c.jobs.clear()
         for job in synced.changed:
             c.jobs[job.id] = job
+            c.unread.discard(job.id)
             c.touch(job.id)
         for gone in synced.gone:
             c.jobs.pop(gone, None)
+            c.unread.discard(gone)
             c.touch(gone)

@@ -70,7 +70,7 @@ class Changes:
         if not applied.failure or not attempt.shared_paths or records.history(attempt.job).kept == attempt.id:
             return
         log.warning("job %s: not all of its changes were applied. %s", attempt.job, applied.failure.reason)
-        if applied.is_kept and attempt.job in self._c.jobs:
+        if applied.is_kept and (attempt.job in self._c.jobs or attempt.job in self._c.unread):
             kept = KeptChanges(attempt.id, attempt.shared_paths, told=False)
             records.update_history(attempt.job, kept=attempt.id, kept_changes=kept)
 

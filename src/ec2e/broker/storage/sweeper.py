@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ec2e.broker import timings
 from ec2e.broker.actions import DeleteObjects, ListObjects, StageInput
 from ec2e.broker.context import Context
-from ec2e.broker.records import JobHistory
+from ec2e.broker.records import Claim, JobHistory
 from ec2e.loop import Done
 from ec2e.protocol.names import PACK_SUFFIX
 from ec2e.protocol.ports import Stored
@@ -27,11 +27,28 @@ class Sweeper:
         self._not_before = 0.0
         self._due = 0.0
         self._last_needed: dict[str, float] = {}  # of shared inputs
+        self._kept_outputs: dict[str, float] = {}  # by owner, when a job that keeps its outputs last ended
         self._garbage = False  # something may have become unneeded since the last listing
         records = context.records
         for table in (records.claims, records.attempts, records.instances):
             table.watch(self._record_changed)
         records.histories.watch(self._history_changed)
+        records.claims.watch(self._claim_changed)
+
+    def _claim_changed(self, old: Claim | None, new: Claim | None) -> None:
+        if old and not new and old.files and old.files.keeps_outputs:
+            self._kept_outputs[old.owner] = self._c.now
+
+    def _expected_owners(self) -> set[str]:
+        """Those with a workflow under way, whose next job may not be in the queue yet."""
+        c = self._c
+        self._kept_outputs = {
+            owner: ended for owner, ended in self._kept_outputs.items() if c.now < ended + timings.NEXT_STEP
+        }
+        running = (
+            claim.owner for claim in c.records.claims.values() if claim.files and claim.files.keeps_outputs
+        )
+        return {*self._kept_outputs, *running} if c.records.instances else set()
 
     def _record_changed(self, old: object, new: object) -> None:
         """Notes that a record has gone, and so its objects may be unneeded.
@@ -117,7 +134,7 @@ class Sweeper:
         used |= {key for attempt in c.records.attempts.values() for key in attempt.shared}
         self._last_needed = {key: c.now if key in used else self._last_needed.get(key, c.now) for key in keys}
         # Which shared inputs a waiting job uses is not known until it is staged.
-        waiting = self._waiting_owners()
+        waiting = self._waiting_owners() | self._expected_owners()
 
         def may_go(key: str) -> bool:
             # Any instance may yet run a job that asks for a pack, such as a workflow's next step.

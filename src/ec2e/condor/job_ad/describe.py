@@ -289,6 +289,7 @@ def _files(
         max_input_mb=_transfer_limit(job, "MaxTransferInputMB", config.get("MAX_TRANSFER_INPUT_MB", "")),
         max_output_mb=_transfer_limit(job, "MaxTransferOutputMB", config.get("MAX_TRANSFER_OUTPUT_MB", "")),
         spooled=spooled,
+        keeps_outputs=job.flag("EC2KeepOutputs", job.has("DAGManJobId")),
         output_directory=strings.get("OutputDirectory") or None,
         make_remap_directories=release >= releases.MAKES_REMAP_DIRECTORIES,
         # With no transfer commands a job has IF_NEEDED, and would locally run among its owner's files.

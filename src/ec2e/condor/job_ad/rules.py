@@ -14,3 +14,4 @@ class Rules(Struct, frozen=True):
     catalogs: dict[str, Catalog]
     projects: dict[str, Project] = {}
     require_project: bool = False
+    config: dict[str, str] = {}  # as of the last condor_reconfig; if empty, the files are read

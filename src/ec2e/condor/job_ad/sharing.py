@@ -44,6 +44,7 @@ def with_shared_paths(work: Work, job: Ad, route: Route, logs: Iterable[Log]) ->
         protected,
         in_place,
         work.files.allowed,
+        work.files.keeps_outputs,
     )
     work = replace(work, files=replace(_without_file_urls(work.files, shared), shared_paths=shared))
     return _in_place(work, route) if in_place else work

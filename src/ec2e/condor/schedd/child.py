@@ -18,6 +18,7 @@ import htcondor2
 from ec2e.condor import config
 from ec2e.condor.job_ad.reader import Reader
 from ec2e.condor.job_ad.rules import Rules
+from ec2e.condor.master import router_state
 from ec2e.condor.schedd import capacity
 from ec2e.condor.schedd.client import LogLine
 from ec2e.condor.schedd.connection import Connection, ScheddRefused
@@ -57,19 +58,35 @@ class Session:
         )
         self._requests = Requests(schedd, self.mirror, writer)
         self._first = True
-        self._asked_capacity = -math.inf
+        self._asked_capacity = self._router_seen = -math.inf
 
     def reader(self, rules: Rules, knobs: dict[str, str]) -> Reader:
         return Reader(rules, knobs, self._schedd.release, self._schedd.account_of)
 
     def sync(self, requests: Sequence[Request]) -> Synced:
         self.mirror.review()
-        self.mirror.update()
+        self.mirror.read_newcomers(request.job for request in requests)
         answers = self._requests.answer(requests)
+        self._apply_plain_routes()
         complete, self._first = self._first, False
         return Synced(
-            answers, *self.mirror.report(), complete, self._requests.take_extras(), self._capacity()
+            answers,
+            *self.mirror.report(),
+            complete,
+            self._requests.take_extras(),
+            self._capacity(),
+            unread=self.mirror.not_yet_read if complete else (),
+            is_behind=self.mirror.is_behind,
         )
+
+    def _apply_plain_routes(self) -> None:
+        """An admin who turns the Job Router off means that no job be routed."""
+        routes, self.mirror.routable = self.mirror.routable, {}
+        if routes and time.monotonic() >= self._router_seen + PROBE_INTERVAL and router_state().is_up:
+            self._router_seen = time.monotonic()
+        if routes and time.monotonic() < self._router_seen + PROBE_INTERVAL:
+            self._requests.apply_routes(routes)
+            self.mirror.update(routes)
 
     def _capacity(self) -> Capacity | None:
         """Asking also finds out whether the schedd is alive."""
@@ -90,7 +107,7 @@ class RequestServer:
     def configure(self, rules: Rules) -> None:
         self._rules = rules
         try:
-            self._knobs = config.read()
+            self._knobs = rules.config or config.read()
         except Fault as error:
             if not self._knobs:
                 raise

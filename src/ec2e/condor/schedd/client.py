@@ -17,7 +17,7 @@ from msgspec import Struct
 from ec2e.condor.job_ad.rules import Rules
 from ec2e.condor.schedd.notepad import Notepad
 from ec2e.protocol.failures import Cause, Failure, fault
-from ec2e.protocol.source import Annotate, Answer, Describe, Judge, Request, Status, Synced, hold_for
+from ec2e.protocol.source import Annotate, Answer, Describe, Judge, Read, Request, Status, Synced, hold_for
 from ec2e.protocol.structs import replace
 from ec2e.protocol.work import JobId
 
@@ -160,7 +160,7 @@ def _failed(request: Request, failure: Failure) -> Answer:
             return failure
         case Judge():
             return hold_for(failure)
-        case Annotate():
+        case Annotate() | Read():
             return None
     return False
 
@@ -174,4 +174,6 @@ def _joined(first: Synced, second: Synced) -> Synced:
         changed.pop(job, None)
     gone = tuple(job for job in dict.fromkeys((*first.gone, *second.gone)) if job not in changed)
     extras, capacity = first.extras | second.extras, second.capacity or first.capacity
-    return Synced(second.answers, tuple(changed.values()), gone, first.complete, extras, capacity)
+    unread = tuple(set(first.unread).difference(changed, gone))
+    news = (tuple(changed.values()), gone, first.complete, extras, capacity, unread, second.is_behind)
+    return Synced(second.answers, *news)

@@ -140,8 +140,12 @@ class Connection:
         return [id_of(classad) for classad in self._query(constraint, ["ClusterId", "ProcId"])]
 
     def ads(self, constraint: str) -> dict[JobId, Ad]:
-        self._user_accounts = None
+        self.forget_users()
         return {id_of(classad): Ad(classad) for classad in self._query(constraint, [])}
+
+    def forget_users(self) -> None:
+        """For when a new user may have come."""
+        self._user_accounts = None
 
     def account_of(self, job_id: JobId, job: Ad) -> str:
         """The Unix account of the job's user; empty if the schedd has none.

@@ -2,16 +2,19 @@
 
 import itertools
 import time
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from typing import TypeVar
 
 from ec2e.condor.expressions import Ad
 from ec2e.condor.job_ad.reader import MANAGER, Reader, is_claimed, stamp_of, status_of
-from ec2e.condor.schedd.connection import Connection, among, batches, ordered
+from ec2e.condor.plain_routes import PlainRoutes
+from ec2e.condor.schedd.ad_copies import AdCopies, concerns_its_jobs
+from ec2e.condor.schedd.connection import Connection, among, ordered
 from ec2e.condor.schedd.isolation import Isolation
-from ec2e.condor.schedd.queue_log import QueueLog
+from ec2e.condor.schedd.newcomers import OURS, Newcomers
+from ec2e.condor.schedd.queue_log import QueueLog, cluster_of, is_cluster
 from ec2e.protocol.failures import Failure
 from ec2e.protocol.source import SourceJob, Status, hold_for
 from ec2e.protocol.structs import replace
@@ -20,16 +23,17 @@ from ec2e.protocol.work import JobId
 T = TypeVar("T")
 
 POLICY_INTERVAL = 1
+POLICY_SECONDS = 0.02  # at a time, so with thousands of running jobs a round takes up to a minute
 # The queue log of a dead schedd looks like that of an idle one.
 PROBE_INTERVAL = 5
-# Admission may depend on the time, and a review repairs whatever the queue log did not tell.
+# Admission may depend on the time.
 REVIEW_INTERVAL = 900
 REVIEW_JOBS = 100
+NEW_JOBS = 250  # read at a time
 # A query's ads are all in memory at once.
 BATCH_JOBS = 400
 BATCH_BYTES = 4 << 20
-
-_OURS = f'(EC2Route =!= undefined || EC2Edit =!= undefined || ManagedManager =?= "{MANAGER}")'
+PARSED_ADS = 500  # of claimed jobs; the rest are kept only as text
 
 
 class Mirror:
@@ -41,51 +45,86 @@ class Mirror:
         self._queue_log = queue_log
         self.reader = reader
         self.jobs: dict[JobId, SourceJob] = {}
-        self.claimed: dict[JobId, Ad] = {}
+        self.routable: dict[
+            JobId, str
+        ] = {}  # the plain route that each is about to get; the caller clears it
+        self._copies = AdCopies()
+        self._parsed: OrderedDict[JobId, Ad] = OrderedDict()
+        self._newcomers = Newcomers(schedd, PlainRoutes(reader.config))
+        self._changed: set[JobId] = set()
+        self._destroyed: set[JobId] = set()  # of those
         self._timed: set[JobId] = set()  # claimed jobs whose policy time alone may fire
+        self._unjudged: list[JobId] = []  # of those, in this round
         self._unreported: set[JobId] = set()
         self._next_policy = 0.0
         self._batch = BATCH_JOBS // 10
         self._unreviewed: list[JobId] = []  # the last is next
         self._next_review = time.monotonic() + REVIEW_INTERVAL
-        self._refresh(schedd.ids(_OURS), ())
+        # The broker is told that these exist, and then of each as it is read. Claimed ones come first.
+        self._unread_claims = dict.fromkeys(ordered(schedd.ids(f'ManagedManager =?= "{MANAGER}"')))
+        self._announced = {*self._unread_claims, *schedd.ids(OURS)}
+        self._newcomers.add(ordered(self._announced.difference(self._unread_claims)))
+
+    @property
+    def not_yet_read(self) -> tuple[JobId, ...]:
+        """Of the jobs that were in the queue at the start."""
+        return tuple(self._announced)
+
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._unread_claims or self._newcomers)
 
     def read_with(self, reader: Reader) -> None:
         self.reader, self._next_review = reader, 0.0
+        self._newcomers.routes = PlainRoutes(reader.config)
 
     def review(self) -> None:
         """Reads every ad again from time to time, a few at each call, so that no edit waits for a long queue.
 
         A job that has not had its turn is still safe to claim, since the claim reads its ad.
         """
-        if self._queue_log.replaced():
+        if self._queue_log.replaced():  # What was written since the last call is lost.
             self._queue_log, self._next_review = QueueLog(self._queue_log.path), 0.0
+            self._copies, self._parsed = AdCopies(), OrderedDict()
         if time.monotonic() >= self._next_review:
             self._next_review = time.monotonic() + REVIEW_INTERVAL
-            listed = set(self._schedd.ids(_OURS))
-            self._refresh({*self.claimed, *listed.symmetric_difference(self.jobs)}, ())
-            self._unreviewed = _in_turns(
-                self.jobs[job] for job in ordered(self.jobs) if job not in self.claimed
+            listed = set(self._schedd.ids(OURS))
+            self.forget(gone := self.jobs.keys() - listed)
+            self._refresh(gone, ())
+            self._newcomers.add(
+                job for job in ordered(listed - self.jobs.keys()) if job not in self._unread_claims
             )
-        self._refresh(self._unreviewed[-REVIEW_JOBS:], ())
+            known = [self.jobs[job] for job in ordered(self.jobs)]
+            self._unreviewed = _in_turns(job for job in known if not job.claimed)
+            self._unreviewed += (job.id for job in known if job.claimed)
+        self._changed.update(job for job in self._unreviewed[-REVIEW_JOBS:] if job in self.jobs)
         del self._unreviewed[-REVIEW_JOBS:]
 
+    def read_newcomers(self, needed: Iterable[JobId]) -> None:
+        """Catches up with the schedd. Of the waiting jobs, it reads the needed and a few more."""
+        self._follow_log()
+        self._newcomers.sift(self._copies.has, self.jobs)
+        self._changed.update(job for job in needed if job in self._announced or job in self._newcomers)
+        # Half of the turns go to the others, so that a new job does not wait for every claimed one.
+        others = self._newcomers.next(NEW_JOBS // 2 if self._unread_claims else NEW_JOBS)
+        self._changed.update(others, itertools.islice(self._unread_claims, NEW_JOBS - len(others)))
+        self.update()
+
     def update(self, edited: Collection[JobId] = ()) -> dict[JobId, str]:
-        """Catches up with the schedd. Returns the EC2Edit of each edited job that is still in the queue."""
-        changed = self._queue_log.changes(self.jobs)
-        # These are often many, and seldom ours: their ids are cheap to ask for.
-        unknown = changed.difference(self.jobs, edited)
-        changed -= unknown
-        for batch in batches(unknown):
-            changed.update(self._schedd.ids(f"{among(batch)} && {_OURS}"))
-        if clusters := {job.removesuffix("-1") for job in unknown if job.endswith(".-1")}:
-            changed.update(job for job in self.jobs if job[: job.index(".") + 1] in clusters)
+        """Catches up with the known jobs. Gives the EC2Edit of each edited job that is still in the queue."""
+        self._follow_log()
+        changed, self._changed = self._changed, set()
         stamps = self._refresh({*changed, *edited}, edited)
+        self._destroyed.clear()
         self._unreported.update(edited)
-        if time.monotonic() >= self._next_policy:
-            self._apply_policy()
-            self._next_policy = time.monotonic() + POLICY_INTERVAL
+        self._apply_policy()
         return stamps
+
+    def forget(self, jobs: Collection[JobId]) -> None:
+        """Has their ads read from the schedd next time, for changes that the queue log may not show yet."""
+        self._copies.drop(jobs)
+        for job in jobs:
+            self._parsed.pop(job, None)
 
     def take_shadow_news(self) -> bool:
         """Whether a local job has started or stopped since the last call."""
@@ -96,11 +135,14 @@ class Mirror:
         """The live ads of those that are in the queue."""
         missing = []
         for job in jobs:
-            if job in self.claimed:
-                yield job, self.claimed[job]
-            else:
+            if ad := self._parsed.get(job) or self._copies.read(job):
+                yield job, ad
+            elif job not in self._destroyed:
                 missing.append(job)
         yield from self._fetch(missing)
+
+    def claimed_ads(self, jobs: Iterable[JobId]) -> dict[JobId, Ad]:
+        return dict(self.ads(job for job in jobs if job in self.jobs and self.jobs[job].claimed))
 
     def examine(self, job: JobId, ad: Ad, reading: Callable[[], T]) -> T | Failure:
         """Whatever evaluates a job's ad goes through here, so that no ad can stop the other jobs."""
@@ -111,9 +153,27 @@ class Mirror:
         """What has changed, and what has gone, since the last report."""
         jobs = ordered(self._unreported)
         self._unreported.clear()
-        return tuple(self.jobs[j] for j in jobs if j in self.jobs), tuple(
-            j for j in jobs if j not in self.jobs
-        )
+        changed = tuple(self.jobs[job] for job in jobs if job in self.jobs)
+        return changed, tuple(job for job in jobs if job not in self.jobs)
+
+    def _follow_log(self) -> None:
+        clusters = set()
+        for changes in self._queue_log.read():
+            self._copies.follow(changes, self._queue_log.in_transaction)
+            self._schedd.forget_users()
+            for key, change in changes.items():
+                if key in self.jobs or key in self._announced:
+                    self._changed.add(key)
+                    if change.destroyed:
+                        self._destroyed.add(key)
+                elif change.destroyed:
+                    self._newcomers.discard(key)
+                else:
+                    self._newcomers.note(key, change)
+                if is_cluster(key) and not change.created and concerns_its_jobs(change):
+                    clusters.add(key)
+        if clusters:
+            self._changed.update(job for job in self.jobs if cluster_of(job) in clusters)
 
     def _fetch(self, jobs: Iterable[JobId]) -> Iterator[tuple[JobId, Ad]]:
         pending = ordered(jobs)
@@ -123,22 +183,39 @@ class Mirror:
             largest = max((ad.size for ad in ads.values()), default=1)
             self._batch = max(1, min(BATCH_JOBS, BATCH_BYTES // largest))
             while ads:
-                yield ads.popitem()
+                job, ad = ads.popitem()
+                self._copies.keep(job, ad)
+                self._copies.pin(job, job in self.jobs and self.jobs[job].claimed)
+                yield job, ad
 
     def _refresh(self, jobs: Collection[JobId], edited: Collection[JobId]) -> dict[JobId, str]:
         stamps, absent, edited = {}, set(jobs), set(edited)
-        for job, ad in self._fetch(jobs):
+        for job in jobs:
+            self._parsed.pop(job, None)
+        for job, ad in self.ads(jobs):
             absent.discard(job)
             if job in edited:
                 stamps[job] = stamp_of(ad)
             self._record(job, source := self._read(job, ad))
             if source and source.claimed:
-                self.claimed[job] = ad
+                self._keep_parsed(job, ad)
                 if self.reader.policy.may_fire(ad):
                     self._timed.add(job)
+            elif not ad.has("EC2Route"):
+                self._choose_route(job, ad)
         for job in absent:
             self._record(job, None)
         return stamps
+
+    def _keep_parsed(self, job: JobId, ad: Ad) -> None:
+        self._parsed[job] = ad
+        if len(self._parsed) > PARSED_ADS:
+            self._parsed.popitem(last=False)
+
+    def _choose_route(self, job: JobId, ad: Ad) -> None:
+        route = self.examine(job, ad, partial(self._newcomers.routes.choose, ad))
+        if isinstance(route, str) and route and not ad.unusable:
+            self.routable[job] = route
 
     def _read(self, job: JobId, ad: Ad) -> SourceJob | None:
         source = self.examine(job, ad, partial(self.reader.source_job, job, ad, time.time()))
@@ -158,24 +235,32 @@ class Mirror:
         )
 
     def _record(self, job: JobId, source: SourceJob | None) -> None:
-        self.claimed.pop(job, None)
         self._timed.discard(job)
-        if source != self.jobs.get(job):
+        self._copies.pin(job, bool(source and source.claimed))
+        if source != self.jobs.get(job) or job in self._announced:
             self._unreported.add(job)
+        self._announced.discard(job)
+        self._newcomers.discard(job)
+        self._unread_claims.pop(job, None)
         if source:
             self.jobs[job] = source
         else:
             self.jobs.pop(job, None)
 
     def _apply_policy(self) -> None:
-        for job in self._timed:
-            ad = self.claimed[job]
-            verdict = self.examine(job, ad, partial(self.reader.policy.periodic, ad, time.time()))
-            if isinstance(verdict, Failure):
-                verdict = hold_for(verdict)
-            if verdict != self.jobs[job].policy:
-                self.jobs[job] = replace(self.jobs[job], policy=verdict)
-                self._unreported.add(job)
+        began = time.monotonic()
+        if not self._unjudged and began >= self._next_policy:
+            self._unjudged, self._next_policy = list(self._timed), began + POLICY_INTERVAL
+        while self._unjudged and time.monotonic() < began + POLICY_SECONDS:
+            jobs = [job for job in self._unjudged[-20:] if job in self._timed]
+            del self._unjudged[-20:]
+            for job, ad in self.ads(jobs):
+                verdict = self.examine(job, ad, partial(self.reader.policy.periodic, ad, time.time()))
+                if isinstance(verdict, Failure):
+                    verdict = hold_for(verdict)
+                if verdict != self.jobs[job].policy:
+                    self.jobs[job] = replace(self.jobs[job], policy=verdict)
+                    self._unreported.add(job)
 
 
 def _in_turns(jobs: Iterable[SourceJob]) -> list[JobId]:

@@ -44,6 +44,7 @@ _CLAIMED = f'(Managed =?= "External" || Managed =?= "{HELD_WHILE_IDLE}") && Mana
 _CLAIMABLE = 'JobStatus == 1 && (CurrentHosts ?: 0) == 0 && Managed =!= "External"'
 # The schedd refuses to revive such a job, and condor_qedit would then commit half of the whole batch's edit.
 _NEVER_REMOVED = "JobStatus != 3 && int(LastJobStatus) =!= 3 && int(JobStatusOnRelease) =!= 3"
+_UNROUTED = "JobStatus == 1 && EC2Route =?= undefined"
 
 
 def _source(name: str, value: Value) -> str:
@@ -71,10 +72,12 @@ def _claim(edit: Edit) -> Attributes:
     return {"Managed": Expression(IDLE_CLAIM) if edit.changes["JobStatus"] == Status.IDLE else "External"}
 
 
+def _completes(edit: Edit) -> bool:
+    return edit.changes.get("JobStatus") == Status.COMPLETED
+
+
 def _won(edit: Edit, stamp: str | None) -> bool:
-    if stamp is None:
-        return edit.changes.get("JobStatus") == Status.COMPLETED
-    return stamp == edit.stamp
+    return _completes(edit) if stamp is None else stamp == edit.stamp
 
 
 def _is_made(edit: Edit, ads: Mapping[JobId, Ad]) -> bool:
@@ -93,11 +96,17 @@ class Requests:
         self._schedd = schedd
         self._mirror = mirror
         self._writer = writer or PublicWriter(schedd)
+        self._ads: dict[JobId, Ad] = {}  # of the claimed jobs that are being written to, as they were before
         self._extras: dict[JobId, EventAttributes] = {}
 
     def take_extras(self) -> dict[JobId, EventAttributes]:
         taken, self._extras = self._extras, {}
         return taken
+
+    def apply_routes(self, routes: Mapping[JobId, str]) -> None:
+        self._writer.write(
+            [Write(job, {}, {"EC2Route": quote(name)}, _UNROUTED) for job, name in routes.items()]
+        )
 
     def answer(self, requests: Sequence[Request]) -> tuple[Answer, ...]:
         """Each job's requests take effect in order: round N has the Nth request of every job."""
@@ -184,6 +193,7 @@ class Requests:
         return answers
 
     def _annotate(self, requests: Sequence[Annotate]) -> None:
+        self._ads = self._mirror.claimed_ads(request.job for request in requests)
         notes = (Write(request.job, self._sources(request.job, request.figures)) for request in requests)
         self._writer.write([note for note in notes if note.figures])
 
@@ -211,30 +221,39 @@ class Requests:
                         log.warning("The schedd refused to remove jobs %s: %s", " ".join(batch), error)
 
     def _edit(self, edits: Sequence[Edit], removed: Sequence[JobId]) -> dict[JobId, bool]:
-        before = {edit.job: ad for edit in edits if (ad := self._mirror.claimed.get(edit.job))}
+        self._ads = before = self._mirror.claimed_ads(edit.job for edit in edits)
         for edit in edits:
             if edit.job in before:
                 self._note_extras(edit, before[edit.job])
         tried = {edit.job: edit for edit in edits if self._may_win(edit) and not _is_made(edit, before)}
         failed = self._writer.write(list(map(self._write_for, tried.values())))
+        self._mirror.forget(removed)
         stamps = self._mirror.update([*(edit.job for edit in edits), *removed])
+        stamps = self._read_again([job for job, e in tried.items() if not _won(e, stamps.get(job))], stamps)
         # Losing to a user is usual. A failure that the ad does not explain is tried again, and then told.
         stuck = [e for e in edits if e.job in failed and not _won(e, stamps.get(e.job)) and self._may_win(e)]
+        self._ads = self._mirror.claimed_ads(edit.job for edit in stuck)
         for edit in stuck:
             if error := self._writer.write([self._write_for(edit)], carefully=True).get(edit.job):
                 log.warning("The schedd refused an edit of job %s: %s", edit.job, error)
-        if stuck:
-            for edit in stuck:
-                stamps.pop(edit.job, None)
-            stamps |= self._mirror.update([edit.job for edit in stuck])
+        stamps = self._read_again([edit.job for edit in stuck], stamps)
         won = {edit.job: _won(edit, stamps.get(edit.job)) for edit in edits}
         for job, edit in tried.items():
             if edit.ends_run and won[job] and job in before:
                 self._record_epoch(edit, before[job])
+        self._writer.let_leave([e.job for e in edits if won[e.job] and _completes(e) and e.job in stamps])
         return won
 
+    def _read_again(self, jobs: Sequence[JobId], stamps: dict[JobId, str]) -> dict[JobId, str]:
+        """Brings the stamps of these jobs up to date, from the schedd itself."""
+        if not jobs:
+            return stamps
+        self._mirror.forget(doubted := set(jobs))
+        return {job: stamp for job, stamp in stamps.items() if job not in doubted} | self._mirror.update(jobs)
+
     def _disarmed(self, job: JobId, completion: Attributes) -> Attributes:
-        ad = self._mirror.claimed[job]
+        if not (ad := self._ads.get(job)):
+            return {}
         changes = self._mirror.examine(job, ad, partial(policy.disarmed, ad, completion))
         return {} if isinstance(changes, Failure) else changes
 
@@ -244,7 +263,7 @@ class Requests:
 
     def _write_for(self, edit: Edit) -> Write:
         changes = _claim(edit) | edit.changes | {"EC2Edit": edit.stamp}
-        if changes.get("JobStatus") == Status.COMPLETED:
+        if _completes(edit):
             changes |= self._disarmed(edit.job, edit.figures | changes)
         # A write of JobStatus overwrites LastJobStatus, so the order of the names matters.
         ordered = self._sources(edit.job, dict(sorted(changes.items())), unchanged=True)
@@ -252,7 +271,7 @@ class Requests:
 
     def _sources(self, job: JobId, attributes: Attributes, unchanged: bool = False) -> dict[str, str]:
         """Leaves out what the ad has already. With `unchanged`, only the clearing of what it lacks."""
-        ad = self._mirror.claimed.get(job)
+        ad = self._ads.get(job)
         sources = {name: _source(name, value) for name, value in attributes.items()}
         return {
             name: source

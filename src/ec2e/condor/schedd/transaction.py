@@ -39,6 +39,7 @@ class QueueLibrary:
         self.get = self._on_job("_Z19GetAttributeExprNew", "PKcPPc", "PKcPPc")
         self.set = self._on_job("_Z12SetAttribute", "PKcS0_jP11CondorError", "PKcS3_jP11CondorError")
         self.delete = self._on_job("_Z15DeleteAttribute", "PKc", "PKc")
+        self.destroy = self._on_job("_Z11DestroyProc", "", "")
 
     def _on_job(self, name: str, after_numbers: str, after_key: str) -> Callable[..., Any]:
         """A job is given as two numbers, or since 25.14 as a structure that holds them."""
@@ -83,6 +84,11 @@ class Transaction:
         if self.source(f"{job.partition('.')[0]}.-1", attribute) is not None:
             return False
         return bool(self._library.delete(*_numbers(job), attribute.encode()) >= 0)
+
+    def let_leave(self, job: JobId) -> None:
+        """Does what the schedd's periodic pass would. It is not undone if the transaction is."""
+        if self.source(job, "JobStatus") == "4":
+            self._library.destroy(*_numbers(job))
 
 
 class Transactions:

@@ -1,6 +1,7 @@
 """Two ways to write to jobs' ads: by transactions, and by HTCondor's public interfaces alone."""
 
 import collections
+import contextlib
 import functools
 import logging
 import re
@@ -63,6 +64,9 @@ class PublicWriter:
                     refusals |= dict.fromkeys(batch, error)
         return refusals
 
+    def let_leave(self, completed: Sequence[JobId]) -> None:
+        """No public interface does this, so they leave at the schedd's next periodic pass."""
+
     def _write_figures(self, writes: Sequence[Write], durable: bool) -> None:
         """A call sets one attribute to one value, on any number of jobs."""
         calls = collections.defaultdict(list)
@@ -111,6 +115,13 @@ class TransactionWriter:
             else:
                 refusals |= PublicWriter(self._schedd).write(undecided, carefully)
         return refusals
+
+    def let_leave(self, completed: Sequence[JobId]) -> None:
+        """On a long queue, the schedd's periodic pass would move them to the history only seconds later."""
+        if completed:
+            with contextlib.suppress(ScheddRefused), self._transactions.open() as transaction:
+                for job in completed:
+                    transaction.let_leave(job)
 
 
 def _make(transaction: Transaction, write: Write, carefully: bool) -> bool:

@@ -4,6 +4,7 @@ It follows AWS's Service Authorization Reference. The emulator evaluates no poli
 """
 
 import re
+import urllib.parse
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
@@ -76,6 +77,9 @@ def _s3(call: ApiCall) -> Iterator[tuple[str, str, Keys]]:
     if call.operation == "DeleteObjects":
         for key in ElementTree.fromstring(call.request.body).iterfind(".//{*}Key"):
             yield "s3:DeleteObject", f"{arn}/{key.text}", {}
+    elif source := call.request.headers.get("x-amz-copy-source"):
+        yield "s3:GetObject", f"arn:aws:s3:::{urllib.parse.unquote(source).lstrip('/')}", {}
+        yield "s3:PutObject", arn, {}
     elif call.operation == "ListObjectsV2":
         yield "s3:ListBucket", arn, {"s3:prefix": call.parameters.get("prefix", "")}
     else:

@@ -66,6 +66,10 @@ class Controls:
         """In the bodies of those calls and of their answers."""
         return sum(self._gateway.sizes)
 
+    def link_bytes(self) -> tuple[int, int]:
+        """What the submit host has sent to S3, and what it has fetched."""
+        return self._gateway.link_bytes["up"], self._gateway.link_bytes["down"]
+
     def bill(self) -> dict[str, float]:
         """Dollars so far by kind of charge, from what the cloud itself has seen."""
         with self._instances.lock:

@@ -5,6 +5,7 @@ import importlib
 import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 
 from ec2e.emulator.cloud import account, authorization, rules, wire
@@ -52,6 +53,7 @@ _REFUSALS = {
 _BLOCKED = b"<!DOCTYPE html><html><head><title>Access denied</title></head><body>%s</body></html>" % (
     b"<p>The site that you asked for is not allowed on this network.</p>" * 40
 )
+_PACKET_BYTES = 65536  # a call this small slips in between the packets of large ones
 # Services that moto serves unaltered. Each is imported on first use, for a quick start.
 _PLAIN = {
     "cloudformation": "CloudFormationResponse",
@@ -70,6 +72,9 @@ class Gateway:
         self.meter = CloudMeter()
         self.calls: list[Call] = []
         self.sizes: list[int] = []  # of each answered call's two bodies
+        self.link_bytes: Counter[str] = Counter()  # between the broker and S3, "up" and "down"
+        self._link_free_at = {"up": 0.0, "down": 0.0}
+        self._link_lock = threading.Lock()
         self.questions: list[Question] | None = None  # for IAM; they are noted only once this is a list
 
     def __call__(self, request: Request) -> Reply | None:
@@ -96,12 +101,24 @@ class Gateway:
             return wire.refuse(call, Refusal("InternalFailure", f"The emulator failed: {error!r}", 500))
         if faulty:
             self.sizes.append(len(request.body) + len(reply.body))
+            if (call.who, call.service) == ("broker", "s3"):
+                self._cross_link({"up": len(request.body), "down": len(reply.body)})
             if self.questions is not None and (call.operation, reply.status) == ("GetObject", 404):
                 self.questions.append(authorization.of_missing_key(call))
         lost = faulty and self._faults.strikes("lost-replies", *call.subjects)
         if faulty:
             self.meter.count(call, reply.status, 0 if lost else len(reply.body))
         return None if lost else reply
+
+    def _cross_link(self, sizes: dict[str, int]) -> None:
+        slow, now = self._faults.get("slow-link"), time.monotonic()
+        with self._link_lock:
+            self.link_bytes.update(sizes)
+            way = max(sizes, key=sizes.__getitem__)
+            seconds = 8 * sizes[way] / (slow.number * 1e6) if slow and slow.number else 0.0
+            free_at = self._link_free_at[way] = max(now, self._link_free_at[way]) + seconds
+        if sizes[way] > _PACKET_BYTES:
+            time.sleep(free_at - now)
 
     def _hinder(self, call: ApiCall) -> None:
         if (latency := self._faults.get("latency")) and latency.matches(*call.subjects):

@@ -15,7 +15,16 @@ from msgspec import Struct
 from ec2e.protocol import credentials, manifest
 from ec2e.protocol.credentials import Secrets
 from ec2e.protocol.failures import Cause, Failure, Fault, fault
-from ec2e.protocol.manifest import BLOCK_BYTES, MB, Checkpoint, Directory, Input, Shared
+from ec2e.protocol.manifest import (
+    BLOCK_BYTES,
+    LARGE_BYTES,
+    MAX_KEPT_BYTES,
+    MB,
+    Checkpoint,
+    Directory,
+    Input,
+    Shared,
+)
 from ec2e.protocol.messages import Count, Exit
 from ec2e.protocol.work import Files
 from ec2e.sandbox.file_helper.channel import Channel
@@ -23,6 +32,7 @@ from ec2e.sandbox.format import archive, rules
 from ec2e.sandbox.format.errors import READING, WRITING, blame
 from ec2e.sandbox.format.file_writer import FileWriter, write_all
 from ec2e.sandbox.format.listing import Item, Listing
+from ec2e.sandbox.format.parallel import SharedDigest
 from ec2e.sandbox.instance_side import plugins
 from ec2e.sandbox.instance_side.plugins import Plugin, Plugins, UrlTransfer
 
@@ -261,6 +271,31 @@ class SendToS3(_Pack, frozen=True):
         return sum(item.size for _, item in signed)
 
 
+class SendLargeOutputs(_Pack, frozen=True):
+    """Sends the digests of the large files that go to the submit host, and then the bytes of each."""
+
+    exit: Exit
+
+    def run(self, channel: Channel) -> None:
+        _enter(self.scratch)
+        items, _ = self._split(self._result(self.exit)[0])
+        large = [item for item in items if LARGE_BYTES <= item.size <= MAX_KEPT_BYTES]
+        with blame(Cause.OUTPUT, READING):
+            by_digest = {_digest_of(item): item for item in large}
+            channel.send(list(by_digest))
+            for item in by_digest.values():
+                with channel.writing() as sink:
+                    for block in archive.blocks(item.source, item.size):
+                        sink.write(block)
+
+
+def _digest_of(item: Item) -> str:
+    digest = SharedDigest()
+    for block in archive.blocks(item.source, item.size):
+        digest.update(block)
+    return digest.hexdigest()
+
+
 class PackResult(_Pack, frozen=True):
     """Sends what goes to URLs there, and an archive of the rest. What is missing is told in the archive."""
 
@@ -361,6 +396,8 @@ class ReadSandboxFile(Struct, frozen=True, tag=True):
             return Range(0, b"", error.failure.errno)
 
 
-AccountTask = ReadSandboxFile | (
-    InstallSecrets | SendToS3 | Discover | Unpack | Restore | PackResult | PackCheckpoint | ReadRange
+AccountTask = (
+    ReadSandboxFile
+    | SendLargeOutputs
+    | (InstallSecrets | SendToS3 | Discover | Unpack | Restore | PackResult | PackCheckpoint | ReadRange)
 )

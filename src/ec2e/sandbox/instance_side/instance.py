@@ -35,6 +35,7 @@ from ec2e.sandbox.instance_side.account_tasks import (
     ReadRange,
     ReadSandboxFile,
     Restore,
+    SendLargeOutputs,
     SendToS3,
     Unpack,
     Unpacked,
@@ -143,6 +144,8 @@ class Sandbox:
         side, attempt = self._side, self._placement.attempt
         sent, refusal = self._upload_objects(exit, progress)
         files = self.work.files
+        if files.keeps_outputs and not (exit.by_signal or exit.value):
+            self._keep_large_outputs(exit, progress)
         pack = PackResult(
             self._scratch,
             files,
@@ -224,6 +227,17 @@ class Sandbox:
             if error.failure.cause is not Cause.OUTPUT or error.failure.errno == errno.EIO:
                 raise
             return 0, error.failure
+
+    def _keep_large_outputs(self, exit: Exit, progress: Progress) -> None:
+        """See submit_side/kept_outputs.py."""
+        side, order = self._side, SendLargeOutputs(self._scratch, self.work.files, self._catalog, exit)
+        try:
+            with side.helper.start(self._account, order, progress) as task:
+                for digest in task.receive(list[manifest.Digest]):
+                    side.store.put(side.names.kept_outputs(self._placement.attempt) + digest, task.reading())
+                task.wait()
+        except Fault as error:
+            log.warning("Job %s: its outputs are not kept in S3: %s", self.work.job, error)
 
     def _restore(self, progress: Progress) -> int:
         side = self._side

@@ -13,7 +13,7 @@ from msgspec import Struct
 from ec2e.protocol import credentials, manifest
 from ec2e.protocol.events import Guard
 from ec2e.protocol.failures import Cause, Fault, fault
-from ec2e.protocol.manifest import MB, Chunk, Digest, File
+from ec2e.protocol.manifest import LARGE_BYTES, MB, Chunk, Digest, File
 from ec2e.protocol.messages import Count
 from ec2e.protocol.work import Files
 from ec2e.sandbox.file_helper import activity
@@ -28,7 +28,6 @@ from ec2e.sandbox.submit_side.chirp_files import ChirpFile
 from ec2e.sandbox.submit_side.directory_limit import DirectoryLimit
 from ec2e.sandbox.submit_side.result_tasks import ClearAway, Deliver
 
-LARGE_BYTES = 4 * MB  # from here up an input is worth requests of its own, for jobs to share it
 _MAX_COMPLAINT_BYTES = 500
 
 
@@ -211,7 +210,7 @@ class RunProgram(Struct, frozen=True, tag=True):
         activity.at(self.command[0])
         user = pwd.getpwuid(os.getuid())
         environment = {
-            "PATH": SEARCH_PATH,
+            "PATH": f"{SEARCH_PATH}:/usr/sbin",  # for sendmail
             "HOME": user.pw_dir,
             "USER": user.pw_name,
             "LOGNAME": user.pw_name,

@@ -21,6 +21,7 @@ from ec2e.sandbox.file_helper.channel import Channel, WorkerEnded
 from ec2e.sandbox.file_helper.helper import Helper
 from ec2e.sandbox.file_helper.locks import Locks
 from ec2e.sandbox.format import rules
+from ec2e.sandbox.submit_side import kept_outputs
 from ec2e.sandbox.submit_side.owner_tasks import (
     Append,
     InputSurvey,
@@ -82,6 +83,12 @@ class SubmitSide:
                 return self._give_up_delivery(attempt, owner, files, progress)
             if collected and rules.streamed(files):  # a late pull would write old pieces over the whole file
                 self._store.delete(self._store.keys(self._names.streams(attempt)))
+            if (
+                collected
+                and files.keeps_outputs
+                and collected.exit.usage.output_bytes >= manifest.LARGE_BYTES
+            ):
+                kept_outputs.adopt(self._store, self._names, attempt, owner)
         return collected
 
     def _send_result(

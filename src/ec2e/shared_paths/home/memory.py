@@ -69,7 +69,10 @@ class Memory:
         pieces = self._files.setdefault((scope, stamp), {})
         if piece:
             pieces[index] = piece
-            self._packs.setdefault(piece.pack, set()).add(scope)
+            self.note_pack(scope, piece.pack)
+
+    def note_pack(self, scope: Scope, pack: str) -> None:
+        self._packs.setdefault(pack, set()).add(scope)
 
     def was_sent(self, scope: Scope, stamp: Stamp) -> bool:
         return self._files.get((scope, stamp)) is not None

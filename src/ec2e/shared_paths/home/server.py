@@ -19,6 +19,7 @@ import zstandard
 
 from ec2e.protocol import shared_paths as limits
 from ec2e.protocol.failures import Cause, fault
+from ec2e.protocol.manifest import LARGE_BYTES
 from ec2e.protocol.messages import JobRequest
 from ec2e.protocol.names import PACK_SUFFIX, Names
 from ec2e.protocol.ports import Progress, Store
@@ -68,6 +69,11 @@ class FileServer:
         search = _Search(start, self._store, self._names, self._memory, shared, request.question)
         findings = search.run(job.partition(".")[0], served)
         return zstandard.compress(msgspec.msgpack.encode(findings), 1)
+
+    def note_packs(self, shared: SharedPaths, packs: Iterable[str]) -> None:
+        """They are in S3 already."""
+        for pack in packs:
+            self._memory.note_pack(scope_of(shared), pack)
 
     def forget(self, deleted_key: str) -> None:
         self._memory.forget_pack(deleted_key.rpartition("/")[2].removesuffix(PACK_SUFFIX))
@@ -134,8 +140,7 @@ class _Search:
         return chosen
 
     def _read(self, findings: Findings, want: ReadPiece | None, extras: dict[bytes, FileFacts]) -> int:
-        """Puts the wanted piece and the extras in one pack, and gives its size."""
-        scope = scope_of(self._shared)
+        """Puts the wanted piece and the extras in packs, and gives their size."""
         wanted = [Wanted(path, 0, facts.stamp) for path, facts in extras.items()]
         if want:
             wanted.insert(0, Wanted(want.path, want.index, None))
@@ -144,14 +149,34 @@ class _Search:
         with self._start(ReadPieces(self._shared, wanted)) as task:
             data = task.reading().read()
             results = task.answer(list[Got])
-        pack, packed = hashlib.sha256(data).hexdigest(), zstandard.compress(data, 1)
-        stored = len(packed) > _SMALL_PACK_BYTES
-        if not stored:
-            findings.packs[pack] = packed
-        elif not self._memory.has_pack(scope, pack):
-            self._store.put(self._names.pack(self._shared.user, pack), io.BytesIO(packed))
+        pieces = list(zip(wanted, results, strict=True))
+        # A large piece has a pack to itself, since the job that wrote it may have left just that in S3.
+        if want and extras and (size := results[0].length) >= LARGE_BYTES:
+            self._pack(findings, extras, pieces[:1], data[:size])
+            self._pack(findings, extras, pieces[1:], data[size:])
+        else:
+            self._pack(findings, extras, pieces, data)
+        if findings.errno == errno.EAGAIN:
+            findings.packs.clear()
+            findings.directories.clear()
+        return len(data)
+
+    def _pack(
+        self,
+        findings: Findings,
+        extras: dict[bytes, FileFacts],
+        pieces: list[tuple[Wanted, Got]],
+        data: bytes,
+    ) -> None:
+        scope, pack = scope_of(self._shared), hashlib.sha256(data).hexdigest()
+        if not (stored := self._memory.has_pack(scope, pack)):
+            packed = zstandard.compress(data, 1)
+            if stored := len(packed) > _SMALL_PACK_BYTES:
+                self._store.put(self._names.pack(self._shared.user, pack), io.BytesIO(packed))
+            else:
+                findings.packs[pack] = packed
         offset = 0
-        for asked, got in zip(wanted, results, strict=True):
+        for asked, got in pieces:
             piece = Piece(pack, offset, got.length)
             offset += got.length
             if not asked.stamp:
@@ -162,10 +187,6 @@ class _Search:
                 self._memory.note_piece(scope, got.facts.stamp, asked.index, piece if stored else None)
             facts = extras[asked.path] if asked.stamp else got.facts
             facts.pieces = self._memory.pieces(scope, facts.stamp) | {asked.index: piece}
-        if findings.errno == errno.EAGAIN:
-            findings.packs.clear()
-            findings.directories.clear()
-        return len(data)
 
 
 def _check_limits(served: _Served) -> None:

@@ -49,6 +49,11 @@ class ChangeLog:
         self._directories.pop(node, None)
         self._last = None
 
+    def whole_files(self) -> list[Node]:
+        """Those of which the job wrote every byte."""
+        nodes = (entry[0] for entry in self._entries.values() if isinstance(entry, tuple))
+        return [node for node in nodes if stat.S_ISREG(node.mode) and node.size and not node.kept]
+
     def records(self, local_path: Callable[[Node], str]) -> Iterator[ChangeRecord]:
         for entry in list(self._entries.values()):
             if isinstance(entry, tuple):

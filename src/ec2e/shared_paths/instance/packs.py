@@ -11,7 +11,7 @@ from pathlib import Path
 import zstandard
 
 from ec2e.protocol.failures import Cause, fault
-from ec2e.protocol.names import Names
+from ec2e.protocol.names import PACK_SUFFIX, Names
 from ec2e.protocol.ports import Store
 from ec2e.protocol.shared_paths import Piece
 from ec2e.sandbox.file_helper.locks import Locks
@@ -61,6 +61,14 @@ class Packs:
         with self._downloads.hold((owner, pack)):
             return 0 if self.has(owner, pack) else self._keep(owner, pack, packed)
 
+    def keep_output(self, owner: str, attempt: str, piece: bytes) -> None:
+        """Makes a pack of it, here and in S3. See sandbox/submit_side/kept_outputs.py."""
+        pack, packed = hashlib.sha256(piece).hexdigest(), zstandard.compress(piece, 1)
+        self._store.put(f"{self._names.kept_outputs(attempt)}{pack}{PACK_SUFFIX}", io.BytesIO(packed))
+        with self._downloads.hold((owner, pack)):
+            if not self.has(owner, pack):
+                self._write(owner, pack, piece)
+
     def empty(self) -> None:
         """Deletes all but those that jobs may be about to read."""
         with self._lock:
@@ -79,6 +87,9 @@ class Packs:
             data = b""
         if hashlib.sha256(data).hexdigest() != pack:
             raise fault(Cause.BAD_RESULT, "part of a shared file fails its SHA-256 check")
+        return self._write(owner, pack, data)
+
+    def _write(self, owner: str, pack: str, data: bytes) -> int:
         size = len(data) + _BLOCK_BYTES
         with self._lock:
             # Jobs' own files come first, so the cache also shrinks when the disk is nearly full.

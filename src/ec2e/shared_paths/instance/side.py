@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import io
+import logging
 import os
 import stat
 import threading
@@ -32,6 +33,8 @@ from ec2e.shared_paths.instance.view import View
 
 if TYPE_CHECKING:  # an image need not have pyfuse3, and an agent loads it only for a job that needs it
     from ec2e.shared_paths.instance.mount import Mount
+
+log = logging.getLogger(__name__)
 
 _PASSWD = "/etc/passwd"
 _MAX_LIKELY = 16
@@ -150,6 +153,8 @@ class JobPaths:
         self._side.store.put(key, io.BufferedReader(_Blocks(blocks)))
         self._written_bytes = self._written_before + self._uploaded
         self._change_sets, self._spent = number + 1, not with_result
+        if with_result and self._shared.keeps_outputs:
+            self._keep_large_outputs(progress)
 
     def read(self, path: str, offset: int, size: int) -> tuple[int, bytes]:
         """Of what the job has written to this file, and where that starts. A negative offset is from EOF."""
@@ -163,6 +168,15 @@ class JobPaths:
     def close(self) -> None:
         self._requester.halted.set()
         self._mount.withdraw(self._view)
+
+    def _keep_large_outputs(self, progress: Progress) -> None:
+        try:
+            for piece in self._view.large_pieces():
+                if progress.cancelled.is_set():
+                    raise Cancelled
+                self._packs.keep_output(self._shared.user, self._requester.attempt, piece)
+        except (Fault, OSError) as problem:
+            log.warning("%s: its outputs are not kept in S3: %s", self._requester.attempt, problem)
 
     def _new_view(self) -> None:
         from ec2e.shared_paths.instance.mount import Tenant

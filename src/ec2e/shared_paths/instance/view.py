@@ -17,7 +17,8 @@ from pathlib import Path
 
 from ec2e.protocol import shared_paths as limits
 from ec2e.protocol.failures import Cause, fault
-from ec2e.protocol.shared_paths import How, MakeDirectory, MakeLink, Rename, SetDirectory, Unlink
+from ec2e.protocol.manifest import LARGE_BYTES
+from ec2e.protocol.shared_paths import PIECE_BYTES, How, MakeDirectory, MakeLink, Rename, SetDirectory, Unlink
 from ec2e.protocol.work import SharedPaths
 from ec2e.shared_paths.bounds import Bounds, error
 from ec2e.shared_paths.change_set import ChangeRecord
@@ -55,6 +56,14 @@ class View:
     def changes(self) -> Iterator[ChangeRecord]:
         """The job must not be running."""
         return self.log.records(self._local)
+
+    def large_pieces(self) -> Iterator[bytes]:
+        """Of the large files that the job wrote, as the submit host would serve them."""
+        for node in self.log.whole_files():
+            if node.size >= LARGE_BYTES:
+                with open(self._local(node), "rb") as file:
+                    while piece := file.read(PIECE_BYTES):
+                        yield piece
 
     def discard(self) -> None:
         """Frees the disk that the job's writes take."""

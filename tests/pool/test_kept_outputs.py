@@ -1,0 +1,57 @@
+"""A DAG's large files come home once, and its next node takes them from the cloud."""
+
+import hashlib
+
+import pytest
+
+from tests.pool.rig import SHARE_ALL
+from tests.waiting import wait_for
+
+CONFIG = f"{SHARE_ALL}DAGMAN_USER_LOG_SCAN_INTERVAL = 1\nEC2E_IDLE_TIMEOUT = 20\n"
+SIZE = 20_000_000
+SCRIPT = f"""#!/bin/sh
+PATH=/usr/bin
+if [ $1 = data ]; then sha256sum data > sum; else head -c {SIZE} /dev/urandom > data; fi
+"""
+MODES = {
+    "transfer lists": "should_transfer_files = YES\ntransfer_input_files = $(input)",
+    "shared paths": "",
+}
+
+
+def run_chain(rig, commands, between="/bin/true"):
+    """The first node makes a file, and the second gives its checksum. Returns the bytes sent and fetched."""
+    before = rig.cloud.link_bytes()
+    dag = rig.submit_dag(
+        {
+            "job.sh": SCRIPT,
+            "job.sub": f"executable = job.sh\narguments = $(input)\n+WantAWS = True\n{commands}\nqueue\n",
+            "the.dag": 'JOB a job.sub\nVARS a input="job.sub"\nJOB b job.sub\nVARS b input="data"\n'
+            f"SCRIPT PRE b {between}\nPARENT a CHILD b\n",
+        }
+    )
+    assert dag.finished(120)["ExitCode"] == 0
+    assert dag.read("sum").split()[0] == hashlib.sha256((dag.directory / "data").read_bytes()).hexdigest()
+    return [
+        round((after - earlier) / SIZE) for earlier, after in zip(before, rig.cloud.link_bytes(), strict=True)
+    ]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_nodes_output_is_not_uploaded_for_its_child(rig, mode):
+    assert run_chain(rig, MODES[mode]) == [0, 1]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_file_that_changes_at_home_in_between_is_read_as_it_is_now(rig, mode):
+    rewrite = f"/usr/bin/dd if=/dev/urandom of=data bs={SIZE} count=1 iflag=fullblock conv=notrunc"
+    assert run_chain(rig, MODES[mode], rewrite) == [1, 1]
+
+
+def test_a_node_can_do_without_it(rig):
+    assert run_chain(rig, f"{MODES['transfer lists']}\n+EC2KeepOutputs = false") == [1, 1]
+
+
+def test_nothing_is_kept_once_the_instances_have_gone(rig):
+    wait_for(lambda: not rig.live_instances(), "the instances to go")
+    rig.wait_until_clean()
