@@ -6,7 +6,18 @@ import os
 import time
 from concurrent.futures import ProcessPoolExecutor
 
-from benchmarks import bills, boot, latency, planner, rest, shared_paths, throughput, transfers
+from benchmarks import (
+    bills,
+    boot,
+    dags,
+    large_site,
+    latency,
+    planner,
+    rest,
+    shared_paths,
+    throughput,
+    transfers,
+)
 
 TIMED = {
     "throughput": throughput.warm_slots,
@@ -19,6 +30,10 @@ TIMED = {
     "tree": shared_paths.large_tree,
     "in-place": shared_paths.large_file,
     "untouched": shared_paths.untouched,
+    "others": large_site.beside_other_jobs,
+    "running": large_site.beside_running_jobs,
+    "chain": dags.short_nodes,
+    "chain-data": dags.large_files,
     "pass": planner.passes,
 }
 # These count requests, bytes, CPU seconds or simulated time, so they can share the machine.

@@ -23,6 +23,7 @@ from ec2e.protocol.work import Resources
 
 VCPU_LIMIT = 256
 SEEDS = 3
+UNTUNED_SEEDS = range(101, 111)  # of mixed sizes. No setting of the planner was chosen on them.
 
 
 def _job(owner: str, cpus: int, gb: int, seconds: int) -> Job:
@@ -85,11 +86,13 @@ def one_instance_each(jobs: list[Job]) -> Outcome:
 
 
 def compare(scale: float) -> Iterator[Figure]:
-    for name, seed in itertools.product(WORKLOADS, range(1, math.ceil(SEEDS * scale) + 1)):
+    seeds = dict.fromkeys(WORKLOADS, range(1, SEEDS + 1)) | {"mixed sizes": UNTUNED_SEEDS}
+    cases = [(name, seed) for name, own in seeds.items() for seed in own[: math.ceil(len(own) * scale)]]
+    for name, seed in cases:
         jobs = WORKLOADS[name](random.Random(seed))
         ours = Simulation(jobs, settings.Limits(), VCPU_LIMIT).run()
         each, bound = one_instance_each(jobs), perfect_packing(jobs)
-        most = None if WORKLOADS[name] is few_long else 1.15
+        most = {many_short: 1.15, mixed_sizes: 1.12}.get(WORKLOADS[name])
         yield Figure(f"{name}, seed {seed}: bill", ours.dollars, "dollars")
         yield Figure("  against one instance per job", ours.dollars / each.dollars, "times")
         yield Figure("  against perfect packing", ours.dollars / bound.dollars, "times", at_most=most)

@@ -1,9 +1,11 @@
 """Submits jobs and times them, in the same way on a local pool and through EC2E."""
 
 import contextlib
+import random
 import secrets
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from ec2e.emulator.emulator import Emulator
 from ec2e.emulator.host import EmulatorHost
@@ -20,6 +22,12 @@ should_transfer_files = YES
 transfer_input_files = input
 arguments = $(Process)
 +WantAWS = True
+"""
+_STAND_INS = f"""
+EC2E_BROKER_ARGS = $(EC2E_PYTHON) -P {Path(__file__).with_name("instant_broker.py")}
+EC2E_REGION = us-east-1
+EC2E_BUCKET = unused
+EC2E_INSTANCE_PROFILE = unused
 """
 
 
@@ -47,11 +55,15 @@ class Batch:
     def submit(self) -> None:
         self.submitted = time.time()
         text = f"{_SUBMIT}{self._commands}\nqueue {self._count}\n"
-        self._pool.run(["condor_submit", "-"], self._user, self.directory, input=text)
+        said = self._pool.run(["condor_submit", "-terse", "-"], self._user, self.directory, input=text).stdout
+        self.cluster = int(said.partition(".")[0])
 
     def run(self) -> float:
         """Gives the seconds from condor_submit to the last terminate event."""
         self.submit()
+        return self.wait()
+
+    def wait(self) -> float:
         text = bytearray()
         with (self.directory / "log").open("rb") as log:
 
@@ -69,6 +81,25 @@ class Batch:
 
     def starts(self) -> list[float]:
         return sorted(float((self.directory / f"started.{n}").read_text()) for n in range(self._count))
+
+
+def one_by_one(pool: Pool, jobs: int) -> list[float]:
+    """The seconds that each of these trivial jobs takes."""
+    seconds = []
+    for _ in range(jobs):
+        time.sleep(random.random())  # or each would come at the same point of the daemons' polls
+        seconds.append(Batch(pool).run())
+    return seconds
+
+
+@contextlib.contextmanager
+def stand_in_pool(config: str = "") -> Iterator[Pool]:
+    """With the broker of instant_broker.py, once it has an instance."""
+    with EmulatorHost() as host:
+        pool = Pool(host, ec2e=True, config=_STAND_INS + config)
+        pool.start()
+        Batch(pool).run()
+        yield pool
 
 
 @contextlib.contextmanager

@@ -1,23 +1,18 @@
 """One job at a time, from condor_submit to its terminate event."""
 
-import random
 import statistics
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.figure import Figure
-from benchmarks.jobs import Batch, local_pool, warm_instance
+from benchmarks.jobs import local_pool, one_by_one, warm_instance
 from ec2e.emulator.pool import Pool
 
 JOBS, LOCAL_JOBS = 11, 3
 
 
 def _one_by_one(where: str, pool: Pool, jobs: int, at_most: float | None = None) -> list[Figure]:
-    pauses, seconds = random.Random(1), []
-    for _ in range(max(1, jobs)):
-        time.sleep(pauses.random())  # or each would come at the same point of the daemons' polls
-        seconds.append(Batch(pool).run())
+    seconds = one_by_one(pool, max(1, jobs))
     return [
         Figure(f"{where}, median of {len(seconds)}", statistics.median(seconds), "s", at_most=at_most),
         Figure("  fastest", min(seconds), "s"),
@@ -30,5 +25,5 @@ def one_job(scale: float) -> Iterator[Figure]:
     with local_pool() as pool, ThreadPoolExecutor() as thread:
         local = thread.submit(_one_by_one, "local pool", pool, round(LOCAL_JOBS * scale))
         with warm_instance() as emulator:
-            yield from _one_by_one("warm instance", emulator.pool, round(JOBS * scale), at_most=3)
+            yield from _one_by_one("warm instance", emulator.pool, round(JOBS * scale), at_most=1.2)
         yield from local.result()

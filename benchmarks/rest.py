@@ -1,7 +1,6 @@
 """What EC2E costs while nothing changes: with no jobs, and with a long queue behind a full fleet."""
 
 import time
-from collections import Counter
 from collections.abc import Iterator
 
 from benchmarks import usage
@@ -42,9 +41,8 @@ def long_queue(scale: float) -> Iterator[Figure]:
             queued, before = size, usage.cpu_seconds(pool)
             began = time.monotonic()
             time.sleep(WATCH_SECONDS)
-            seconds, used, peaks = time.monotonic() - began, usage.cpu_seconds(pool) - before, Counter[str]()
-            for part, mb in usage.peaks_mb(pool):
-                peaks[part] += mb
+            seconds, used = time.monotonic() - began, usage.cpu_seconds(pool) - before
+            peaks = usage.peaks_by_part(pool)
             yield Figure(f"{size:,} queued: broker's peak memory", usage.of_ec2e(peaks), "MB", at_most=300)
             yield Figure("  broker's share of a core", 100 * usage.of_ec2e(used) / seconds, "%", at_most=5)
             for part in ("schedd", "router"):

@@ -3,21 +3,13 @@
 import functools
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 
 from benchmarks import usage
 from benchmarks.figure import Figure
-from benchmarks.jobs import SLOTS, Batch, local_pool, warm_instance
-from ec2e.emulator.host import EmulatorHost
+from benchmarks.jobs import SLOTS, Batch, local_pool, stand_in_pool, warm_instance
 from ec2e.emulator.pool import Pool
 
 JOBS, INSTANT_JOBS = 500, 2000
-_INSTANT = f"""
-EC2E_BROKER_ARGS = $(EC2E_PYTHON) -P {Path(__file__).with_name("instant_broker.py")}
-EC2E_REGION = us-east-1
-EC2E_BUCKET = unused
-EC2E_INSTANCE_PROFILE = unused
-"""
 
 
 def rate_of(pool: Pool, jobs: int) -> float:
@@ -47,25 +39,22 @@ def warm_slots(scale: float) -> Iterator[Figure]:
         rate = rate_of(pool, jobs)
         requests, used = len(cloud.calls(calls)), usage.cpu_seconds(pool, emulator) - before
         yield Figure("EC2E", rate, "jobs/s")
-        yield Figure("  against the local pool", rate / local, "times", at_least=2)
+        yield Figure("  against the local pool", rate / local, "times", at_least=4)
         yield Figure("AWS requests a job", requests / jobs, at_most=10)
         yield from _cpu(used, jobs)
         yield Figure("emulated AWS's share of that CPU", 100 * used["emulated AWS"] / used.total(), "%")
         cloud.add_fault("latency=0.02")
         delayed = rate_of(pool, jobs)
         yield Figure("EC2E, with 20 ms added to every AWS call", delayed, "jobs/s")
-        yield Figure("  against the local pool", delayed / local, "times", at_least=2)
+        yield Figure("  against the local pool", delayed / local, "times", at_least=4)
 
 
 def instant_workers(scale: float) -> Iterator[Figure]:
     jobs, local = round(INSTANT_JOBS * scale), _local_rate(scale)
     yield Figure(f"local pool, {round(JOBS * scale)} jobs on {SLOTS} slots", local, "jobs/s")
-    with EmulatorHost() as host:
-        pool = Pool(host, ec2e=True, config=_INSTANT)
-        pool.start()
-        Batch(pool).run()
+    with stand_in_pool() as pool:
         before = usage.cpu_seconds(pool)
         rate = jobs / Batch(pool, jobs).run()
         yield Figure(f"broker and schedd, {jobs} jobs, from submit", rate, "jobs/s")
-        yield Figure("  against the local pool", rate / local, "times", at_least=10)
+        yield Figure("  against the local pool", rate / local, "times", at_least=25)
         yield from _cpu(usage.cpu_seconds(pool) - before, jobs)

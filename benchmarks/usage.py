@@ -71,6 +71,13 @@ def peaks_mb(pool: Pool, emulator: Emulator | None = None) -> list[tuple[str, fl
     return [(part, _peak_mb(process)) for part, process in _processes(pool, emulator)]
 
 
+def peaks_by_part(pool: Pool) -> Counter[str]:
+    peaks = Counter[str]()
+    for part, mb in peaks_mb(pool):
+        peaks[part] += mb
+    return peaks
+
+
 @contextlib.contextmanager
 def watching_memory(emulator: Emulator) -> Iterator[list[float]]:
     """Collects the peaks of EC2E's processes once a second, since helpers come and go."""

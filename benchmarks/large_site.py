@@ -1,0 +1,110 @@
+"""A warm job on a schedd that has 100,000 other jobs, and then 10,000 more that run on EC2."""
+
+import re
+import statistics
+import time
+from collections.abc import Iterator
+
+from benchmarks import usage
+from benchmarks.figure import Figure
+from benchmarks.jobs import Batch, fleet_of, one_by_one, stand_in_pool, wait_for
+from benchmarks.stand_ins import LONG_JOB_MB
+from ec2e.emulator.emulator import Emulator
+from ec2e.emulator.host import EmulatorHost
+from ec2e.emulator.pool import Pool
+
+OTHER_JOBS, RUNNING_JOBS, STREAMING_SHARE = 100_000, 10_000, 0.1
+SAMPLES = 21
+IDLE_SECONDS, WATCH_MINUTES = 60, 10
+_ROOM = "MAX_JOBS_PER_OWNER = 200000\nMAX_JOBS_PER_SUBMISSION = 200000\nMAX_JOBS_RUNNING = 20000\n"
+_LARGE_FLEET = "EC2E_MAX_JOBS = 20000\nEC2E_MAX_INSTANCES = 1000\nMASTER_BACKOFF_CONSTANT = 1\n"
+
+
+def _submit_others(pool: Pool, count: int) -> None:
+    """In clusters of a thousand. The pool has no slots, so they stay idle."""
+    for left in range(count, 0, -1000):
+        text = f"executable = /bin/true\narguments = $(Process)\nqueue {min(left, 1000)}\n"
+        pool.run(["condor_submit", "-"], pool.host.users[0], pool.host.users[0].home, input=text)
+
+
+def beside_other_jobs(scale: float) -> Iterator[Figure]:
+    others, samples = round(OTHER_JOBS * scale), max(3, round(SAMPLES * scale))
+    with Emulator(fleet_of(1) + _ROOM + "EC2E_IDLE_TIMEOUT = 900\n") as emulator, EmulatorHost() as host:
+        pool, plain = emulator.pool, Pool(host, config=_ROOM)
+        plain.start()
+        Batch(pool).run()
+        empty = statistics.median(one_by_one(pool, samples))
+        yield Figure("a warm job on an empty queue", empty, "s", at_most=1.2)
+        for each in (pool, plain):
+            _submit_others(each, others)
+        time.sleep(20 * scale)  # for the router to read them
+        crowded = statistics.median(one_by_one(pool, samples))
+        yield Figure(f"beside {others:,} other jobs", crowded, "s")
+        yield Figure("  against the empty queue", crowded / empty, "times", at_most=1.5)
+
+        before = usage.cpu_seconds(pool), usage.cpu_seconds(plain)
+        time.sleep(seconds := IDLE_SECONDS * scale)
+        used, without = usage.cpu_seconds(pool) - before[0], usage.cpu_seconds(plain) - before[1]
+    for part, cpu in used.most_common():
+        yield Figure(f"idle, share of a core: {part}", 100 * cpu / seconds, "%")
+    yield Figure("  the same pool without EC2E", 100 * without.total() / seconds, "%")
+    yield Figure("  what EC2E adds", 100 * (used.total() - without.total()) / seconds, "%", at_most=5)
+
+
+def _metric(pool: Pool, name: str) -> float:
+    found = re.search(rf"^{re.escape(name)} (.*)", pool.run(["ec2e", "metrics"], check=False).stdout, re.M)
+    return float(found[1]) if found else 0.0
+
+
+def _wait_until_running(pool: Pool, jobs: int) -> None:
+    running = 'ec2e_jobs{route="ec2",state="running"}'
+    wait_for(lambda: _metric(pool, running) >= jobs, f"{jobs} jobs to run", 5)
+
+
+def beside_running_jobs(scale: float) -> Iterator[Figure]:
+    jobs, samples = round(RUNNING_JOBS * scale), max(3, round(SAMPLES * scale))
+    with stand_in_pool(_ROOM + _LARGE_FLEET) as pool:
+        alone = statistics.median(one_by_one(pool, samples))
+        yield Figure("a warm job with none running", alone, "s")
+        streaming, long = round(jobs * STREAMING_SHARE), f"request_memory = {LONG_JOB_MB}\n"
+        began = time.monotonic()
+        Batch(pool, streaming, commands=f"{long}stream_output = true").submit()
+        Batch(pool, jobs - streaming, commands=long).submit()
+        _wait_until_running(pool, jobs)
+        yield Figure(f"{jobs:,} jobs are running after", time.monotonic() - began, "s")
+
+        seconds, backlogs, before = [], [], usage.cpu_seconds(pool)
+        began, watch = time.monotonic(), 60 * WATCH_MINUTES * scale
+        while time.monotonic() < began + watch:
+            seconds += one_by_one(pool, 5)
+            backlogs.append(_metric(pool, "ec2e_schedd_backlog"))
+            time.sleep(5)
+        used, half = usage.cpu_seconds(pool) - before, len(backlogs) // 2
+        yield Figure(f"a warm job beside them, median of {len(seconds)}", statistics.median(seconds), "s")
+        yield Figure("  against none running", statistics.median(seconds) / alone, "times", at_most=1.5)
+        yield Figure("  slowest", max(seconds), "s")
+        yield Figure("largest backlog of the first half", earlier := max(backlogs[: half + 1]))
+        yield Figure("  of the second", max(backlogs[half:]), at_most=max(earlier, 0.05 * jobs))
+        yield Figure("broker's peak memory", usage.of_ec2e(usage.peaks_by_part(pool)), "MB", at_most=500)
+        for part, cpu in used.most_common():
+            yield Figure(f"share of a core: {part}", 100 * cpu / (time.monotonic() - began), "%")
+
+        _submit_others(pool, round(OTHER_JOBS * scale))
+        yield from _restart(pool, jobs)
+
+
+def _restart(pool: Pool, jobs: int) -> Iterator[Figure]:
+    """The job is submitted while the broker is down, and needs three edits to end."""
+    (old,) = pool.daemons.find("instant_broker.py")
+    old.suspend()
+    job = Batch(pool)
+    job.submit()
+    wait_for(lambda: "EC2Route" in pool.queue(str(job.cluster))[0], "the router", 1)
+    old.kill()
+    job.wait()
+    (new,) = pool.daemons.find("instant_broker.py")
+    yield Figure("a restart: from its start to a job's end", job.ended - new.create_time(), "s", at_most=10)
+    _wait_until_running(pool, jobs)
+    yield Figure("  to having read every job", time.time() - new.create_time(), "s")
+    undisturbed = pool.queue("-constraint", "JobStatus == 2 && NumJobStarts == 1", "-attributes", "ProcId")
+    yield Figure("  jobs disturbed", jobs - len(undisturbed), at_most=0)

@@ -1,0 +1,202 @@
+"""A cloud in the broker's own memory, whose instances run nothing.
+
+A job that asks for LONG_JOB_MB never ends. It is measured, streams and is reported at a real agent's pace.
+Any other job ends as it is placed.
+"""
+
+import heapq
+import queue
+import random
+import secrets
+import threading
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import IO
+
+from ec2e.agent import timings
+from ec2e.agent.reporter import Reporter
+from ec2e.broker import actions as act
+from ec2e.broker.records import Records
+from ec2e.loop import Done
+from ec2e.protocol import manifest
+from ec2e.protocol.fleet import Catalog, CloudInstance, InstanceType, Launched
+from ec2e.protocol.messages import VERSION, AttemptStatus, Exit, Orders, Report, Stage, Usage, encode
+from ec2e.protocol.names import Names
+from ec2e.protocol.ports import Collected, Received, Staged
+from ec2e.protocol.structs import replace
+
+KIND = InstanceType("instant.32", 32, 65536, 60000, on_demand_price=0.5, spot_prices={"a": 0.2})
+CATALOG = Catalog("ami-0", "X86_64", "/dev/xvda", 8, {"a": "subnet-a"}, (KIND,))
+LONG_JOB_MB = 1280
+SQS_BATCH = 10
+HEARTBEAT = 60.0
+
+
+def _usage(wall: float = 0.0) -> Usage:
+    """As varied as a real job's, since equal figures are not written again."""
+    wall = wall or random.uniform(0.02, 0.1)
+    return Usage(
+        round(wall * random.uniform(0.9, 1), 2) * (wall > 1),
+        0.0,
+        random.randrange(1500, 2000),
+        24,
+        wall,
+        50,
+        21,
+    )
+
+
+class StreamStore:
+    """As much of a bucket as streamed output needs."""
+
+    def __init__(self) -> None:
+        self._below: dict[str, dict[str, bytes]] = {}
+
+    def add(self, prefix: str, name: str, body: bytes) -> None:
+        self._below.setdefault(prefix, {})[prefix + name] = body
+
+    def keys(self, prefix: str) -> list[str]:
+        return list(self._below.get(prefix, ()))
+
+    def get(self, key: str, sink: IO[bytes]) -> bool:
+        sink.write(self._beside(key)[key])
+        return True
+
+    def delete(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            del self._beside(key)[key]
+
+    def _beside(self, key: str) -> dict[str, bytes]:
+        return self._below[key[: key.rindex("/") + 1]]
+
+
+@dataclass
+class _Instance:
+    listing: CloudInstance
+    reporter: Reporter = field(default_factory=lambda: Reporter(HEARTBEAT))
+    attempts: dict[str, AttemptStatus] = field(default_factory=dict)
+
+
+class StandInCloud:
+    def __init__(self, names: Names, store: StreamStore, records: Records) -> None:
+        """It takes over the instances and the running jobs that `records` has from an earlier broker."""
+        self._names, self._store = names, store
+        self._instances: dict[str, _Instance] = {}
+        self._status: queue.SimpleQueue[Received] = queue.SimpleQueue()
+        self._streaming: set[str] = set()
+        self._agenda: list[tuple[float, str, str, float, bool]] = []  # when, where, what, its start, a stream
+        self._lock = threading.Lock()
+        for known in records.instances.values():
+            where = (
+                known.id,
+                known.region,
+                known.pool,
+                known.route,
+                known.token,
+                known.image,
+                known.launched,
+            )
+            instance = self._instances[known.id] = _Instance(CloudInstance(*where))
+            instance.reporter.sequence = known.sequence + 1
+            instance.reporter.by(time.time() + random.uniform(0, HEARTBEAT))
+        for attempt in records.attempts.values():
+            self._streaming.update([attempt.id] if attempt.streams else [])
+            self._run(attempt.instance, attempt.id, attempt.placed)
+        threading.Thread(target=self._keep_time, daemon=True).start()
+
+    def perform(self, action: object) -> object:
+        if isinstance(action, act.Receive):
+            return self._receive(action.wait)
+        with self._lock:
+            match action:
+                case act.Inspect():
+                    return CATALOG
+                case act.CreateFleet(launching):
+                    where = (launching.route.region, launching.launch.pools[0], launching.route.name)
+                    new = [
+                        CloudInstance(
+                            f"i-{secrets.token_hex(8)}", *where, launching.token, "ami-0", time.time()
+                        )
+                        for _ in range(launching.launch.count)
+                    ]
+                    self._instances |= {listing.id: _Instance(listing) for listing in new}
+                    return Launched(tuple(new))
+                case act.ListInstances():
+                    return [instance.listing for instance in self._instances.values()]
+                case act.CreateInbox(instance):
+                    self._obey(self._instances[instance], ())
+                case act.Send(instance, orders):
+                    self._obey(self._instances[instance], orders)
+                case act.StageInput(attempt, work):
+                    self._streaming.update([attempt] if work.files.stream_stdout else [])
+                    return Staged()
+                case act.Collect():
+                    return Collected(Exit(False, 0, _usage()))
+        return []
+
+    def _obey(self, instance: _Instance, orders: Iterable[Orders]) -> None:
+        for order in orders:
+            for attempt in order.forget:
+                instance.attempts.pop(attempt, None)
+            if order.place and order.place.attempt not in instance.attempts:
+                attempt = order.place.attempt
+                if order.place.need.memory_mb == LONG_JOB_MB:
+                    self._run(instance.listing.id, attempt, time.time())
+                else:
+                    instance.attempts[attempt] = AttemptStatus(attempt, Stage.ENDED, 1, _usage(), True)
+        instance.reporter.by(0)
+        self._report(instance)
+
+    def _run(self, where: str, attempt: str, began: float) -> None:
+        attempts, now = self._instances[where].attempts, time.time()
+        attempts[attempt] = AttemptStatus(attempt, Stage.RUNNING, len(attempts) + 1, _usage(now - began))
+        for streams in {False, attempt in self._streaming}:
+            first = timings.FIRST_USAGE + random.uniform(0, min(now - began, HEARTBEAT))
+            heapq.heappush(self._agenda, (now + first, where, attempt, began, streams))
+
+    def _keep_time(self) -> None:
+        while True:
+            time.sleep(0.1)
+            with self._lock:
+                while self._agenda and self._agenda[0][0] <= time.time():
+                    self._progress(*heapq.heappop(self._agenda)[1:])
+                for instance in self._instances.values():
+                    self._report(instance)
+
+    def _progress(self, where: str, attempt: str, began: float, streams: bool) -> None:
+        instance, now = self._instances[where], time.time()
+        before = instance.attempts[attempt]
+        if streams:
+            chunk = manifest.encode(manifest.Chunk("stdout", 5 * before.streamed, b"line\n"))
+            self._store.add(self._names.streams(attempt), f"{before.streamed:012}", chunk)
+            after = replace(before, streamed=before.streamed + 1)
+            pause = max(timings.STREAM_INTERVAL, timings.STREAM_PAUSE * (now - began))
+            pause = min(pause, timings.LONGEST_STREAM_PAUSE)
+        else:
+            after, pause = replace(before, usage=_usage(now - began)), min(now - began, HEARTBEAT)
+        instance.attempts[attempt] = after
+        instance.reporter.note(before, after, now)
+        heapq.heappush(self._agenda, (now + pause, where, attempt, began, streams))
+
+    def _report(self, instance: _Instance) -> None:
+        reporter, now = instance.reporter, time.time()
+        if reporter.fires(now):
+            report = Report(
+                version=VERSION,
+                instance=instance.listing.id,
+                sequence=reporter.sequence,
+                capacity=KIND.room(),
+                attempts=tuple(instance.attempts.values()),
+            )
+            self._status.put(Received(encode(report), ""))
+            reporter.on_sent(Done(None), now)
+
+    def _receive(self, wait: int) -> list[Received]:
+        try:
+            batch = [self._status.get(timeout=wait)]
+        except queue.Empty:
+            return []
+        while len(batch) < SQS_BATCH and not self._status.empty():
+            batch.append(self._status.get())
+        return batch
