@@ -104,8 +104,17 @@ Parameters:
     Description: The patterns of its keys
     Type: String
     Default: ""
+  AlarmAddress:
+    Description: Whom AWS Budgets mails, or empty for no alarm
+    Type: String
+    Default: ""
+  AlarmDollars:
+    Description: The spend in a month at which it does
+    Type: String
+    Default: "0"
 
 Conditions:
+  HasAlarm: !Not [!Equals [!Ref AlarmAddress, ""]]
   NoGrantedReads: !Equals [!Ref GrantedReads, ""]
   NoGrantedWrites: !Equals [!Ref GrantedWrites, ""]
   HasGrants: !Not [!Equals [!Join ["", [!Ref GrantedReads, !Ref GrantedWrites]], ""]]
@@ -514,6 +523,25 @@ Resources:
               Effect: Allow
               Action: [s3:AbortMultipartUpload, s3:PutObject]
               Resource: !Split [",", !Ref GrantedWrites]
+
+  # A backstop: it goes by AWS's own bill, and needs no broker. It has no name, so that a change can replace it.
+  BudgetAlarm:
+    Type: AWS::Budgets::Budget
+    Condition: HasAlarm
+    Properties:
+      Budget:
+        BudgetType: COST
+        TimeUnit: MONTHLY
+        BudgetLimit: {Amount: !Ref AlarmDollars, Unit: USD}
+        CostFilters:
+          TagKeyValue: [!Join ["$", ["user:ec2e:broker", !Ref BrokerId]]]
+      NotificationsWithSubscribers:
+        - Notification:
+            NotificationType: ACTUAL
+            ComparisonOperator: GREATER_THAN
+            Threshold: 100
+            ThresholdType: PERCENTAGE
+          Subscribers: [{SubscriptionType: EMAIL, Address: !Ref AlarmAddress}]
 
 Outputs:
   Bucket:

@@ -14,7 +14,8 @@ from ec2e.aws.kms import KmsKeys
 from ec2e.aws.session import AwsAccount
 from ec2e.aws.sqs import SqsQueues
 from ec2e.aws.stack import Deployed, Stack
-from ec2e.protocol.names import Names
+from ec2e.protocol.failures import Cause, fault
+from ec2e.protocol.names import BROKER_TAG, Names
 from ec2e.settings import Settings
 from ec2e.settings.tags import as_text
 
@@ -35,6 +36,7 @@ class Choices(NamedTuple):
     image_owners: tuple[str, ...] | None = None
     add_region: str = ""
     added_subnets: tuple[str, ...] | None = None
+    alarm_address: str | None = None
 
 
 class SetupPlan(NamedTuple):
@@ -68,6 +70,7 @@ class SetupPlan(NamedTuple):
                 for added in self.added_regions
             },
             **({"S3 grants": f"the broker may {granted}"} if (granted := s3_grants.in_words(p)) else {}),
+            **({"Budget alarm": _alarm_in_words(p)} if p.get("AlarmAddress") else {}),
             **({"Tags": as_text(dict(self.tags))} if self.tags else {}),
         }
 
@@ -80,6 +83,29 @@ def _scope_in_words(parameters: dict[str, str]) -> str:
         f"in {regions}, in the subnets and groups of the stack and the routes, and from the routes' images, "
         f"those baked for EC2E and those of {owners}" + (f". It may use the KMS keys {ids}" if ids else "")
     )
+
+
+def _alarm_in_words(parameters: dict[str, str]) -> str:
+    return (
+        f"AWS mails {parameters['AlarmAddress']} when a month's bill for the tag {BROKER_TAG} passes "
+        f"${parameters['AlarmDollars']}. It sees nothing until that tag is activated for cost allocation"
+    )
+
+
+def _alarm(settings: Settings, address: str, kept: Mapping[str, str]) -> dict[str, str]:
+    """It is set at the site's own budget. Away from the submit host there are no routes, and no such knob."""
+    budget = settings.limits.monthly_budget
+    if not address:
+        dollars = "0"
+    elif not settings.routes and kept.get("AlarmAddress"):
+        dollars = kept["AlarmDollars"]
+    elif budget:
+        dollars = f"{budget:.2f}"
+    else:
+        raise fault(
+            Cause.SETTING, "The budget alarm needs EC2E_MONTHLY_BUDGET: set it, or pass --budget-alarm ''"
+        )
+    return {"AlarmAddress": address, "AlarmDollars": dollars}
 
 
 def broker_user(parameters: dict[str, str]) -> str:
@@ -155,6 +181,7 @@ def plan(settings: Settings, choices: Choices) -> SetupPlan:
 
     parameters |= scope.parameters() | keys
     parameters |= s3_grants.parameters(settings, who.arn.split(":")[1], parameters["BucketName"], kept)
+    parameters |= _alarm(settings, chosen(choices.alarm_address, "AlarmAddress"), kept)
     parameters |= {
         "AddedRegions": " ".join(each.region for each in added),
         "ChosenImageOwners": " ".join(owners),

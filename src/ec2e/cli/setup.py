@@ -1,5 +1,6 @@
 """`ec2e setup`."""
 
+import re
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -30,6 +31,12 @@ def _parsed(parse: Callable[[str], T], text: str | None, option: str) -> T | Non
         raise click.BadParameter(f"{text}: {error}", param_hint=option) from None
 
 
+def _address(text: str) -> str:
+    if not re.fullmatch(r"|[^@\s,]+@[^@\s,]+\.[^@\s,]+", text.strip()):
+        raise ValueError("expected one mail address, like hpc@example.edu")
+    return text.strip()
+
+
 def _chosen(config: dict[str, str], knob: str, option: str, text: str | None) -> Any:
     """The option's value, or else the site's knob's. None keeps what the stack has."""
     parse = (ROUTE_KNOBS | BROKER_KNOBS)[knob].parse
@@ -53,6 +60,9 @@ def _chosen(config: dict[str, str], knob: str, option: str, text: str | None) ->
 @click.option("--kms-key", metavar="KEY", help="Your own KMS key, for the disks, the bucket and the queues.")
 @click.option("--image-owners", metavar="ID,...", help="More owners whose images may be launched, or self.")
 @click.option("--add-region", metavar="NAME", help="A further region, which --subnets is then about.")
+@click.option(
+    "--budget-alarm", metavar="ADDRESS", help="AWS mails it when the bill passes the monthly budget."
+)
 @click.option("--dry-run", is_flag=True, help="Show what would be made, and stop.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask first, even at a terminal.")
 def setup_command(
@@ -65,6 +75,7 @@ def setup_command(
     kms_key: str | None = None,
     image_owners: str | None = None,
     add_region: str | None = None,
+    budget_alarm: str | None = None,
     **iam: str | None,
 ) -> None:
     """Make what EC2E needs in your AWS account, as one CloudFormation stack, and print its configuration.
@@ -95,6 +106,7 @@ def setup_command(
             image_owners=_parsed(_IMAGE_OWNERS, image_owners, "--image-owners"),
             add_region=further,
             added_subnets=_parsed(ROUTE_KNOBS["SUBNETS"].parse, subnets, "--subnets"),
+            alarm_address=_parsed(_address, budget_alarm, "--budget-alarm"),
         )
         plan = setup.plan(settings, choices)
         _show_plan(plan)
