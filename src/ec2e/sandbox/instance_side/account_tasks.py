@@ -46,6 +46,8 @@ class Unpacked(Struct, frozen=True):
 
 def _enter(scratch: str) -> None:
     with blame(Cause.INTERNAL, "entering"):
+        if not os.access(scratch, os.R_OK | os.X_OK):  # The job has shut its own directory.
+            os.chmod(scratch, stat.S_IRWXU)
         os.chdir(scratch)
 
 
@@ -223,7 +225,8 @@ class _Pack(Struct, frozen=True, tag=True):
             outputs, listing.failure = [], too_many.failure
         if listing.failure and listing.failure.errno == errno.EIO:
             raise Fault(listing.failure)  # the disk is at fault, so there must be no result to hold the job
-        return self._streams(Cause.OUTPUT) + outputs, listing.failure
+        streams = self._streams(Cause.OUTPUT)
+        return [*streams.items.values(), *outputs], listing.failure or streams.failure
 
     def _split(self, items: list[Item]) -> tuple[list[Item], list[tuple[str, Item]]]:
         """Gives those that go to the submit host, and the files that go to URLs."""
@@ -247,11 +250,11 @@ class _Pack(Struct, frozen=True, tag=True):
         changed = {os.fsdecode(name) for name, now in _catalog().items() if now != self.catalog.get(name)}
         return sorted(changed - rules.never_output(self.files) - {rules.STDOUT, rules.STDERR})
 
-    def _streams(self, cause: Cause) -> list[Item]:
-        listing = Listing(cause, cause)
+    def _streams(self, cause: Cause) -> Listing:
+        listing = Listing(cause, cause, optional=True)
         for name in rules.stream_paths(self.files):
             listing.add_file(name, name)
-        return list(listing.items.values())
+        return listing
 
 
 class SendToS3(_Pack, frozen=True):
@@ -348,7 +351,7 @@ class PackCheckpoint(_Pack, frozen=True):
         if listing.failure:
             raise Fault(listing.failure)
         with blame(Cause.CHECKPOINT, READING), channel.writing() as sink:
-            archive.write(sink, self._streams(Cause.CHECKPOINT) + items)
+            archive.write(sink, [*self._streams(Cause.CHECKPOINT).items.values(), *items])
 
 
 class Range(Struct, frozen=True):
