@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import astuple
 
+from ec2e.broker import timings
 from ec2e.broker.context import Context
 from ec2e.broker.fleet.bills import Bills
 from ec2e.broker.plan.ledger import day_of
@@ -75,7 +76,8 @@ class TrafficBilling:
         c, marks = self._c, self._c.records.billed_until
         if not objects:
             return
-        since = c.clock.date_of(marks[STORAGE].time) if STORAGE in marks else c.date
+        # With no mark, the database is new, and the ledger's copy may have an old object's storage already.
+        since = c.clock.date_of(marks[STORAGE].time) if STORAGE in marks else c.date - timings.SWEEP_IDLE
         marks.put(STORAGE, Flag(c.now))
         users = defaultdict(list)
         for claim in c.records.claims.values():
