@@ -4,6 +4,7 @@ import argparse
 import multiprocessing
 import os
 import time
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks import (
@@ -49,7 +50,12 @@ BENCHMARKS = TIMED | COUNTED
 
 def report(name: str, scale: float) -> str:
     began = time.monotonic()
-    figures = [str(figure) for figure in BENCHMARKS[name](scale)]
+    figures = []
+    try:
+        for figure in BENCHMARKS[name](scale):
+            figures.append(str(figure))
+    except Exception:  # The figures so far, and the other benchmarks, are still worth having.
+        figures.append(f"FAILED: {traceback.format_exc()}")
     return "\n".join([f"\n{name} ({time.monotonic() - began:.0f} s)", *figures])
 
 

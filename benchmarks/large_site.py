@@ -9,6 +9,7 @@ from benchmarks import usage
 from benchmarks.figure import Figure
 from benchmarks.jobs import Batch, fleet_of, one_by_one, stand_in_pool, wait_for
 from benchmarks.stand_ins import LONG_JOB_MB
+from ec2e.broker.schedd.link import USAGE_BATCH
 from ec2e.emulator.emulator import Emulator
 from ec2e.emulator.host import EmulatorHost
 from ec2e.emulator.pool import Pool
@@ -61,6 +62,12 @@ def _metric(pool: Pool, name: str) -> float:
     return float(found[1]) if found else 0.0
 
 
+def _oldest_usage(pool: Pool) -> float:
+    """A stand-in's job uses a whole cpu, so its RemoteUserCpu says when it was measured."""
+    ads = pool.queue("-constraint", "JobStatus == 2", "-attributes", "JobCurrentStartDate,RemoteUserCpu")
+    return time.time() - min(ad["JobCurrentStartDate"] + ad["RemoteUserCpu"] for ad in ads)
+
+
 def _wait_until_running(pool: Pool, jobs: int) -> None:
     running = 'ec2e_jobs{route="ec2",state="running"}'
     wait_for(lambda: _metric(pool, running) >= jobs, f"{jobs} jobs to run", 5)
@@ -78,18 +85,23 @@ def beside_running_jobs(scale: float) -> Iterator[Figure]:
         _wait_until_running(pool, jobs)
         yield Figure(f"{jobs:,} jobs are running after", time.monotonic() - began, "s")
 
-        seconds, backlogs, before = [], [], usage.cpu_seconds(pool)
+        seconds, backlogs, lags, before = [], [], [], usage.cpu_seconds(pool)
         began, watch = time.monotonic(), 60 * WATCH_MINUTES * scale
         while time.monotonic() < began + watch:
             seconds += one_by_one(pool, 5)
             backlogs.append(_metric(pool, "ec2e_schedd_backlog"))
+            if time.monotonic() >= began + watch * (len(lags) + 1) / 2:
+                lags.append(_oldest_usage(pool))
             time.sleep(5)
+        lags.append(_oldest_usage(pool))
         used, half = usage.cpu_seconds(pool) - before, len(backlogs) // 2
         yield Figure(f"a warm job beside them, median of {len(seconds)}", statistics.median(seconds), "s")
         yield Figure("  against none running", statistics.median(seconds) / alone, "times", at_most=1.5)
         yield Figure("  slowest", max(seconds), "s")
-        yield Figure("largest backlog of the first half", earlier := max(backlogs[: half + 1]))
-        yield Figure("  of the second", max(backlogs[half:]), at_most=max(earlier, 0.05 * jobs))
+        yield Figure("most requests behind, in the first half", earlier := max(backlogs[: half + 1]))
+        yield Figure("  in the second", max(backlogs[half:]), at_most=max(earlier, 2 * USAGE_BATCH))
+        yield Figure("age of the oldest usage in an ad, half way", lags[0], "s")
+        yield Figure("  at the end", lags[-1], "s")
         yield Figure("broker's peak memory", usage.of_ec2e(usage.peaks_by_part(pool)), "MB", at_most=500)
         for part, cpu in used.most_common():
             yield Figure(f"share of a core: {part}", 100 * cpu / (time.monotonic() - began), "%")

@@ -37,7 +37,7 @@ def _usage(wall: float = 0.0) -> Usage:
     """As varied as a real job's, since equal figures are not written again."""
     wall = wall or random.uniform(0.02, 0.1)
     return Usage(
-        round(wall * random.uniform(0.9, 1), 2) * (wall > 1),
+        round(wall, 2) * (wall > 1),
         0.0,
         random.randrange(1500, 2000),
         24,

@@ -8,11 +8,14 @@ import psutil
 def wait_for(condition, what="", timeout=60, interval=0.1):
     """Returns the first true value of `condition()`. `what` may be a function, called on failure."""
     deadline = time.monotonic() + timeout
-    while not (value := condition()):
+    while True:
+        began = time.monotonic()
+        if value := condition():
+            return value
         if time.monotonic() > deadline:
             raise AssertionError(f"waited {timeout} s for {what() if callable(what) else what or condition}")
-        time.sleep(interval)
-    return value
+        # Asking a tool takes processor time, which the daemons need.
+        time.sleep(max(interval, min(4 * (time.monotonic() - began), 0.5)))
 
 
 def has_ended(pid):

@@ -36,8 +36,7 @@ NEEDS = {
     "sts:GetCallerIdentity": [],
 }
 NEVER_CALLED = {
-    # For a subnet behind NAT, and for an account's own key.
-    "BrokerPolicy": {"ec2:DescribeVpcEndpoints", "kms:DescribeKey"},
+    "BrokerPolicy": {"kms:DescribeKey"},  # It is for an account's own key.
     # Without it, S3 answers "denied" for a key that does not exist.
     "InstancePolicy": {"s3:ListBucket"},
 }

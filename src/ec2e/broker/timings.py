@@ -6,6 +6,7 @@ SCHEDD_POLL = 0.2  # cheap, since a poll that finds no change does not reach the
 QUICK_POLL = 0.025  # just after an edit; it doubles up to SCHEDD_POLL
 WRITE_PACE = 0.125  # between batches of edits
 WRITE_BURST = 1.0  # unused time saved up, so that a lone job's few edits never wait
+PLAN_REST = 0.0001  # for each claim that waits, between passes of the planner: a few times what it costs
 RETRY = 3.0  # after a failed call that has no back-off of its own
 
 RESEND = 15.0  # an agent acknowledges orders within two seconds

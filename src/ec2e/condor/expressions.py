@@ -20,11 +20,15 @@ _TOKEN = re.compile(r'"(?:\\.|[^"\\])*"|=\?=|&&|\|\||.', re.S)
 _NAME = re.compile(r"[a-z_]\w*")
 
 
+def _in_new_syntax(lines: str) -> str:
+    """The old syntax escapes only a quote, and not one that ends its line. The bindings read the new."""
+    return re.sub(r'(?m)\\(?!"(?![ \t]*$))', r"\\\\", lines)
+
+
 @functools.lru_cache(maxsize=1024)
 def parse(text: str) -> Tree:
     """An expression in the old syntax, as configuration and submit files have it. Raises ValueError."""
-    # Only a quote is escaped there; the bindings read the new syntax.
-    escaped = re.sub(r'\\(?!"(?!\s*$))', r"\\\\", text.strip() or "undefined")
+    escaped = _in_new_syntax(text.strip() or "undefined")
     try:
         # Without the brackets, the bindings would take "a; b = 1" for "a".
         classad2.ExprTree(f"({escaped})")
@@ -102,8 +106,8 @@ class Ad:
     @classmethod
     def parsed(cls, text: bytes, attributes: int) -> "Ad | None":
         """From lines in the old syntax. None unless they give just that many attributes."""
-        try:
-            classad = classad2.parseOne(text.decode() + "\n", classad2.ParserType.Old)
+        try:  # In 23.9, the bindings' own reader of the old syntax leaks every ad.
+            classad = classad2.ClassAd("[" + _in_new_syntax(text.decode()).replace("\n", "\n;") + "\n]")
         except Exception:  # Each release of the bindings raises a class of its own.
             return None
         return cls(classad) if len(classad) == attributes else None
@@ -114,7 +118,7 @@ class Ad:
             text: str = self._classad.printOld()
         except UnicodeDecodeError:
             return b""
-        return text.encode() if text.count("\n") == len(self._classad) else b""
+        return text.rstrip("\n").encode() if text.count("\n") == len(self._classad) else b""
 
     @classmethod
     def holding(cls, ads: Mapping[str, "Ad"]) -> "Ad":

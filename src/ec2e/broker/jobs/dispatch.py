@@ -25,6 +25,7 @@ READINESS = {
 }
 UNSETTLED = Wait(WaitKind.NO_CAPACITY, "Waiting for EC2 to show what became of an earlier launch")
 MAX_RESUME = 4
+MANY_CLAIMS = 500
 
 
 class Dispatcher:
@@ -44,6 +45,7 @@ class Dispatcher:
         self.starting: set[str] = set()  # routes with an instance on its way
         self._last_served: dict[str, float] = {}
         self._claim_moves = 0
+        self._rest_until = 0.0
         self._planned_for: tuple[int, ...] = ()
         context.records.claims.watch(self._claim_changed)
 
@@ -55,7 +57,7 @@ class Dispatcher:
 
     @property
     def plan_is_stale(self) -> bool:
-        return self._planned_for != self._plan_inputs()
+        return self._c.now >= self._rest_until and self._planned_for != self._plan_inputs()
 
     def carried_out(self) -> None:
         """Call it once the plan's own effects have settled, so that they cause no second pass."""
@@ -163,6 +165,15 @@ class Dispatcher:
             fleet.instances.drain(instance)
         self._release_roomless(decided, situation)
         self._suspend_cold(decided)
+        self._rest()
+
+    def _rest(self) -> None:
+        """A pass takes as long as there are claims that wait, and must leave the loop time for the rest."""
+        lanes = self.queue.lanes()
+        claims = sum(len(lane) for _, readiness, lane in lanes if readiness is not Readiness.UNCLAIMED)
+        if claims > MANY_CLAIMS:
+            self._rest_until = self._c.now + claims * timings.PLAN_REST
+            self._c.later(claims * timings.PLAN_REST, lambda: None)
 
     def _claim(self, decided: Plan) -> None:
         """Only a job that an instance can start is taken from the schedd. Others can still run locally."""

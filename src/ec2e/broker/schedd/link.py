@@ -77,7 +77,8 @@ class ScheddLink:
 
     @property
     def backlog(self) -> int:
-        return len(self._reads) + len(self._writes) + len(self._sent) + len(self._usage)
+        """Usage is left out: it delays nothing, and a running job has one entry at most."""
+        return len(self._reads) + len(self._writes) + len(self._sent)
 
     def rules_changed(self) -> None:
         self._rules_changed = True

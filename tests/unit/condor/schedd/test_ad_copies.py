@@ -56,6 +56,11 @@ def test_a_value_that_cannot_be_copied_leaves_the_job_to_the_schedd(log, value):
     assert log.source("Cmd") is None
 
 
+def test_backslashes_are_read_as_the_schedd_wrote_them(log):
+    log.write(NEW_JOB + b'103 1.0 Odd "a\\n \\" c:\\"\n103 1.0 Next 1\n')
+    assert (log.copies.read("1.0").text("Odd"), log.source("Next")) == ('a\\n " c:\\', "1")
+
+
 def test_secrets_are_left_out_as_a_query_leaves_them_out(log):
     log.write(NEW_JOB + b'103 1.0 ClaimId "s"\n103 1.0 TransferKey "s"\n103 1.0 _condor_privX "s"\n')
     assert '"s"' not in log.copies.read("1.0").sources().values()
