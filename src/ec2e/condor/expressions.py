@@ -17,18 +17,16 @@ from ec2e.protocol.source import Expression, Value
 Tree = Any  # classad2.ExprTree
 
 _TOKEN = re.compile(r'"(?:\\.|[^"\\])*"|=\?=|&&|\|\||.', re.S)
+# It has no backslash, and outside its strings nothing that could end a value or begin a comment.
+_SIMPLE_LINE = re.compile(r"""\w+ = (?:[^"\\;'\[\]/]++|/(?![/*])|"[^"\\]*+")*+""", re.ASCII)
 _NAME = re.compile(r"[a-z_]\w*")
-
-
-def _in_new_syntax(lines: str) -> str:
-    """The old syntax escapes only a quote, and not one that ends its line. The bindings read the new."""
-    return re.sub(r'(?m)\\(?!"(?![ \t]*$))', r"\\\\", lines)
 
 
 @functools.lru_cache(maxsize=1024)
 def parse(text: str) -> Tree:
     """An expression in the old syntax, as configuration and submit files have it. Raises ValueError."""
-    escaped = _in_new_syntax(text.strip() or "undefined")
+    # Only a quote is escaped there; the bindings read the new syntax.
+    escaped = re.sub(r'\\(?!"(?!\s*$))', r"\\\\", text.strip() or "undefined")
     try:
         # Without the brackets, the bindings would take "a; b = 1" for "a".
         classad2.ExprTree(f"({escaped})")
@@ -104,13 +102,23 @@ class Ad:
         return cls(classad)
 
     @classmethod
-    def parsed(cls, text: bytes, attributes: int) -> "Ad | None":
-        """From lines in the old syntax. None unless they give just that many attributes."""
-        try:  # In 23.9, the bindings' own reader of the old syntax leaks every ad.
-            classad = classad2.ClassAd("[" + _in_new_syntax(text.decode()).replace("\n", "\n;") + "\n]")
+    def parsed(cls, lines: Iterable[bytes]) -> "Ad | None":
+        """From "Name = value" in the old syntax. None if one cannot be read.
+
+        In 23.9 the bindings' own reader of that syntax leaks every ad, so simple lines are read together
+        in the new one. Any other is read alone, or its value could end early and go on to set Owner.
+        """
+        simple: list[str] = []
+        others: list[str] = []
+        try:
+            for line in map(bytes.decode, lines):
+                (simple if _SIMPLE_LINE.fullmatch(line) else others).append(line)
+            classad = classad2.ClassAd(f"[{';'.join(simple)}]")
+            for name, _, source in (line.partition(" = ") for line in others):
+                classad[name] = parse.__wrapped__(source)
         except Exception:  # Each release of the bindings raises a class of its own.
             return None
-        return cls(classad) if len(classad) == attributes else None
+        return cls(classad) if len(classad) == len(simple) + len(others) else None
 
     def exact_text(self) -> bytes:
         """Lines from which `parsed` makes the same ad; empty if there are none such."""

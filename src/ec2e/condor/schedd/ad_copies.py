@@ -57,7 +57,7 @@ class AdCopies:
         copy = self._copies[job]
         lines = {} if copy.is_whole else _by_name(self._copies[cluster_of(job)].text)
         lines |= _by_name(copy.text)
-        return Ad.parsed(_joined(lines), len(lines))
+        return Ad.parsed(filter(None, lines.values()))
 
     def keep(self, job: JobId, ad: Ad) -> None:
         """For an ad that the schedd has just given."""

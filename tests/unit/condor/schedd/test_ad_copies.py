@@ -61,6 +61,20 @@ def test_backslashes_are_read_as_the_schedd_wrote_them(log):
     assert (log.copies.read("1.0").text("Odd"), log.source("Next")) == ('a\\n " c:\\', "1")
 
 
+@pytest.mark.parametrize(
+    "value",
+    [
+        b'1; Owner = "bob"',
+        b"""'x\\'; Owner = "bob"; //'""",
+        b'"a\\\\"; Owner = "bob"; //"',
+        b'1]; [Owner = "bob"',
+    ],
+)
+def test_no_value_can_set_another_attribute(log, value):
+    log.write(NEW_JOB + b'103 01.-1 Owner "alice"\n103 1.0 Odd %b\n' % value)
+    assert log.source("Owner") in ('"alice"', None)
+
+
 def test_secrets_are_left_out_as_a_query_leaves_them_out(log):
     log.write(NEW_JOB + b'103 1.0 ClaimId "s"\n103 1.0 TransferKey "s"\n103 1.0 _condor_privX "s"\n')
     assert '"s"' not in log.copies.read("1.0").sources().values()
