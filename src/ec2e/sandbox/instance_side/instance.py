@@ -26,22 +26,19 @@ from ec2e.sandbox.file_helper.helper import Helper
 from ec2e.sandbox.format import rules
 from ec2e.sandbox.format.rules import Layout
 from ec2e.sandbox.instance_side.account_tasks import (
-    Catalog,
     Discover,
     InstallSecrets,
-    PackCheckpoint,
-    PackResult,
     Range,
     ReadRange,
     ReadSandboxFile,
     Restore,
-    SendLargeOutputs,
-    SendToS3,
     Unpack,
     Unpacked,
 )
 from ec2e.sandbox.instance_side.cache import Cache
+from ec2e.sandbox.instance_side.output_tasks import PackCheckpoint, PackResult, SendLargeOutputs, SendToS3
 from ec2e.sandbox.instance_side.plugins import Plugin
+from ec2e.sandbox.instance_side.scratch_directory import Catalog
 
 __all__ = ["InstanceSide", "Layout", "Sandbox"]
 
