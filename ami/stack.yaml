@@ -458,7 +458,13 @@ Resources:
           - Sid: TagOnlyWhenCreating
             Effect: Allow
             Action: ec2:CreateTags
-            Resource: !Sub arn:${AWS::Partition}:ec2:*:${AWS::AccountId}:*/*
+            Resource:
+              - !Sub arn:${AWS::Partition}:ec2:*:${AWS::AccountId}:fleet/*
+              - !Sub arn:${AWS::Partition}:ec2:*:${AWS::AccountId}:instance/*
+              - !Sub arn:${AWS::Partition}:ec2:*:${AWS::AccountId}:launch-template/*
+              - !Sub arn:${AWS::Partition}:ec2:*:${AWS::AccountId}:network-interface/*
+              - !Sub arn:${AWS::Partition}:ec2:*:${AWS::AccountId}:spot-instances-request/*
+              - !Sub arn:${AWS::Partition}:ec2:*:${AWS::AccountId}:volume/*
             Condition:
               StringEquals: {"ec2:CreateAction": [CreateFleet, CreateLaunchTemplate, RunInstances]}
           - !If

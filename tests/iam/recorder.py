@@ -15,7 +15,9 @@ from ec2e.emulator import records
 from tests.pool.rig import Rig
 
 TAGS = "EC2E_TAGS = CostCenter=12\n"
-_POLICIES = {"BrokerPolicy": "broker", "LaunchPolicy": "broker", "InstancePolicy": "instance"}
+_POLICIES = dict.fromkeys(("BrokerPolicy", "LaunchPolicy", "GrantsPolicy"), "broker") | {
+    "InstancePolicy": "instance"
+}
 
 
 def policies_of(rig):
@@ -26,7 +28,7 @@ def policies_of(rig):
     iam, found = rig.client("iam"), {"broker": [], "instance": []}
     stack = rig.client("cloudformation").list_stack_resources(StackName=f"ec2e-{knobs['EC2E_BROKER_ID']}")
     for resource in stack["StackResourceSummaries"]:
-        if who := _POLICIES.get(resource["LogicalResourceId"]):
+        if (who := _POLICIES.get(resource["LogicalResourceId"])) and resource.get("PhysicalResourceId"):
             version = iam.get_policy_version(PolicyArn=resource["PhysicalResourceId"], VersionId="v1")
             text = json.dumps(version["PolicyVersion"]["Document"])
             found[who].append(json.loads(text.replace(knobs["EC2E_BUCKET"], bucket)))

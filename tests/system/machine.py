@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import zlib
 from pathlib import Path
 
 import psutil
@@ -12,7 +13,7 @@ import psutil
 from tests.waiting import wait_for
 
 CACHE = Path("/var/cache/ec2e-system")
-STOCK, MIRROR, CONDOR = CACHE / "stock", CACHE / "mirror", CACHE / "condor"
+STOCK, CONDOR = CACHE / "stock", CACHE / "condor"
 CGROUPS = Path("/sys/fs/cgroup")
 APT = "DEBIAN_FRONTEND=noninteractive nice -n 15 apt-get -qy --no-install-recommends"
 
@@ -20,8 +21,19 @@ APT = "DEBIAN_FRONTEND=noninteractive nice -n 15 apt-get -qy --no-install-recomm
 _STOCK_PACKAGES = "systemd,systemd-sysv,dbus,cloud-init,ca-certificates,curl,procps,iproute2"
 _MIRRORED = "condor e2fsprogs mdadm minicondor nftables " + " ".join(
     f"python3-{name}"
-    for name in ("boto3", "click", "msgspec", "nacl", "prometheus-client", "psutil", "rich", "zstandard")
+    for name in (
+        "boto3",
+        "click",
+        "msgspec",
+        "nacl",
+        "prometheus-client",
+        "psutil",
+        "pyfuse3",
+        "rich",
+        "zstandard",
+    )
 )
+MIRROR = CACHE / f"mirror-{zlib.crc32(_MIRRORED.encode()):08x}"
 _ENVIRONMENT = {"PATH": "/usr/sbin:/usr/bin", "LANG": "C.UTF-8", "HOME": "/root"}
 _OFFLINE = {
     "/etc/apt/sources.list": "deb [trusted=yes] file:/mirror ./\n",

@@ -69,7 +69,8 @@ class SubmitHost(Machine):
         return wait_for(check, lambda: f"{job} to have {attributes}:\n{self.logs()}", 90, 0.5)
 
     def events(self, job):
-        return re.findall(r"^(\d{3}) \(", self.run(f"cat {job[:-2]}.log", "alice").stdout, re.M)
+        """Without those of transfers and image sizes."""
+        return re.findall(r"^(?!040|006)(\d{3}) \(", self.run(f"cat {job[:-2]}.log", "alice").stdout, re.M)
 
     def pid(self, pattern):
         return self.run(f"pgrep --oldest --full '^[^ ]*{pattern}'", check=False).stdout.strip()
