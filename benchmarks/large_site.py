@@ -64,7 +64,9 @@ def _metric(pool: Pool, name: str) -> float:
 
 def _oldest_usage(pool: Pool) -> float:
     """A stand-in's job uses a whole cpu, so its RemoteUserCpu says when it was measured."""
-    ads = pool.queue("-constraint", "JobStatus == 2", "-attributes", "JobCurrentStartDate,RemoteUserCpu")
+    ads = pool.queue(
+        "-constraint", "JobStatus == 2", "-attributes", "ClusterId,ProcId,JobCurrentStartDate,RemoteUserCpu"
+    )
     return time.time() - min(ad["JobCurrentStartDate"] + ad["RemoteUserCpu"] for ad in ads)
 
 
@@ -123,5 +125,7 @@ def _restart(pool: Pool, jobs: int) -> Iterator[Figure]:
     yield Figure("a restart: from its start to a job's end", job.ended - new.create_time(), "s", at_most=10)
     _wait_until_running(pool, jobs)
     yield Figure("  to having read every job", time.time() - new.create_time(), "s")
-    undisturbed = pool.queue("-constraint", "JobStatus == 2 && NumJobStarts == 1", "-attributes", "ProcId")
+    undisturbed = pool.queue(
+        "-constraint", "JobStatus == 2 && NumJobStarts == 1", "-attributes", "ClusterId,ProcId"
+    )
     yield Figure("  jobs disturbed", jobs - len(undisturbed), at_most=0)
