@@ -13,7 +13,7 @@ import psutil
 from tests.waiting import wait_for
 
 CACHE = Path("/var/cache/ec2e-system")
-STOCK, CONDOR = CACHE / "stock", CACHE / "condor"
+STOCK = CACHE / "stock"
 CGROUPS = Path("/sys/fs/cgroup")
 APT = "DEBIAN_FRONTEND=noninteractive nice -n 15 apt-get -qy --no-install-recommends"
 
@@ -33,7 +33,7 @@ _MIRRORED = "condor e2fsprogs mdadm minicondor nftables " + " ".join(
         "zstandard",
     )
 )
-MIRROR = CACHE / f"mirror-{zlib.crc32(_MIRRORED.encode()):08x}"
+MIRROR, CONDOR = (CACHE / f"{name}-{zlib.crc32(_MIRRORED.encode()):08x}" for name in ("mirror", "condor"))
 _ENVIRONMENT = {"PATH": "/usr/sbin:/usr/bin", "LANG": "C.UTF-8", "HOME": "/root"}
 _OFFLINE = {
     "/etc/apt/sources.list": "deb [trusted=yes] file:/mirror ./\n",
