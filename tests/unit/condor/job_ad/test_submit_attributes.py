@@ -35,12 +35,14 @@ def has_row(attribute):
 
 
 def test_every_command_and_attribute_of_the_installed_htcondor_has_a_row():
-    help_text = condor_submit("-help", "commands,attributes")
-    listed = re.findall(r"^(\w+), (\w*)", help_text, re.M)
-    assert len(listed) > 200
+    # Asked for both lists at once, 25.13 crashes.
+    commands, attributes = (
+        re.findall(r"(?m)^\w+$", condor_submit("-help", topic)) for topic in ("commands", "attributes")
+    )
+    assert min(len(commands), len(attributes)) > 150
     known = {plain(command) for row in TABLE.values() for command in (*row.commands, *NOT_FOR_VANILLA)}
-    assert [command for command, _ in listed if plain(command) not in known] == []
-    assert [attribute for _, attribute in listed if attribute and not has_row(attribute)] == []
+    assert [command for command in commands if plain(command) not in known] == []
+    assert [attribute for attribute in attributes if not has_row(attribute)] == []
 
 
 @pytest.mark.parametrize(
