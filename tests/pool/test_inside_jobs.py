@@ -154,7 +154,10 @@ def test_attributes_events_and_files_are_as_on_a_local_slot(rig):
         chirp put copy back; echo line > line; chirp put -mode wac line notes; chirp put -mode wac line notes
         chirp read -offset 2 notes 4; chirp mkdir made; chirp rmdir made; chirp put line gone
         chirp remove gone; rm copy line; /usr/bin/python3 script.py"""
-    python = """from htcondor.htchirp import HTChirp
+    python = """try:
+    from htcondor.htchirp import HTChirp
+except ImportError:
+    from htcondor2.htchirp import HTChirp
 with HTChirp() as chirp:
     chirp.set_job_attr("FromPython", "3 + 4")
     print(chirp.get_job_attr("FromPython"), chirp.write(b"abcdef", "w", "wct", 0o600), chirp.read("w", 3, 2))

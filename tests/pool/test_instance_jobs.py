@@ -40,6 +40,9 @@ def test_the_process_is_as_on_a_local_pool(rig):
         job.finished()
         text = job.read("out")
         lines = text.replace(re.search("^PWD=(.*)", text, re.M)[1], "SCRATCH").splitlines()
+        lines = [
+            re.sub("^HOME=.*", "HOME", line) for line in lines
+        ]  # The owner's own is not on the instance.
         assert any(line.startswith("_CONDOR_SLOT=slot") for line in lines)
         views.append(sorted(line for line in lines if not UNLIKE.fullmatch(line.partition("=")[0])))
     assert views[0] == views[1]

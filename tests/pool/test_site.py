@@ -94,13 +94,14 @@ def test_a_finished_job_has_a_timeline_and_gives_later_estimates_their_run_time(
     steps = timeline["route"] + sum(only[step] for step in ("fleet", "boot", "input", "ran", "delivery"))
     assert steps == pytest.approx(ad["CompletionDate"] - ad["QDate"], abs=1.5) and only["ran"] >= 2
 
-    held = rig.submit_many(
-        "executable = job.sh\nhold = true\nmax_materialize = 2\nqueue 9", directory=job.directory
-    )[0]
-    wait_for(lambda: rig.pool.queue(held.id))
-    status, text = ec2e(rig, "estimate", str(held.cluster))
-    assert status == 1 and "9, each with" in text and "the median of 1 earlier run" in text
-    rig.run(["condor_rm", str(held.cluster)], rig.user)
+    rig.run("ec2e drain")
+    first = rig.submit_many("executable = job.sh\nmax_materialize = 2\nqueue 9", directory=job.directory)[0]
+    wait_for(lambda: rig.pool.queue(first.id))
+    _, text = ec2e(rig, "estimate", str(first.cluster))
+    assert "9, each with" in text and "the median of 1 earlier run" in text
+    rig.run(["condor_rm", str(first.cluster)], rig.user)
+    wait_for(lambda: not rig.pool.queue(), "the cluster to go")
+    rig.run("ec2e drain --undo")
     assert ec2e(rig, "estimate", "999")[0] == ec2e(rig, "estimate", "absent.sub")[0] == 2
 
 

@@ -24,7 +24,9 @@ def assert_ran_once(job, instance):
 
 
 def spend(site):
-    return json.loads(site.run(["ec2e", "cost", "--json"]).stdout)
+    """Without the overhead, to which a broker's own polling keeps adding."""
+    rows = json.loads(site.run(["ec2e", "cost", "--json"]).stdout)["rows"]
+    return [row for row in rows if row["owner"] != "(overhead)"]
 
 
 def test_jobs_at_every_stage_finish_after_an_upgrade(site):
