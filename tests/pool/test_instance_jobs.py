@@ -18,6 +18,8 @@ UNLIKE = re.compile(
     r"_CONDOR_(ANCESTOR_\d+|AssignedGPUs|SLOT)|CONDOR_STARTER_PID"
     r"|(CUDA|NVIDIA)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
 )
+# The owner's home is not on the instance, and HTCondor 25 keeps its own files beside the sandbox.
+ELSEWHERE = re.compile(r"^(HOME|_CONDOR_(CHIRP_CONFIG|JOB_AD|MACHINE_AD))=.*")
 WORKERS = """#!/usr/bin/python3
 import os, sys, time
 shared = b"x" * (int(sys.argv[1]) << 20)
@@ -40,9 +42,7 @@ def test_the_process_is_as_on_a_local_pool(rig):
         job.finished()
         text = job.read("out")
         lines = text.replace(re.search("^PWD=(.*)", text, re.M)[1], "SCRATCH").splitlines()
-        lines = [
-            re.sub("^HOME=.*", "HOME", line) for line in lines
-        ]  # The owner's own is not on the instance.
+        lines = [ELSEWHERE.sub(r"\1", line) for line in lines]
         assert any(line.startswith("_CONDOR_SLOT=slot") for line in lines)
         views.append(sorted(line for line in lines if not UNLIKE.fullmatch(line.partition("=")[0])))
     assert views[0] == views[1]
