@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import re
+import time
 from pathlib import Path
 
 import htcondor2
@@ -12,7 +13,7 @@ import pytest
 from ec2e import settings, shipped
 from ec2e.condor import config, eventlog
 from ec2e.condor.job_ad.rules import Rules
-from ec2e.condor.schedd import queue
+from ec2e.condor.schedd import questions, queue
 from ec2e.condor.schedd.client import Schedd
 from ec2e.condor.schedd.mirror import REVIEW_JOBS
 from ec2e.emulator.host import EmulatorHost
@@ -377,3 +378,9 @@ def test_a_killed_schedd_is_an_outage_until_it_is_back_with_the_claim(driver):
     assert wait_for(answered) == (True,)
     assert driver.last.complete
     assert driver.jobs[job].totals.run_attempts == 1
+
+
+def test_removed_jobs_are_found_in_the_history(driver):
+    began, job = int(time.time()), driver.submit("log = removed.log", routed="")
+    driver.run("condor_rm", job)
+    wait_for(lambda: job in [removed.id for removed in questions.removals(began).jobs], "the history", 30)

@@ -5,7 +5,7 @@ import sys
 import htcondor2
 import msgspec
 
-from ec2e.condor.expressions import Ad
+from ec2e.condor.expressions import Ad, parse
 from ec2e.condor.job_ad import logs
 from ec2e.condor.schedd.connection import Connection, id_of, local_schedd
 from ec2e.protocol.failures import one_line
@@ -27,7 +27,7 @@ def removals(since: int) -> Removals:
     removed = f"JobStatus == 3 && JobFinishedHookDone >= {since}"
     site = logs.of_site({name.upper(): str(value) for name, value in htcondor2.param.items()})
     jobs = []
-    for classad in local_schedd().history(removed, _WANTED, match=-1, since=older):
+    for classad in local_schedd().history(removed, _WANTED, match=-1, since=parse(older)):
         id, ad = id_of(classad), Ad(classad)
         if (account := schedd.account_of(id, ad)) not in ("", "root"):
             group, reason = ad.text("PrimaryUnixGroup") or None, one_line(ad.text("RemoveReason"))
