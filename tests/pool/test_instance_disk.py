@@ -1,9 +1,11 @@
 """Jobs that use too much disk, and instances whose disk fails, on a file system that really is small."""
 
+import contextlib
 import os
 
 import pytest
 
+from ec2e.emulator import EmulatorError
 from tests.waiting import wait_for
 
 CONFIG = """
@@ -37,6 +39,9 @@ def small(rig):
     emptied = f'while [ -n "$(ls {SANDBOXES})" ]; do sleep 0.05; done'
     on_instance(rig, instance, f"{emptied}; {SMALL} {SANDBOXES}")
     yield instance
+    # If the agent stopped the job just before the disk was full, the instance is still in service.
+    with contextlib.suppress(EmulatorError):
+        rig.cloud.shut_down(instance)
     wait_until_off(rig, instance)
 
 

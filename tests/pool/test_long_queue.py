@@ -12,6 +12,8 @@ EC2E_MAX_JOBS = 2
 
 
 def test_a_job_is_routed_run_and_in_the_history_with_no_pass_of_either(rig):
+    # A job that is submitted before the broker is up is the router's to find.
+    rig.submit('+EC2Route = "ec2"', script="true").finished()
     job = rig.submit(script="echo hi")
     assert (job.finished()["EC2Route"], job.read("out")) == ("ec2", "hi\n")
 

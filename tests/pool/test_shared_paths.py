@@ -30,6 +30,13 @@ def wake(rig, job):
     rig.cloud.kill(asleep(rig, job), "sleep")
 
 
+def test_a_job_that_touches_no_shared_path_costs_no_request_for_them(rig):
+    start = len(rig.cloud.calls())
+    ad = rig.submit("should_transfer_files = YES", script="echo hi").finished()
+    moves = [call.operation for call in rig.cloud.calls(start) if "/jobs/" in call.resource]
+    assert (ad["EC2SharedRoundTrips"], moves) == (0, ["PutObject", "GetObject"] * 2)
+
+
 def test_a_dag_of_scripts_passes_files_by_absolute_path(rig):
     data = rig.directory({"in": "3\n1\n2\n"})
     node = "executable = $(JOB).sh\n+WantAWS = True\nqueue\n"
@@ -201,10 +208,3 @@ def test_check_tests_the_paths_and_nothing_is_left_in_the_cloud(rig):
     rig.run(["condor_rm", "-all"], check=False)
     rig.run(["ec2e", "drain", "--wait"])
     rig.wait_until_clean()
-
-
-def test_a_job_that_touches_no_shared_path_costs_no_request_for_them(rig):
-    start = len(rig.cloud.calls())
-    ad = rig.submit("should_transfer_files = YES", script="echo hi").finished()
-    moves = [call.operation for call in rig.cloud.calls(start) if "/jobs/" in call.resource]
-    assert (ad["EC2SharedRoundTrips"], moves) == (0, ["PutObject", "GetObject"] * 2)

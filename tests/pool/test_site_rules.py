@@ -52,13 +52,13 @@ def test_a_concurrency_limit_counts_local_and_ec2_jobs_together(pool):
 def test_ec2_gets_what_local_jobs_leave_of_max_jobs_running(pool):
     local = pool.submit(LOCAL, script=SLEEP)
     local.running()
+    wait_for(lambda: "EXECUTE" in local.event_names(), "its shadow")
     jobs = pool.submit_many(ON_EC2, script=SLEEP, count=3)
-    waits_for(jobs[2], "MAX_JOBS_RUNNING")
-    for job in jobs[:2]:
-        job.running()
-    assert jobs[2].ad()["JobStatus"] == 1
+    wait_for(lambda: sorted(job.ad()["JobStatus"] for job in jobs) == [1, 2, 2], "two of them to run")
+    (last,) = (job for job in jobs if job.ad()["JobStatus"] == 1)
+    waits_for(last, "MAX_JOBS_RUNNING")
     local.run("condor_rm")
-    jobs[2].running()
+    last.running()
 
 
 def test_a_job_that_the_schedd_would_not_start_waits(pool):
