@@ -5,6 +5,7 @@ import os
 import re
 import signal
 
+from ec2e.condor.job_ad.reader import CLAIM
 from tests.waiting import wait_for
 
 CONFIG = "EC2E_INSTANCE_TYPES = m7i.2xlarge\nEC2E_MAX_INSTANCES = 1\n"
@@ -44,6 +45,25 @@ def test_the_schedd_logs_the_hold_of_a_claimed_job_that_waits_however_soon_it_is
         job.finished()
     wait_for(lambda: job.read("log").count("Job terminated.") == 4)
     assert {tuple(n for n in story if n in (12, 13)) for story in stories(job).values()} == {(12, 13)}
+
+
+def test_the_schedd_logs_every_hold_of_a_running_job_but_the_first(rig):
+    job = rig.submit(script="sleep 600")
+    wait_for(lambda: "Job executing" in job.read("log"))
+    # Only a claim that reads back as it was written is tested within a transaction.
+    assert rig.run(f"condor_q -all {job.cluster} -af:r Managed").stdout.strip() == CLAIM
+    broker = rig.broker_pid()
+    os.kill(broker, signal.SIGSTOP)
+    try:
+        rig.run(f"condor_hold {job.cluster}; condor_release {job.cluster}", job.user)
+        wait_for(lambda: "Job was released" in job.read("log"))
+        rig.run(f"condor_hold {job.cluster}", job.user)
+        wait_for(lambda: "Job was held" in job.read("log"))
+    finally:
+        os.kill(broker, signal.SIGCONT)
+    job.wait(Managed="Schedd")
+    assert [[n for n in story if n in (1, 12, 13)] for story in stories(job).values()] == [[1, 13, 12]]
+    rig.run(f"condor_rm {job.cluster}", job.user)
 
 
 def test_a_storm_of_holds_and_releases_leaves_no_hold_after_its_release(rig):

@@ -65,6 +65,23 @@ def test_a_broker_that_may_not_read_results_holds_the_job_and_keeps_its_result()
     assert (job.completions, job.ad["EC2RunAttempts"], len(world.ec2.all)) == (1, 1, 1)
 
 
+@pytest.mark.parametrize(("released", "story"), [(False, [1, 4, 12]), (True, [13, 1, 4])])
+def test_a_hold_stops_the_job_at_once_but_is_logged_only_after_a_late_execute_event(released, story):
+    world = World()
+    job = submit(world, 600)
+    world.refused[act.WriteEvents] = OUTAGE
+    world.run_until(lambda: job.status is Status.RUNNING)
+    world.schedd.hold(job)
+    world.run_for(1)
+    assert job.ad["EC2RunAttempts"] == 1
+    if released:
+        world.schedd.release(job)
+    world.refused.clear()
+    world.run_for(timings.RETRY + 5)
+    told = [number for number in job.events if number in (1, 4, 12, 13)]
+    assert told[:3] == story and told.count(12) == (not released)
+
+
 def test_an_instance_that_cannot_be_terminated_frees_its_place_once_it_has_ended():
     world = World(MAX_INSTANCES=1)
     world.refused[act.Terminate] = DENIED

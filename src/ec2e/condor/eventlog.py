@@ -118,7 +118,7 @@ def guard(job: JobId, event: LogEvent) -> Guard | None:
         case Aborted():
             return Guard(job, since=0, unless=9)
         case Held(unless_released=True):
-            return Guard(job, since=1, unless=13)
+            return Guard(job, since=1, unless=13, repeats=True)
     return None
 
 

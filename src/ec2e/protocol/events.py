@@ -100,3 +100,4 @@ class Guard(Struct, frozen=True):
     job: JobId
     since: int
     unless: int
+    repeats: bool = False  # if that event comes just too late to be seen, it is written again after this one

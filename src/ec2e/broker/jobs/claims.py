@@ -177,6 +177,10 @@ class Claims:
 
     def close(self, claim: Claim, ending: Ending, history: JobHistory | None = None) -> None:
         c = self._c
+        # A release is known by its place after the execute event, so that event must be in the log first.
+        hold_must_wait = c.jobs[claim.job].status is Status.HELD and self._event_writer.owes(claim.job)
+        if hold_must_wait and claim.phase is Phase.YIELDING:
+            return
         log.info("job %s: %s %s", claim.job, ending.verdict.act.value, ending.verdict.reason)
         attempt = c.records.attempts.get(claim.attempt) if claim.phase is Phase.PLACED else None
         if attempt and not attempt.ended:
@@ -187,6 +191,8 @@ class Claims:
             self._transfers.cancel(claim)
         attempt = attempt and self.dated_attempt(attempt)
         change = endings.closing(self.dated(claim), c.jobs[claim.job], attempt, ending, c.stamp, c.date)
+        if hold_must_wait:
+            change = endings.without_hold_event(change)
         self.intend(claim.job, replace(self._with_cost(claim, change, ending), past=history))
 
     def _with_cost(self, claim: Claim, change: Change, ending: Ending) -> Change:

@@ -138,9 +138,7 @@ def closing(
             events.append(Evicted(now, verdict.reason, usage, attempt.need, requeued_exit, *codes))
     completes = verdict.act is Act.COMPLETE
     if verdict.act is Act.HOLD and not job.hold_logged:
-        holds = job.holds + (job.status is not Status.HELD)
-        first_of_run = bool(claim.started) and claim.phase is Phase.PLACED and holds == claim.holds + 1
-        events.append(Held(now, verdict.reason, verdict.code, verdict.subcode, first_of_run))
+        events.append(Held(now, verdict.reason, verdict.code, verdict.subcode, bool(claim.started)))
     elif completes and exit:
         files = claim.files if exit.core_dumped else None
         core_file = f"{files.iwd}/{files.core_file}" if files else ""
@@ -202,6 +200,11 @@ def yielding(job: SourceJob, reroute: bool, stamp: str) -> Change:
     if reroute:
         changes["EC2Route"] = None
     return Change(Edit(job.id, stamp, (job.status,), changes), None)
+
+
+def without_hold_event(change: Change) -> Change:
+    """The claim then still owes that event, and is closed a second time to write it."""
+    return replace(change, events=tuple(event for event in change.events if not isinstance(event, Held)))
 
 
 def still_true(events: tuple[LogEvent, ...], job: SourceJob | None) -> list[LogEvent]:

@@ -19,7 +19,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import NoReturn, TypeVar
 
 from ec2e.condor.expressions import Ad
-from ec2e.condor.job_ad.reader import IDLE_CLAIM
+from ec2e.condor.job_ad.reader import CLAIM
 from ec2e.condor.schedd.notepad import Notepad
 from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.work import JobId
@@ -45,7 +45,7 @@ def _cluster(job: JobId) -> str:
 def _is_inert(ad: Ad, attribute: str) -> bool:
     """Whether it is a literal with nothing in it to expand, or the broker's own, and so did not crash."""
     source = ad.source(attribute)
-    return source == IDLE_CLAIM or _INERT.fullmatch(source) is not None
+    return source == CLAIM or _INERT.fullmatch(source) is not None
 
 
 def _digest(ad: Ad, attribute: str) -> int:

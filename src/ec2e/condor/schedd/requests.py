@@ -11,7 +11,7 @@ from ec2e.condor import epochs
 from ec2e.condor.ads import on_one_line, quote, unparse
 from ec2e.condor.expressions import Ad
 from ec2e.condor.job_ad import chirp, extras, policy
-from ec2e.condor.job_ad.reader import HELD_WHILE_IDLE, IDLE_CLAIM, MANAGER, stamp_of
+from ec2e.condor.job_ad.reader import CLAIM, HELD_WHILE_IDLE, MANAGER, stamp_of
 from ec2e.condor.schedd.connection import Connection, ScheddRefused, among, batches
 from ec2e.condor.schedd.mirror import Mirror
 from ec2e.condor.schedd.writers import MAX_ARGUMENT, PublicWriter, TransactionWriter, Write
@@ -64,12 +64,7 @@ def _condition(edit: Edit) -> str:
 
 
 def _claim(edit: Edit) -> Attributes:
-    """The claim, in the form that suits the status in which the edit leaves the job."""
-    if edit.claims:
-        return {"Managed": Expression(IDLE_CLAIM), "ManagedManager": MANAGER}
-    if "JobStatus" not in edit.changes:
-        return {}
-    return {"Managed": Expression(IDLE_CLAIM) if edit.changes["JobStatus"] == Status.IDLE else "External"}
+    return {"Managed": Expression(CLAIM), "ManagedManager": MANAGER} if edit.claims else {}
 
 
 def _completes(edit: Edit) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ec2e.condor.expressions import Ad, is_true, parse
-from ec2e.condor.job_ad.reader import IDLE_CLAIM
+from ec2e.condor.job_ad.reader import CLAIM
 from ec2e.condor.schedd.connection import Connection, ScheddRefused, among, batches
 from ec2e.condor.schedd.transaction import Transaction, Transactions
 from ec2e.protocol.work import JobId
@@ -128,7 +128,7 @@ def _make(transaction: Transaction, write: Write, carefully: bool) -> bool:
     """False if the job's owner has put an expression where the test looks. The schedd must evaluate that."""
     found = [(name, transaction.source(write.job, name)) for name in _read_by(write.test or "JobStatus")]
     sources = tuple((name, source) for name, source in found if source is not None)
-    if write.test and not all(source == IDLE_CLAIM or _LITERAL.fullmatch(source) for _, source in sources):
+    if write.test and not all(source == CLAIM or _LITERAL.fullmatch(source) for _, source in sources):
         return False
     if not sources or (write.test and not _passes(write.test, sources)):
         return True

@@ -21,7 +21,7 @@ from ec2e.sandbox.format.file_writer import write_all
 _FLAGS = os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY
 # How a text, an XML and a JSON event end. An XML log also has a header, which ends like its events.
 _ENDINGS = (b"...\n", b">\n", b"}\n")
-_TEXT_EVENT = re.compile(rb"^(\d{3}) \((\d+)\.(\d+)\.", re.M)
+_TEXT_EVENT = re.compile(rb"^(\d{3}) \((\d+)\.(\d+)\..*\n(?:(?!\d{3} \().*\n)*", re.M)
 _CLASSAD_EVENT = re.compile(rb"^(?:<c>|\{)$.*?^(?:</c>|\})", re.M | re.S)
 _CLASSAD_FIELDS = [
     re.compile(rb'"%b"(?:><i>|: )(\d+)' % name) for name in (b"EventTypeNumber", b"Cluster", b"Proc")
@@ -36,16 +36,20 @@ def append(path: str, records: list[bytes], unless_present: bool, guards: Mappin
         if not stat.S_ISREG(found.st_mode):
             write_all(fd, records)
             return
+        seen = 0
         if guards and found.st_size:
             with mmap.mmap(fd, 0, prot=mmap.PROT_READ) as log:
-                records = still_wanted(log, records, guards)
+                records, seen = still_wanted(log, records, guards), len(log)
         if unless_present and found.st_size:
             records = _missing(fd, records)
         if not records:
             return
         _reserve(fd, sum(map(len, records)))
         for record in records:
-            _write_whole(fd, record)
+            if record in guards:
+                _write_guarded(fd, record, guards[record], seen)
+            else:
+                _write_whole(fd, record)
             activity.step()
         with activity.long_call(os.path.dirname(path)):
             os.fsync(fd)
@@ -57,21 +61,36 @@ def still_wanted(log: bytes | mmap.mmap, records: list[bytes], guards: Mapping[b
     by_job = {guard.job: guard for guard in guards.values()}
     outdated: dict[JobId, bool] = {}
     unguarded = b"".join(record for record in records if record not in guards)
-    for number, job in itertools.chain(_events(log), _events(unguarded)):
+    for number, job, _ in itertools.chain(_events(log), _events(unguarded)):
         activity.step()
         if (guard := by_job.get(job)) and number in (guard.since, guard.unless):
             outdated[job] = number == guard.unless
     return [record for record in records if not (record in guards and outdated.get(guards[record].job))]
 
 
-def _events(text: bytes | mmap.mmap) -> Iterator[tuple[int, JobId]]:
-    """The number and the job of each event, in any of the three formats."""
+def _write_guarded(fd: int, record: bytes, guard: Guard, seen: int) -> None:
+    """The schedd may write the event that outdates this one at any moment after byte `seen`."""
+    end = os.fstat(fd).st_size
+    if _outdating(fd, guard, seen, end):
+        return
+    _write_whole(fd, record)
+    if guard.repeats and (overtaker := _outdating(fd, guard, end, os.lseek(fd, 0, os.SEEK_CUR))):
+        _write_whole(fd, overtaker)
+
+
+def _outdating(fd: int, guard: Guard, start: int, end: int) -> bytes | None:
+    events = _events(os.pread(fd, max(end - start, 0), start))
+    return next((text for number, job, text in events if (number, job) == (guard.unless, guard.job)), None)
+
+
+def _events(text: bytes | mmap.mmap) -> Iterator[tuple[int, JobId, bytes]]:
+    """The number, the job and the text of each event, in any of the three formats."""
     for event in _TEXT_EVENT.finditer(text):
-        yield int(event[1]), f"{int(event[2])}.{int(event[3])}"
+        yield int(event[1]), f"{int(event[2])}.{int(event[3])}", event[0]
     for event in _CLASSAD_EVENT.finditer(text):
         number, cluster, proc = (field.search(event[0]) for field in _CLASSAD_FIELDS)
         if number and cluster and proc:
-            yield int(number[1]), f"{int(cluster[1])}.{int(proc[1])}"
+            yield int(number[1]), f"{int(cluster[1])}.{int(proc[1])}", event[0] + b"\n"
 
 
 def _missing(fd: int, records: list[bytes]) -> list[bytes]:

@@ -41,3 +41,41 @@ def test_the_release_of_an_earlier_hold_hides_nothing(tmp_path):
     log.write_bytes(RELEASE)
     write(log, ("7.1", START), ("7.1", HOLD))
     assert "Job was held" in log.read_text()
+
+
+def numbers(log):
+    return [number for number, _, _ in event_log._events(log.read_bytes())]
+
+
+def release_before(step, log, monkeypatch, release=RELEASE):
+    """The schedd appends its release just as the writer comes to that step."""
+    real = getattr(event_log, step)
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(event_log, step, real)
+        with log.open("ab") as schedd:
+            schedd.write(release)
+        real(*arguments)
+
+    monkeypatch.setattr(event_log, step, overtaken)
+
+
+def test_a_release_that_comes_while_the_log_is_read_is_seen(tmp_path, monkeypatch):
+    write(log := tmp_path / "log", ("7.1", START))
+    release_before("_reserve", log, monkeypatch)
+    write(log, ("7.1", HOLD))
+    assert numbers(log) == [1, 13]
+
+
+@pytest.mark.parametrize(
+    ("format", "release"),
+    [
+        ("text", RELEASE),
+        ("json", b'{\n    "Cluster": 7,\n    "EventTypeNumber": 13,\n    "Proc": 1\n}\n'),
+    ],
+)
+def test_a_release_that_overtakes_its_hold_is_repeated_after_it(tmp_path, monkeypatch, format, release):
+    write(log := tmp_path / "log", ("7.1", START), format=format)
+    release_before("_write_whole", log, monkeypatch, release)
+    write(log, ("7.1", HOLD), format=format)
+    assert numbers(log) == [1, 13, 12, 13] and log.read_bytes().endswith(release)
