@@ -27,6 +27,7 @@ TIMED = {
     "boot": boot.first_jobs,
     "large": transfers.large_file,
     "small": transfers.small_files,
+    "object": transfers.large_object,
     "venv": shared_paths.home_venv,
     "tree": shared_paths.large_tree,
     "in-place": shared_paths.large_file,

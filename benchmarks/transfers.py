@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import boto3
 
@@ -21,7 +21,7 @@ from ec2e.aws.parts import PART_BYTES
 from ec2e.emulator import records
 from ec2e.emulator.emulator import Emulator
 
-LARGE_MB = 2048
+LARGE_MB, OBJECT_MB = 2048, 5500
 SMALL_FILES, SMALL_BYTES, SMALL_ROUNDS = 10_000, 4096, 5
 SHARED_MB, SHARING_JOBS, SHARING_INSTANCES = 500, 50, 2
 _DISK = "request_disk = 5GB"
@@ -42,10 +42,14 @@ def _timed(action: Callable[[], object]) -> float:
     return time.monotonic() - began
 
 
+def _client(emulator: Emulator) -> Any:
+    session = boto3.Session(records.ACCESS_KEYS["observer"], records.SECRET_KEY)
+    return session.client("s3", records.REGION, endpoint_url=emulator.endpoint)
+
+
 def _boto3_seconds(emulator: Emulator, path: Path) -> float:
     """Up and down, as a job's files go on their way in, and again on their way out."""
-    session = boto3.Session(records.ACCESS_KEYS["observer"], records.SECRET_KEY)
-    s3, copy = session.client("s3", records.REGION, endpoint_url=emulator.endpoint), path.with_name("copy")
+    s3, copy = _client(emulator), path.with_name("copy")
     seconds = _timed(lambda: s3.upload_file(str(path), records.BUCKET, "baseline"))
     seconds += _timed(lambda: s3.download_file(records.BUCKET, "baseline", str(copy)))
     s3.delete_object(Bucket=records.BUCKET, Key="baseline")
@@ -99,6 +103,26 @@ def large_file(scale: float) -> Iterator[Figure]:
         yield Figure("  SHA-256 of those bytes four times, on one core", _sha256_seconds(megabytes), "s")
         if not filecmp.cmp(sent, job.directory / "output", shallow=False):
             raise RuntimeError("the file came back changed")
+
+
+def large_object(scale: float) -> Iterator[Figure]:
+    """Too large for one PUT. One job writes it to an s3:// URL, and the next reads it back."""
+    megabytes, url, disk = round(OBJECT_MB * scale), "s3://data/large", "request_disk = 12GB"
+    with Emulator(f"{fleet_of(1)}EC2E_S3_GRANTS = * read write s3://data") as emulator:
+        _client(emulator).create_bucket(Bucket="data")
+        make = f"head -c {megabytes * MB} /dev/urandom | tee large | cksum"
+        writer = Batch(emulator.pool, 1, make, f'{disk}\ntransfer_output_remaps = "large = {url}"')
+        reader = Batch(emulator.pool, 1, "cksum < large", f"{disk}\ntransfer_input_files = {url}")
+        with usage.watching_memory(emulator) as peaks:
+            yield Figure(f"{megabytes:,} MB made and written to S3", writer.run(), "s")
+            yield Figure("read back", reader.run(), "s")
+        written, read = ((job.directory / "out.0").read_text() for job in (writer, reader))
+        if read != written or int(read.split()[1]) != megabytes * MB:
+            raise RuntimeError("the object came back changed")
+        calls = [call for call in emulator.cloud.calls() if call.resource == "data/large"]
+    yield Figure("  parts", sum(call.operation == "UploadPart" for call in calls))
+    yield Figure("  the broker's calls for it", sum(call.who == "broker" for call in calls), at_most=0)
+    yield Figure("  largest EC2E process", max(peaks), "MB", at_most=200)
 
 
 def _small_round(emulator: Emulator, count: int) -> _Round:

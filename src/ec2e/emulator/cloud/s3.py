@@ -1,6 +1,5 @@
 """S3: moto's, with short cuts for plain reads and writes of objects."""
 
-import contextlib
 import re
 import threading
 
@@ -8,7 +7,7 @@ from moto.core import DEFAULT_ACCOUNT_ID
 from moto.s3.models import s3_backends
 from moto.s3.responses import S3Response
 
-from ec2e.emulator.cloud import wire
+from ec2e.emulator.cloud import multipart, wire
 from ec2e.emulator.cloud.http import Reply
 from ec2e.emulator.cloud.wire import ApiCall
 
@@ -23,12 +22,18 @@ class S3:
     def __init__(self) -> None:
         self.backend = s3_backends[DEFAULT_ACCOUNT_ID]["aws"]
         self.lock = threading.Lock()
+        self._parts: dict[str, multipart.PartsOnDisk] = {}  # by upload
 
     def __call__(self, call: ApiCall) -> Reply:
         bucket, _, key = call.resource.partition("/")
-        # moto is not safe for threads, but assembling a large object must not hold up the rest.
-        slow = call.operation in ("UploadPart", "CompleteMultipartUpload")
-        with contextlib.nullcontext() if slow else self.lock:
+        # moto is not safe for threads, but a large object must not hold up the rest.
+        if call.operation == "UploadPart":
+            return self._upload_part(bucket, call)
+        if call.operation == "CompleteMultipartUpload":
+            return self._complete(bucket, key, call)
+        with self.lock:
+            if call.operation == "AbortMultipartUpload":
+                self._forget_parts(call.parameters["uploadId"])
             reply = None
             if bucket in self.backend.buckets and not any(map(_SPECIAL_HEADER.match, call.request.headers)):
                 if call.operation == "PutObject" and "if-match" not in call.request.headers:
@@ -39,6 +44,32 @@ class S3:
                     reply = self._get(bucket, key, call.request.headers)
             dispatch = S3Response.key_dispatch if key else S3Response.bucket_dispatch
             return reply or wire.ask_moto(dispatch, call.request)
+
+    def _upload_part(self, bucket: str, call: ApiCall) -> Reply:
+        id, number = call.parameters["uploadId"], int(call.parameters["partNumber"])
+        reply = wire.ask_moto(S3Response.key_dispatch, call.request)
+        with self.lock:
+            if reply.status == 200 and (upload := self.backend.buckets[bucket].multiparts.get(id)):
+                if id not in self._parts:
+                    self._parts[id] = multipart.PartsOnDisk()
+                self._parts[id].take(number, upload.parts[number])
+        return reply
+
+    def _complete(self, bucket: str, key: str, call: ApiCall) -> Reply:
+        id = call.parameters["uploadId"]
+        parts = self._parts.get(id)
+        whole = parts.assemble(call.request.body) if parts else None
+        with self.lock:
+            reply = wire.ask_moto(S3Response.key_dispatch, call.request)
+            made = reply.status == 200 and id in self._parts and self.backend.get_object(bucket, key)
+            if whole and made:
+                multipart.fill(made, whole)
+                self._forget_parts(id)
+        return reply
+
+    def _forget_parts(self, upload: str) -> None:
+        if parts := self._parts.pop(upload, None):
+            parts.close()
 
     def _get(self, bucket: str, key: str, headers: dict[str, str]) -> Reply | None:
         """None leaves the answer to moto, which reads a whole object to serve each range of it."""
