@@ -107,12 +107,13 @@ def large_file(scale: float) -> Iterator[Figure]:
 
 def large_object(scale: float) -> Iterator[Figure]:
     """Too large for one PUT. One job writes it to an s3:// URL, and the next reads it back."""
-    megabytes, url, disk = round(OBJECT_MB * scale), "s3://data/large", "request_disk = 12GB"
-    with Emulator(f"{fleet_of(1)}EC2E_S3_GRANTS = * read write s3://data") as emulator:
+    megabytes, url = round(OBJECT_MB * scale), "s3://data/large"
+    common = "request_disk = 12GB\naws_access_key_id_file = input\naws_secret_access_key_file = input"
+    with Emulator(fleet_of(1)) as emulator:
         _client(emulator).create_bucket(Bucket="data")
         make = f"head -c {megabytes * MB} /dev/urandom | tee large | cksum"
-        writer = Batch(emulator.pool, 1, make, f'{disk}\ntransfer_output_remaps = "large = {url}"')
-        reader = Batch(emulator.pool, 1, "cksum < large", f"{disk}\ntransfer_input_files = {url}")
+        writer = Batch(emulator.pool, 1, make, f'{common}\ntransfer_output_remaps = "large = {url}"')
+        reader = Batch(emulator.pool, 1, "cksum < large", f"{common}\ntransfer_input_files = {url}")
         with usage.watching_memory(emulator) as peaks:
             yield Figure(f"{megabytes:,} MB made and written to S3", writer.run(), "s")
             yield Figure("read back", reader.run(), "s")

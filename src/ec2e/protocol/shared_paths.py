@@ -93,6 +93,7 @@ class Findings(Struct):
     file: FileFacts | None = None  # for ReadPiece: the file as it is now
     directories: list[DirectoryFacts] = []  # each after its parent
     packs: dict[Sha256, bytes] = {}  # a small one; the others are in S3, at Names.pack
+    soon: list[Sha256] = []  # packs in S3 that the job is about to read
 
 
 class How(enum.Enum):

@@ -19,6 +19,7 @@ for d in $(seq 30); do
 done
 """
 READ_ALL = "cat lib/*/sub/* | md5sum"
+PACKAGES = "venv/lib/python3.13/site-packages"
 
 
 def uploads(site):
@@ -65,6 +66,27 @@ def test_later_jobs_of_a_cluster_ask_once_and_cause_no_upload(site):
     assert runs[2].shell(READ_ALL) == expected
     assert [len(run.questions) for run in runs[1:]] == [1, 1]
     assert (uploads(site), runs[2].usage.shared_read_bytes) == (before, 0)
+
+
+def test_a_python_package_comes_in_one_answer_with_its_libraries_and_without_its_tests(site):
+    site.at_home(f"""
+        mkdir -p venv/bin {PACKAGES}; echo home > venv/pyvenv.cfg; cd {PACKAGES}
+        mkdir -p big.libs big/tests other; head -c {2 * PIECE_BYTES + 9} /dev/urandom > big.libs/libm.so.1
+        for d in $(seq 20); do
+            mkdir -p big/$d/__pycache__; echo $d > big/$d/plain.py
+            head -c 90000 /dev/urandom | tee big/$d/m.py > big/$d/__pycache__/m.cpython-313.pyc
+        done
+        head -c 900000 /dev/urandom | tee big/tests/t.py > other/o.py""")
+    read = (
+        f"cat venv/pyvenv.cfg; ls venv/bin; cd {PACKAGES}; cat big/*/__pycache__/* big/*/plain.py big.libs/*"
+    )
+    read = f"(test -e {PACKAGES}/big/__init__.py; {read}) | md5sum"
+    run = site.start()
+    assert run.shell(read) == site.at_home(read)
+    assert len(run.questions) <= 4
+    assert run.usage.shared_read_bytes < 2 * PIECE_BYTES + 21 * 90000
+    left_out = f"cd {PACKAGES}; cat big/tests/t.py big/7/m.py other/o.py | md5sum"
+    assert run.shell(left_out) == site.at_home(left_out)
 
 
 def test_a_later_job_sees_a_change_that_keeps_the_size_and_the_time(site):

@@ -11,12 +11,13 @@ import os
 import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import msgspec
 import zstandard
 
+from ec2e.aws import parts
 from ec2e.protocol import shared_paths as limits
 from ec2e.protocol.failures import Cause, fault
 from ec2e.protocol.manifest import LARGE_BYTES
@@ -38,6 +39,8 @@ from ec2e.protocol.shared_paths import (
 from ec2e.protocol.work import JobId, SharedPaths
 from ec2e.sandbox.file_helper.channel import Channel
 from ec2e.sandbox.file_helper.helper import Helper
+from ec2e.shared_paths.bounds import is_below
+from ec2e.shared_paths.home import python_imports
 from ec2e.shared_paths.home.memory import Memory, Recent, scope_of
 from ec2e.shared_paths.home.reading import DescribeDirectories, Got, ReadPieces, Visit, Wanted
 
@@ -51,6 +54,7 @@ _RECALLED_BYTES = 2**20
 class _Served:
     files: int = 0
     size: int = 0
+    packages: set[bytes] = field(default_factory=set)  # of Python, that it has been sent
 
 
 class FileServer:
@@ -106,15 +110,58 @@ class _Search:
             visits.append(Visit(directory, (), room))
         elif isinstance(want, Find) or (question.effort and not want.index):
             visits.append(Visit(directory, (name,), room))
-        spread = room if question.effort and not isinstance(want, ReadPiece) else 0
+        package = None if isinstance(want, ListAll) else python_imports.package_of(want.path)
+        if package in served.packages:
+            package = None
+        guesses = bool(question.effort) and not package
+        spread = room if guesses and not isinstance(want, ReadPiece) else 0
         findings = self._describe(_merged(visits), directory, spread) if visits else Findings()
+        findings.directories += self._in_environments(findings.directories)
+        extras = self._extras(findings, room * _BYTES_PER_NAME * guesses)
+        served.size += self._read(findings, want if isinstance(want, ReadPiece) else None, extras)
+        if package and findings.errno != errno.EAGAIN:
+            served.size += self._add_package(findings, package)
+            served.packages.add(package)
+        findings.directories.sort(key=lambda each: each.path.count(b"/"))
         served.files += 1 + sum(len(each.names) for each in findings.directories)
         self._memory.note_visits(scope, cluster, findings.directories)
-        extras = self._extras(findings, room * _BYTES_PER_NAME * bool(question.effort))
-        served.size += self._read(findings, want if isinstance(want, ReadPiece) else None, extras)
         return findings
 
-    def _describe(self, visits: list[Visit], needed: bytes, spread: int) -> Findings:
+    def _in_environments(self, described: list[DirectoryFacts]) -> list[DirectoryFacts]:
+        """The directories that Python lists as it starts, if the job is on its way into an environment."""
+        goals, known = (self._question.want.path, *self._question.likely), {each.path for each in described}
+        found = []
+        for top in filter(python_imports.is_environment, described):
+            if any(is_below(goal, top.path) for goal in goals) and top.path + b"/lib" not in known:
+                found += self._descend([top], partial(python_imports.is_listed_at_start, top.path))
+        return found
+
+    def _add_package(self, findings: Findings, package: bytes) -> int:
+        """Adds a Python package's directories and code, and gives the size of what had to be read."""
+        above = Visit(os.path.dirname(package), python_imports.names_of(package), 0)
+        tops = self._describe([above]).directories
+        directories = self._descend(tops, partial(python_imports.is_part_of, package))
+        findings.directories += tops + directories
+        files = dict(_readable_files(directories))
+        for facts in files.values():
+            facts.pieces = self._memory.pieces(scope_of(self._shared), facts.stamp)
+        code = python_imports.code_among(files)
+        size = sum(parts.overlapped(partial(self._send, findings, code, each) for each in _in_packs(code)))
+        packs = (piece.pack for facts in code.values() for piece in facts.pieces.values())
+        findings.soon = [pack for pack in dict.fromkeys(packs) if pack not in findings.packs]
+        return size
+
+    def _descend(self, level: list[DirectoryFacts], enters: Callable[[bytes], bool]) -> list[DirectoryFacts]:
+        """The directories below these, level by level."""
+        found, room = [], python_imports.MOST_NAMES
+        while room > 0 and (paths := list(filter(enters, _subdirectories(level)))[:room]):
+            most = max(_FEW_NAMES, 4 * room // len(paths))
+            level = self._describe([Visit(path, (), most) for path in paths]).directories
+            found += level
+            room -= sum(1 + len(each.names) for each in level)
+        return found
+
+    def _describe(self, visits: list[Visit], needed: bytes = b"", spread: int = 0) -> Findings:
         with self._start(DescribeDirectories(self._shared, visits, needed, spread)) as task:
             encoded = task.reading().read()
             task.wait()
@@ -131,7 +178,10 @@ class _Search:
             size = facts.stamp.size
             if 0 in facts.pieces or (isinstance(question.want, ReadPiece) and path == question.want.path):
                 continue
-            if path in (question.want.path, *question.likely) and size <= _SMALL_PACK_BYTES:
+            is_likely = path in (question.want.path, *question.likely) or python_imports.is_read_at_start(
+                path
+            )
+            if is_likely and size <= _SMALL_PACK_BYTES:
                 chosen[path] = facts
             elif size <= recall_room and self._memory.was_sent(scope, facts.stamp):
                 chosen[path], recall_room = facts, recall_room - size
@@ -146,12 +196,9 @@ class _Search:
             wanted.insert(0, Wanted(want.path, want.index, None))
         if not wanted:
             return 0
-        with self._start(ReadPieces(self._shared, wanted)) as task:
-            data = task.reading().read()
-            results = task.answer(list[Got])
-        pieces = list(zip(wanted, results, strict=True))
+        pieces, data = self._read_pieces(wanted)
         # A large piece has a pack to itself, since the job that wrote it may have left just that in S3.
-        if want and extras and (size := results[0].length) >= LARGE_BYTES:
+        if want and extras and (size := pieces[0][1].length) >= LARGE_BYTES:
             self._pack(findings, extras, pieces[:1], data[:size])
             self._pack(findings, extras, pieces[1:], data[size:])
         else:
@@ -160,6 +207,16 @@ class _Search:
             findings.packs.clear()
             findings.directories.clear()
         return len(data)
+
+    def _send(self, findings: Findings, files: dict[bytes, FileFacts], wanted: list[Wanted]) -> int:
+        pieces, data = self._read_pieces(wanted)
+        self._pack(findings, files, pieces, data)
+        return len(data)
+
+    def _read_pieces(self, wanted: list[Wanted]) -> tuple[list[tuple[Wanted, Got]], bytes]:
+        with self._start(ReadPieces(self._shared, wanted)) as task:
+            data = task.reading().read()
+            return list(zip(wanted, task.answer(list[Got]), strict=True)), data
 
     def _pack(
         self,
@@ -186,7 +243,7 @@ class _Search:
             if got.settled:
                 self._memory.note_piece(scope, got.facts.stamp, asked.index, piece if stored else None)
             facts = extras[asked.path] if asked.stamp else got.facts
-            facts.pieces = self._memory.pieces(scope, facts.stamp) | {asked.index: piece}
+            facts.pieces |= self._memory.pieces(scope, facts.stamp) | {asked.index: piece}
 
 
 def _check_limits(served: _Served) -> None:
@@ -210,6 +267,28 @@ def _merged(visits: Iterable[Visit]) -> list[Visit]:
         other = merged.get(visit.path, visit)
         merged[visit.path] = Visit(visit.path, (*{*visit.names, *other.names},), max(visit.most, other.most))
     return list(merged.values())
+
+
+def _in_packs(files: dict[bytes, FileFacts]) -> list[list[Wanted]]:
+    """The pieces that are not in S3 yet, a pack's worth at a time."""
+    packs: list[list[Wanted]] = []
+    room = 0
+    for path, facts in files.items():
+        for index, start in enumerate(range(0, facts.stamp.size, PIECE_BYTES)):
+            if index not in facts.pieces:
+                if (size := min(PIECE_BYTES, facts.stamp.size - start)) > room:
+                    packs.append([])
+                    room = PIECE_BYTES
+                packs[-1].append(Wanted(path, index, facts.stamp))
+                room -= size
+    return packs
+
+
+def _subdirectories(directories: Iterable[DirectoryFacts]) -> Iterator[bytes]:
+    for directory in directories:
+        for name, facts in directory.names.items():
+            if facts and stat.S_ISDIR(facts.mode):
+                yield directory.path + b"/" + name
 
 
 def _readable_files(directories: Iterable[DirectoryFacts]) -> Iterator[tuple[bytes, FileFacts]]:

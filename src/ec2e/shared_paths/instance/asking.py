@@ -1,15 +1,20 @@
 """One run's questions about the shared paths, and the packs that their answers name."""
 
+import contextlib
 import os
+import threading
 
 import msgspec
 import zstandard
 
 from ec2e.job_requests import Requester
+from ec2e.protocol.failures import Fault
+from ec2e.protocol.ports import Cancelled
 from ec2e.protocol.shared_paths import MAX_EFFORT, Find, Findings, ListAll, PathQuestion, ReadPiece
 from ec2e.shared_paths.instance.packs import Packs
 
 _EASY_QUESTIONS = 5  # a job that asks no more than this is sent little that it did not ask for
+_DOWNLOADS_AHEAD = 3  # at once
 
 
 class Asker:
@@ -36,6 +41,9 @@ class Asker:
         findings = msgspec.msgpack.decode(zstandard.decompress(body), type=Findings)
         for pack, packed in findings.packs.items():
             self._count(self._packs.add(self._owner, pack, packed))
+        for start in range(min(_DOWNLOADS_AHEAD, len(findings.soon))):
+            share = findings.soon[start::_DOWNLOADS_AHEAD]
+            threading.Thread(target=self._download_quietly, args=(share, want.path), daemon=True).start()
         return findings
 
     def download(self, pack: str, path: bytes) -> bool:
@@ -43,6 +51,12 @@ class Asker:
         size = self._requester.patiently(lambda: self._packs.download(self._owner, pack), os.fsdecode(path))
         self._count(size or 0)
         return size is not None
+
+    def _download_quietly(self, packs: list[str], path: bytes) -> None:
+        """A failure counts only if the job goes on to read that pack, and then it comes again."""
+        with contextlib.suppress(Fault, Cancelled, OSError):
+            for pack in packs:
+                self.download(pack, path)
 
     def _count(self, size: int) -> None:
         self.fetched_bytes += size
