@@ -56,6 +56,7 @@ async function verdict(policies, { who, action, resource, keys }, scp) {
       seen.add(identity);
       actions.add(question.action);
       for (const [index, scp] of [[everything], REQUIRE_TAG].entries()) {
+        if (allowed[index] === null) continue;
         const found = await verdict(policies, question, scp);
         const right = allowed[index] ? found === "Allowed" : found.endsWith("Denied");
         counts[right ? (allowed[index] ? "allowed" : "denied") : "wrong"] += 1;

@@ -12,12 +12,15 @@ from pathlib import Path
 import pytest
 
 from ec2e.emulator import records
+from tests.first_release.site import Site
 from tests.pool.rig import Rig
 
 TAGS = "EC2E_TAGS = CostCenter=12\n"
 _POLICIES = dict.fromkeys(("BrokerPolicy", "LaunchPolicy", "GrantsPolicy"), "broker") | {
     "InstancePolicy": "instance"
 }
+# No broker runs in these: the test itself calls the emulator with the broker's key.
+_POSING = "tests/pool/test_emulator_cloud.py"
 
 
 def policies_of(rig):
@@ -51,7 +54,9 @@ def case(question, allowed=(True, True)):
 
 def write(source, policies, cases):
     file = Path(os.environ["EC2E_IAM_CASES"], f"{uuid.uuid4()}.json")
-    file.write_text(json.dumps({"source": source, "policies": policies, "cases": cases}))
+    text = json.dumps({"source": source, "policies": policies, "cases": cases})
+    # A stack that a test has torn down and that is made again names its role afresh.
+    file.write_text(re.sub(r"InstanceRole-\w+", "InstanceRole", text))
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -65,7 +70,11 @@ def _record_every_rig():
     def leaving(rig, *details):
         try:
             asked = [question for question in rig.cloud.iam_questions() if question.who != "user"]
-            write(os.environ.get("PYTEST_CURRENT_TEST"), policies_of(rig), list(map(case, asked)))
+            test = os.environ.get("PYTEST_CURRENT_TEST", "")
+            if not test.startswith(_POSING):
+                # The first release has no EC2E_TAGS, so the SCP is not put to its requests.
+                allowed = (True, None) if isinstance(rig, Site) else (True, True)
+                write(test, policies_of(rig), [case(question, allowed) for question in asked])
         finally:
             leave(rig, *details)
 

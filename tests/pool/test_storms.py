@@ -36,6 +36,8 @@ def test_the_schedd_logs_the_hold_of_a_claimed_job_that_waits_however_soon_it_is
         broker = rig.broker_pid()
         os.kill(broker, signal.SIGSTOP)
         try:
+            # Only a claim that reads back as it was written is tested within a transaction.
+            assert set(rig.run(f"condor_q -all {job.cluster} -af:r Managed").stdout.splitlines()) == {CLAIM}
             rig.run(f"condor_hold {job.cluster}", job.user)
             wait_for(lambda: job.read("log").count("Job was held") == 4)
             rig.run(f"condor_release {job.cluster}", job.user)
@@ -47,18 +49,15 @@ def test_the_schedd_logs_the_hold_of_a_claimed_job_that_waits_however_soon_it_is
     assert {tuple(n for n in story if n in (12, 13)) for story in stories(job).values()} == {(12, 13)}
 
 
-def test_the_schedd_logs_every_hold_of_a_running_job_but_the_first(rig):
+def test_a_running_job_that_is_held_released_and_held_unseen_has_its_last_hold_logged(rig):
     job = rig.submit(script="sleep 600")
     wait_for(lambda: "Job executing" in job.read("log"))
-    # Only a claim that reads back as it was written is tested within a transaction.
-    assert rig.run(f"condor_q -all {job.cluster} -af:r Managed").stdout.strip() == CLAIM
     broker = rig.broker_pid()
     os.kill(broker, signal.SIGSTOP)
     try:
         rig.run(f"condor_hold {job.cluster}; condor_release {job.cluster}", job.user)
         wait_for(lambda: "Job was released" in job.read("log"))
         rig.run(f"condor_hold {job.cluster}", job.user)
-        wait_for(lambda: "Job was held" in job.read("log"))
     finally:
         os.kill(broker, signal.SIGCONT)
     job.wait(Managed="Schedd")

@@ -236,7 +236,7 @@ class FakeSchedd:
         if job.ad.get("EC2Edit") == edit.stamp:
             return True
         self.set(job, **edit.figures)
-        if not (self._claimable(job) if edit.claims else job.claimed and job.status in edit.expected):
+        if not (self._claimable(job) if edit.claims else job.claimed and edit.suits(self._view(job))):
             return False
         self.set(job, EC2Edit=edit.stamp, **({"Managed": "External"} if edit.claims else {}), **edit.changes)
         return True

@@ -73,7 +73,7 @@ def test_a_hold_stops_the_job_at_once_but_is_logged_only_after_a_late_execute_ev
     world.run_until(lambda: job.status is Status.RUNNING)
     world.schedd.hold(job)
     world.run_for(1)
-    assert job.ad["EC2RunAttempts"] == 1
+    assert all(attempt.cancelled for attempt in world.records.attempts.values())
     if released:
         world.schedd.release(job)
     world.refused.clear()

@@ -117,8 +117,8 @@ def guard(job: JobId, event: LogEvent) -> Guard | None:
     match event:
         case Aborted():
             return Guard(job, since=0, unless=9)
-        case Held(unless_released=True):
-            return Guard(job, since=1, unless=13, repeats=True)
+        case Held(number=number) if number:
+            return Guard(job, since=1, unless=13, count=number, repeats=True)
     return None
 
 

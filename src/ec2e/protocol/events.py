@@ -56,7 +56,7 @@ class Held(_Event, frozen=True):
     reason: str
     code: int
     subcode: int
-    unless_released: bool = False  # it is left out of a log that shows a release since the job last started
+    number: int = 0  # among the holds since the job started. It is left out of a log with as many releases.
 
 
 class Aborted(_Event, frozen=True):
@@ -95,9 +95,10 @@ LogEvent = (
 
 
 class Guard(Struct, frozen=True):
-    """Leaves an event out of a log in which the job has event number `unless` after its last `since`."""
+    """Leaves an event out of a log in which the job has `count` events `unless` after its last `since`."""
 
     job: JobId
     since: int
     unless: int
+    count: int = 1
     repeats: bool = False  # if that event comes just too late to be seen, it is written again after this one

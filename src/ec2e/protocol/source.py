@@ -195,6 +195,12 @@ class Edit(Struct, frozen=True):
     figures: Attributes = {}  # set if it wins, perhaps before the rest; they may be set if it loses
     claims: bool = False
     ends_run: bool = False  # if it wins, the ad goes in the epoch history
+    holds: int | None = (
+        None  # the NumHolds that it needs, since a hold and a release leave the status as it was
+    )
+
+    def suits(self, job: SourceJob) -> bool:
+        return job.status in self.expected and (self.holds is None or job.holds <= self.holds)
 
 
 class Annotate(Struct, frozen=True):

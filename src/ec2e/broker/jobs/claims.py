@@ -177,11 +177,6 @@ class Claims:
 
     def close(self, claim: Claim, ending: Ending, history: JobHistory | None = None) -> None:
         c = self._c
-        # A release is known by its place after the execute event, so that event must be in the log first.
-        hold_must_wait = c.jobs[claim.job].status is Status.HELD and self._event_writer.owes(claim.job)
-        if hold_must_wait and claim.phase is Phase.YIELDING:
-            return
-        log.info("job %s: %s %s", claim.job, ending.verdict.act.value, ending.verdict.reason)
         attempt = c.records.attempts.get(claim.attempt) if claim.phase is Phase.PLACED else None
         if attempt and not attempt.ended:
             self._attempts.bill(attempt.instance, c.now)
@@ -189,10 +184,12 @@ class Claims:
             attempt = c.records.attempts[attempt.id]
         if not ending.exit:
             self._transfers.cancel(claim)
+        # A release is known by its place after the execute event, so that event must be in the log first.
+        if attempt and c.jobs[claim.job].status is Status.HELD and self._event_writer.owes(claim.job):
+            return
+        log.info("job %s: %s %s", claim.job, ending.verdict.act.value, ending.verdict.reason)
         attempt = attempt and self.dated_attempt(attempt)
         change = endings.closing(self.dated(claim), c.jobs[claim.job], attempt, ending, c.stamp, c.date)
-        if hold_must_wait:
-            change = endings.without_hold_event(change)
         self.intend(claim.job, replace(self._with_cost(claim, change, ending), past=history))
 
     def _with_cost(self, claim: Claim, change: Change, ending: Ending) -> Change:
@@ -281,7 +278,7 @@ def _should_have_worked(request: Request, job: SourceJob | None) -> bool:
     if not job or isinstance(request, WriteForJob):
         return False
     if isinstance(request, Edit):
-        return job.claimable if request.claims else job.claimed and job.status in request.expected
+        return job.claimable if request.claims else job.claimed and request.suits(job)
     return job.claimed
 
 

@@ -68,7 +68,7 @@ def starting(claim: Claim, attempt: Attempt, stamp: str, now: float) -> Change:
     # Without transactions, only like edits can share a call, so RemoteHost is a figure. If the edit loses,
     # `closing` clears it.
     start = ad_attributes.of_start(claim, attempt, now) | {"RemoteHost": attempt.instance}
-    edit = Edit(claim.job, stamp, (Status.IDLE,), ad_attributes.running(now), start)
+    edit = Edit(claim.job, stamp, (Status.IDLE,), ad_attributes.running(now), start, holds=claim.holds)
     return Change(edit, Phase.PLACED, tuple(run_record.start_events(claim, attempt, now)), starts=now)
 
 
@@ -138,7 +138,9 @@ def closing(
             events.append(Evicted(now, verdict.reason, usage, attempt.need, requeued_exit, *codes))
     completes = verdict.act is Act.COMPLETE
     if verdict.act is Act.HOLD and not job.hold_logged:
-        events.append(Held(now, verdict.reason, verdict.code, verdict.subcode, bool(claim.started)))
+        holds = job.holds + (job.status is not Status.HELD)
+        number = holds - claim.holds if claim.started and claim.phase is Phase.PLACED else 0
+        events.append(Held(now, verdict.reason, verdict.code, verdict.subcode, number))
     elif completes and exit:
         files = claim.files if exit.core_dumped else None
         core_file = f"{files.iwd}/{files.core_file}" if files else ""
@@ -158,7 +160,8 @@ def closing(
             final["RequeueReason"] = verdict.reason
     if ending.spooled:
         final["SpooledOutputFiles"] = ",".join(ending.spooled)
-    edit = Edit(claim.job, stamp, (job.status,), changes, final, ends_run=bool(attempt and attempt.taken))
+    ends_run = bool(attempt and attempt.taken)
+    edit = Edit(claim.job, stamp, (job.status,), changes, final, ends_run=ends_run, holds=job.holds)
     return Change(edit, None if completes else Phase.YIELDING, tuple(events))
 
 
@@ -200,11 +203,6 @@ def yielding(job: SourceJob, reroute: bool, stamp: str) -> Change:
     if reroute:
         changes["EC2Route"] = None
     return Change(Edit(job.id, stamp, (job.status,), changes), None)
-
-
-def without_hold_event(change: Change) -> Change:
-    """The claim then still owes that event, and is closed a second time to write it."""
-    return replace(change, events=tuple(event for event in change.events if not isinstance(event, Held)))
 
 
 def still_true(events: tuple[LogEvent, ...], job: SourceJob | None) -> list[LogEvent]:

@@ -22,8 +22,8 @@ from ec2e.protocol.work import JobId, Work, Wrapper
 
 MANAGER = "EC2E"
 MAX_WRAPPER_BYTES = 2**20
-# The schedd logs every release, but no hold of a job whose Managed is "External". So Managed is this
-# expression, and the schedd logs a user's hold of an idle job, however soon the release follows.
+# The schedd logs every release, but no hold of a job whose Managed is "External". So unless the job is
+# running, Managed is this expression. The schedd then logs a user's hold, however soon the release follows.
 HELD_WHILE_IDLE = "ExternalButHeld"
 CLAIM = f'JobStatus == 5 && LastJobStatus =!= 2 && HoldReasonCode =?= 1 ? "{HELD_WHILE_IDLE}" : "External"'
 _FINGERPRINTED = (

@@ -59,12 +59,20 @@ def _condition(edit: Edit) -> str:
     needed = _CLAIMABLE if edit.claims else f"{_CLAIMED} && ({statuses})"
     if edit.changes.get("JobStatus") in (Status.IDLE, Status.RUNNING, Status.COMPLETED):
         needed += f" && {_NEVER_REMOVED}"
+    if edit.holds is not None:  # An owner can set it to anything, which must not block the edit.
+        needed += f" && !(isInteger(NumHolds) && NumHolds > {edit.holds} && NumHolds < {2**53})"
     # Each write of HoldReasonCode raises NumHolds, so not even a like edit may be made twice.
     return f"{needed} && EC2Edit =!= {quote(edit.stamp)}"
 
 
 def _claim(edit: Edit) -> Attributes:
-    return {"Managed": Expression(CLAIM), "ManagedManager": MANAGER} if edit.claims else {}
+    """The claim, in the form that suits the status in which the edit leaves the job."""
+    if edit.claims:
+        return {"Managed": Expression(CLAIM), "ManagedManager": MANAGER}
+    runs = edit.changes.get("JobStatus") == Status.RUNNING or (
+        "JobStatus" not in edit.changes and Status.RUNNING in edit.expected
+    )
+    return {"Managed": "External" if runs else Expression(CLAIM)}
 
 
 def _completes(edit: Edit) -> bool:
@@ -254,7 +262,7 @@ class Requests:
 
     def _may_win(self, edit: Edit) -> bool:
         job = self._mirror.jobs.get(edit.job)
-        return bool(job and (job.claimable if edit.claims else job.claimed and job.status in edit.expected))
+        return bool(job and (job.claimable if edit.claims else job.claimed and edit.suits(job)))
 
     def _write_for(self, edit: Edit) -> Write:
         changes = _claim(edit) | edit.changes | {"EC2Edit": edit.stamp}

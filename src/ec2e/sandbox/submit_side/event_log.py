@@ -11,9 +11,11 @@ import mmap
 import os
 import re
 import stat
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from ec2e.protocol.events import Guard
+from ec2e.protocol.structs import replace
 from ec2e.protocol.work import JobId
 from ec2e.sandbox.file_helper import activity, linux
 from ec2e.sandbox.format.file_writer import write_all
@@ -39,7 +41,8 @@ def append(path: str, records: list[bytes], unless_present: bool, guards: Mappin
         seen = 0
         if guards and found.st_size:
             with mmap.mmap(fd, 0, prot=mmap.PROT_READ) as log:
-                records, seen = still_wanted(log, records, guards), len(log)
+                guards, seen = _counted_down(log, records, guards), len(log)
+            records = _not_outdated(records, guards)
         if unless_present and found.st_size:
             records = _missing(fd, records)
         if not records:
@@ -58,29 +61,41 @@ def append(path: str, records: list[bytes], unless_present: bool, guards: Mappin
 
 
 def still_wanted(log: bytes | mmap.mmap, records: list[bytes], guards: Mapping[bytes, Guard]) -> list[bytes]:
+    return _not_outdated(records, _counted_down(log, records, guards))
+
+
+def _not_outdated(records: list[bytes], guards: Mapping[bytes, Guard]) -> list[bytes]:
+    return [record for record in records if record not in guards or guards[record].count > 0]
+
+
+def _counted_down(
+    log: bytes | mmap.mmap, records: list[bytes], guards: Mapping[bytes, Guard]
+) -> dict[bytes, Guard]:
+    """Each guard, with the count of the events that it has still to see."""
     by_job = {guard.job: guard for guard in guards.values()}
-    outdated: dict[JobId, bool] = {}
+    counts = Counter[JobId]()
     unguarded = b"".join(record for record in records if record not in guards)
     for number, job, _ in itertools.chain(_events(log), _events(unguarded)):
         activity.step()
         if (guard := by_job.get(job)) and number in (guard.since, guard.unless):
-            outdated[job] = number == guard.unless
-    return [record for record in records if not (record in guards and outdated.get(guards[record].job))]
+            counts[job] = counts[job] + 1 if number == guard.unless else 0
+    return {record: replace(guard, count=guard.count - counts[guard.job]) for record, guard in guards.items()}
 
 
 def _write_guarded(fd: int, record: bytes, guard: Guard, seen: int) -> None:
     """The schedd may write the event that outdates this one at any moment after byte `seen`."""
     end = os.fstat(fd).st_size
-    if _outdating(fd, guard, seen, end):
+    if len(found := _outdating(fd, guard, seen, end)) >= guard.count:
         return
     _write_whole(fd, record)
-    if guard.repeats and (overtaker := _outdating(fd, guard, end, os.lseek(fd, 0, os.SEEK_CUR))):
-        _write_whole(fd, overtaker)
+    found += _outdating(fd, guard, end, os.lseek(fd, 0, os.SEEK_CUR))
+    if guard.repeats and len(found) >= guard.count:
+        _write_whole(fd, found[-1])
 
 
-def _outdating(fd: int, guard: Guard, start: int, end: int) -> bytes | None:
+def _outdating(fd: int, guard: Guard, start: int, end: int) -> list[bytes]:
     events = _events(os.pread(fd, max(end - start, 0), start))
-    return next((text for number, job, text in events if (number, job) == (guard.unless, guard.job)), None)
+    return [text for number, job, text in events if (number, job) == (guard.unless, guard.job)]
 
 
 def _events(text: bytes | mmap.mmap) -> Iterator[tuple[int, JobId, bytes]]:

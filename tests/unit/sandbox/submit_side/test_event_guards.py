@@ -8,7 +8,7 @@ from ec2e.sandbox.submit_side import event_log
 
 RELEASE = b"013 (007.001.000) 2026-01-01 00:00:00 Job was released.\n\tvia condor_release\n...\n"
 START = Executed(1, "i-1", "m7i.large", 1, Resources())
-HOLD = Held(2, "via condor_hold", 1, 0, unless_released=True)
+HOLD = Held(2, "via condor_hold", 1, 0, number=1)
 
 
 def write(path, *events, format="text"):
@@ -41,6 +41,14 @@ def test_the_release_of_an_earlier_hold_hides_nothing(tmp_path):
     log.write_bytes(RELEASE)
     write(log, ("7.1", START), ("7.1", HOLD))
     assert "Job was held" in log.read_text()
+
+
+@pytest.mark.parametrize(("releases", "logged"), [(1, True), (2, False)])
+def test_a_runs_second_hold_is_left_out_only_after_a_second_release(tmp_path, releases, logged):
+    write(log := tmp_path / "log", ("7.1", START))
+    log.write_bytes(log.read_bytes() + RELEASE * releases)
+    write(log, ("7.1", Held(2, "again", 1, 0, number=2)))
+    assert ("Job was held" in log.read_text()) == logged
 
 
 def numbers(log):
