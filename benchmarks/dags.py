@@ -13,19 +13,23 @@ from ec2e.emulator.pool import Pool
 
 NODES, DATA_NODES, DATA_MB = 20, 5, 200
 _TRANSFER = "should_transfer_files = YES\n"
+_DAGMAN_SETTINGS = {"DAGMan's defaults": "", "a scan every second": "CONFIG quick.config\n"}
 _DATA_MODES = {"transfer lists": f"{_TRANSFER}transfer_input_files = data.$(before)\n", "shared paths": ""}
 
 
-def _run_chain(pool: Pool, nodes: int, script: str, commands: str) -> float:
+def _run_chain(pool: Pool, nodes: int, script: str, commands: str, options: str = "") -> float:
     """Each node's script is given the number of the node before, and its own. `data.0` is empty."""
     user = pool.host.users[0]
     directory = pool.host.make_directory(f"dag-{secrets.token_hex(4)}", user)
-    dag = "".join(f'JOB n{n} job.sub\nVARS n{n} before="{n - 1}" own="{n}"\n' for n in range(1, nodes + 1))
+    dag = options + "".join(
+        f'JOB n{n} job.sub\nVARS n{n} before="{n - 1}" own="{n}"\n' for n in range(1, nodes + 1)
+    )
     files = {
         "chain.dag": dag + "".join(f"PARENT n{n} CHILD n{n + 1}\n" for n in range(1, nodes)),
         "job.sub": f"executable = job.sh\narguments = $(before) $(own)\n+WantAWS = True\n{commands}queue\n",
         "job.sh": f"#!/bin/sh -e\nPATH=/usr/bin\n{script}\n",
         "data.0": "",
+        "quick.config": "DAGMAN_USER_LOG_SCAN_INTERVAL = 1\n",
     }
     for name, text in files.items():
         (directory / name).write_text(text)
@@ -41,13 +45,13 @@ def _run_chain(pool: Pool, nodes: int, script: str, commands: str) -> float:
 def short_nodes(scale: float) -> Iterator[Figure]:
     """Side by side, since both spend nearly all their time waiting."""
     nodes = max(2, round(NODES * scale))
-    with local_pool() as pool, ThreadPoolExecutor() as thread:
-        local = thread.submit(_run_chain, pool, nodes, "sleep 1", _TRANSFER)
-        with warm_instance() as emulator:
-            ours = _run_chain(emulator.pool, nodes, "sleep 1", _TRANSFER)
-        yield Figure(f"local pool, {nodes} one-second nodes", local.result(), "s")
-    yield Figure("EC2E", ours, "s")
-    yield Figure("  against the local pool", local.result() / ours, "times", at_least=2)
+    with local_pool() as pool, warm_instance() as emulator, ThreadPoolExecutor() as thread:
+        for setting, options in _DAGMAN_SETTINGS.items():
+            local = thread.submit(_run_chain, pool, nodes, "sleep 1", _TRANSFER, options)
+            ours = _run_chain(emulator.pool, nodes, "sleep 1", _TRANSFER, options)
+            yield Figure(f"local pool, {nodes} one-second nodes, {setting}", local.result(), "s")
+            yield Figure("EC2E", ours, "s")
+            yield Figure("  against the local pool", local.result() / ours, "times", at_least=2)
 
 
 def large_files(scale: float) -> Iterator[Figure]:

@@ -132,6 +132,14 @@ def test_a_job_is_claimed_run_and_completed_and_repeats_change_nothing(driver):
     assert (ended.status, ended.in_queue, ended.exit_code) == (Status.COMPLETED, False, 3)
 
 
+@pytest.mark.parametrize(("holds", "wins"), [("1", False), ("0", True), ("0.5", True), ('"many"', True)])
+def test_an_edit_loses_to_a_hold_that_has_been_released_and_to_no_other_count(driver, holds, wins):
+    job = driver.submit()
+    assert driver.sync(driver.edit(job)) == (True,)
+    driver.run("condor_qedit", job, "NumHolds", holds)
+    assert driver.sync(Edit(job, "start", (Status.IDLE,), {"JobStatus": 2}, holds=0)) == (wins,)
+
+
 def test_a_repeated_hold_counts_once_and_its_reason_stays_text(driver):
     job = driver.start()
     hold = driver.edit(job, Status.RUNNING, Status.HELD, JobStatus=5, HoldReason=NASTY, HoldReasonCode=13)

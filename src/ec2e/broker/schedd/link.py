@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 MAX_BATCH = 500  # so that holding 10,000 jobs does not keep a finished one waiting
 USAGE_BATCH = 25  # jobs; whatever is asked meanwhile waits for them
 USAGE_SHARE = 0.5  # of the link's time. Beyond it, running jobs' figures are just written less often.
+USAGE_PAUSE = 0.1  # seconds after a job's step, since its next is likely to follow at once
+LONGEST_USAGE_PAUSE = 0.5  # so that usage is still written while jobs start and end all the time
 
 Asked = tuple[Request, Callable[[Answer], None] | None]
 
@@ -48,7 +50,7 @@ class ScheddLink:
         self._sent: list[Asked] = []
         self._usage: dict[JobId, Attributes] = {}  # each job's latest, longest waiting first
         self._hurried: set[JobId] = set()
-        self._write_at = self._usage_at = 0.0
+        self._write_at = self._usage_at = self._stepped_at = 0.0
         self._busy = False
         self._poll_at = 0.0
         self._pause = timings.SCHEDD_POLL
@@ -114,7 +116,8 @@ class ScheddLink:
 
     def _next_usage(self) -> list[Asked]:
         c, began = self._c, self._c.now
-        if not self._usage or self._writes or c.now < self._usage_at:
+        paused_until = min(self._stepped_at + USAGE_PAUSE, self._usage_at + LONGEST_USAGE_PAUSE)
+        if not self._usage or self._writes or c.now < max(self._usage_at, paused_until):
             return []
 
         def written(_: Answer) -> None:
@@ -139,6 +142,9 @@ class ScheddLink:
         self._pause = timings.QUICK_POLL if lively else min(2 * self._pause, timings.SCHEDD_POLL)
         self._poll_at = c.now + self._pause
         c.later(self._pause, lambda: None)
+        is_new = any(job.id not in c.jobs for job in synced.changed)
+        if is_new or any(not isinstance(request, Annotate) for request, _ in self._sent):
+            self._stepped_at = c.now
         self._take_news(synced)
         asked, self._sent = self._sent, []
         for (_, then), answer in zip(asked, synced.answers, strict=True):
