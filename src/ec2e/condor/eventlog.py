@@ -26,7 +26,7 @@ from ec2e.protocol.events import (
 from ec2e.protocol.failures import one_line
 from ec2e.protocol.messages import Exit, Usage
 from ec2e.protocol.source import EventAttributes, Log, Scalar
-from ec2e.protocol.work import JobId, Resources
+from ec2e.protocol.work import JobId, Resources, cluster_and_proc
 
 Fields = Mapping[str, "bool | int | float | str | Fields"]
 
@@ -63,10 +63,9 @@ def render_header(text: str, date: float, log: Log) -> bytes:
 
 def _record(job: JobId, date: float, body: _Body, log: Log) -> bytes:
     syntax, *options = log.format.split()
-    cluster, proc = map(int, job.split("."))
-    when, zone = (time.gmtime(date), "Z") if "utc" in options else (time.localtime(date), "")
-    fraction = f".{int(date * 1000) % 1000:03}"
+    cluster, proc = cluster_and_proc(job)
     if syntax == "text":
+        when, fraction, zone = _time_parts(date, log)
         stamp = time.strftime("%m/%d %H:%M:%S" if "legacy" in options else "%Y-%m-%d %H:%M:%S", when)
         stamp += (fraction if "sub_second" in options else "") + zone
         lines = "\n".join(body.lines)
@@ -79,13 +78,19 @@ def _record(job: JobId, date: float, body: _Body, log: Log) -> bytes:
     )
 
 
-def _fields(job: JobId, date: float, body: _Body, log: Log) -> Fields:
-    cluster, proc = map(int, job.split("."))
+def _time_parts(date: float, log: Log) -> tuple[time.struct_time, str, str]:
+    """Gives the date in the log's time zone, its milliseconds after a dot, and the zone's suffix."""
     when, zone = (time.gmtime(date), "Z") if "utc" in log.format.split() else (time.localtime(date), "")
+    return when, f".{int(date * 1000) % 1000:03}", zone
+
+
+def _fields(job: JobId, date: float, body: _Body, log: Log) -> Fields:
+    cluster, proc = cluster_and_proc(job)
+    when, fraction, zone = _time_parts(date, log)
     return {
         "MyType": body.type,
         "EventTypeNumber": body.number,
-        "EventTime": f"{time.strftime('%Y-%m-%dT%H:%M:%S', when)}.{int(date * 1000) % 1000:03}{zone}",
+        "EventTime": f"{time.strftime('%Y-%m-%dT%H:%M:%S', when)}{fraction}{zone}",
         "Cluster": cluster,
         "Proc": proc,
         "Subproc": min(cluster, 0),

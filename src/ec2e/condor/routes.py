@@ -38,6 +38,11 @@ def requirements(route: str) -> str:
     return found[-1].strip() if found else "true"
 
 
+def requirements_of(name: str, config: Mapping[str, str]) -> str:
+    """Gives the requirements of the route that the router knows by this name."""
+    return requirements(config[f"{_PREFIX}{name}".upper()])
+
+
 def listed(config: Mapping[str, str]) -> dict[str, str]:
     """The name of every route that the router tries, in its order, by that name in upper case."""
     return {name.upper(): name for name in config.get(f"{_PREFIX}NAMES", "").replace(",", " ").split()}

@@ -202,6 +202,10 @@ class Edit(Struct, frozen=True):
     def suits(self, job: SourceJob) -> bool:
         return job.status in self.expected and (self.holds is None or job.holds <= self.holds)
 
+    def may_win(self, job: SourceJob) -> bool:
+        """Says whether the job meets the edit's condition."""
+        return job.claimable if self.claims else job.claimed and self.suits(job)
+
 
 class Annotate(Struct, frozen=True):
     """Sets attributes that decide nothing, with no condition. The job may be gone."""

@@ -9,6 +9,15 @@ from msgspec import Struct
 JobId = str  # "12.0"
 
 
+def cluster_of(job: JobId) -> str:
+    return job.partition(".")[0]
+
+
+def cluster_and_proc(job: JobId) -> tuple[int, int]:
+    cluster, _, proc = job.partition(".")
+    return int(cluster), int(proc)
+
+
 class Resources(Struct, frozen=True):
     cpus: int = 0
     memory_mb: int = 0

@@ -91,8 +91,13 @@ def image(text: str) -> str:
     return matching(r"ami-\w+", "an AMI id, or an SSM alias that starts with /")(value)
 
 
+def _pairs(text: str) -> list[tuple[str, str, str]]:
+    """Splits each NAME=VALUE, in lower case, into the name, the equals sign if it has one, and the value."""
+    return [word.partition("=") for word in words(re.sub(r"\s*=\s*", "=", text.lower()))]
+
+
 def prices(text: str) -> dict[str, float]:
-    pairs = [word.partition("=") for word in words(re.sub(r"\s*=\s*", "=", text.lower()))]
+    pairs = _pairs(text)
     if not all(equals for _, equals, _ in pairs):
         raise ValueError("expected TYPE=DOLLARS pairs, like m7i.large=0.10")
     return {name: _dollars(price) for name, _, price in pairs}
@@ -100,7 +105,7 @@ def prices(text: str) -> dict[str, float]:
 
 def rates(text: str) -> Rates:
     """Those that are not named keep their defaults."""
-    pairs = [word.partition("=") for word in words(re.sub(r"\s*=\s*", "=", text.lower()))]
+    pairs = _pairs(text)
     names = Rates.__struct_fields__
     if not all(equals and name.replace("-", "_") in names for name, equals, _ in pairs):
         listed = " ".join(names).replace("_", "-")

@@ -18,15 +18,11 @@ from ec2e.loop import Done
 from ec2e.protocol.charges import Amounts, Payer
 from ec2e.protocol.source import Status
 from ec2e.protocol.structs import replace
-from ec2e.protocol.work import JobId, Resources
+from ec2e.protocol.work import JobId, Resources, cluster_of
 
 log = logging.getLogger(__name__)
 
 MAX_ARCHIVED = 2000  # bills at a time
-
-
-def cluster_of(job: JobId) -> str:
-    return job.partition(".")[0]
 
 
 class Bills:

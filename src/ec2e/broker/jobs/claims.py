@@ -278,7 +278,7 @@ def _should_have_worked(request: Request, job: SourceJob | None) -> bool:
     if not job or isinstance(request, WriteForJob):
         return False
     if isinstance(request, Edit):
-        return job.claimable if request.claims else job.claimed and request.suits(job)
+        return request.may_win(job)
     return job.claimed
 
 

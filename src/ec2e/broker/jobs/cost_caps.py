@@ -3,9 +3,10 @@
 from ec2e.broker import timings
 from ec2e.broker.context import Context
 from ec2e.broker.fleet.assembly import Fleet
-from ec2e.broker.fleet.bills import Bills, cluster_of
+from ec2e.broker.fleet.bills import Bills
 from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.source import SourceJob
+from ec2e.protocol.work import cluster_of
 
 
 def reached(job: SourceJob, bills: Bills) -> Failure | None:

@@ -12,10 +12,11 @@ from ec2e.broker.plan.planner import plan
 from ec2e.broker.plan.queue import Queue
 from ec2e.broker.records import PROVISIONAL, Attempt, Claim, Instance, Phase, Stall
 from ec2e.condor import instance_slot
+from ec2e.protocol.failures import Failure
 from ec2e.protocol.fleet import Market
 from ec2e.protocol.source import Shape, SourceJob
 from ec2e.protocol.structs import replace
-from ec2e.protocol.work import JobId, Match
+from ec2e.protocol.work import JobId, Match, cluster_and_proc
 
 READINESS = {
     Phase.PREPARING: Readiness.STAGING,
@@ -106,8 +107,13 @@ class Dispatcher:
             # A job that already says why it waits has waited since before this broker started.
             waited = job.wait_reason and not job.totals.starts and not self._bills.of_job(job.id)
             self._bills.queued[job.id] = min(c.date, job.submitted or c.date) if waited else c.date
-        order = (-job.priority, job.submitted, *map(int, job.id.split(".")))
+        order = (-job.priority, job.submitted, *cluster_and_proc(job.id))
         self.queue.put(job.id, self.groups[job.id], order, readiness)
+
+    def refusal(self, job: SourceJob) -> Failure | None:
+        """Says why an unclaimed job may not run on its route: its ad, the route itself or a cost cap."""
+        failure = job.refusal or self._fleet.routes.refusal(job.route, job.shape)
+        return failure or cost_caps.reached(job, self._bills)
 
     def _admit(self, job: SourceJob) -> Readiness | None:
         c = self._c
@@ -116,8 +122,7 @@ class Dispatcher:
             if history.stall and not job.claimable:  # it has been held, or runs locally: its next wait is new
                 c.records.update_history(job.id, stall=None)
             return None
-        failure = job.refusal or self._fleet.routes.refusal(job.route, job.shape)
-        failure = failure or cost_caps.reached(job, self._bills)
+        failure = self.refusal(job)
         if c.now < history.barred_until:
             c.touch_at(history.barred_until, job.id)
         elif history.kept and job.shape:

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from ec2e.broker.context import Context
 from ec2e.broker.fleet.assembly import Fleet
-from ec2e.broker.jobs import cost_caps
 from ec2e.broker.jobs.dispatch import Dispatcher
 from ec2e.broker.plan.model import Group, Wait, WaitKind
 from ec2e.broker.records import Claim, Phase, Stall
@@ -47,7 +46,6 @@ class Reasons:
     def __init__(self, context: Context, fleet: Fleet, transfers: Transfers, dispatcher: Dispatcher) -> None:
         self._c = context
         self._routes = fleet.routes
-        self._bills = fleet.billing.bills
         self._attempts = fleet.attempts
         self._transfers = transfers
         self._dispatcher = dispatcher
@@ -74,8 +72,7 @@ class Reasons:
         if not job.claimable:
             return Reason(UNCLAIMABLE)
         history = c.records.history(job.id)
-        refusal = job.refusal or self._routes.refusal(job.route, job.shape)
-        refusal = refusal or cost_caps.reached(job, self._bills)
+        refusal = self._dispatcher.refusal(job)
         if refusal or c.now < history.barred_until:
             text = f"Left to the local pool. {refusal.reason if refusal else history.barred}"
             return Reason(Why("left local", text, LOCAL))

@@ -7,7 +7,7 @@ from typing import TypeVar
 from ec2e.broker.actions import LANES
 from ec2e.broker.context import Context
 from ec2e.loop import Done, Gives
-from ec2e.protocol.work import JobId
+from ec2e.protocol.work import JobId, cluster_of
 
 # A cluster's jobs tend to be slow together: they wait for one large input, or one dead file server.
 PER_CLUSTER = 6
@@ -31,7 +31,7 @@ class TransferLimiter:
             then(done)
             self._admit()
 
-        cluster = job.partition(".")[0]
+        cluster = cluster_of(job)
         line = self._waiting.setdefault(owner, {}).setdefault(cluster, deque())
         line.append(lambda: self._c.do(action, finished))
         self._running.setdefault(owner, Counter())

@@ -13,12 +13,11 @@ from ec2e.condor.job_ad import arguments, match, need, slot, unsupported
 from ec2e.protocol import abilities
 from ec2e.protocol.failures import Cause, fault
 from ec2e.protocol.source import Status
-from ec2e.protocol.work import INSTANCE_ATTRIBUTES, START_DATES, Container, Files, JobId, Resources, Work
+from ec2e.protocol.work import START_DATES, Container, Files, JobId, Resources, Work, cluster_and_proc
 
 _DOLLARS = re.compile(r"\$\$\((?:\[(?P<expression>.*?)\]|(?P<name>[^():]*)(?::(?P<default>[^()]*))?)\)")
 _STREAMS = {"stdin": "In", "stdout": "Out", "stderr": "Err"}
 _IMAGES = ("DockerImage", "ContainerImage", "SingularityImage")
-_INSTANCE_NAMES = {name.lower(): name for name in INSTANCE_ATTRIBUTES}
 # Capabilities, where keys are kept, and the claim: a job has no use for any of them.
 _PRIVATE = re.compile(
     r"_condor_priv.*|.*claimid(s|list)?|capability|transferkey|transfersocket"
@@ -86,9 +85,9 @@ class _Strings:
         name = (found["name"] or "").strip().lower()
         if name == "dollardollar":
             return "$$"
-        if name in _INSTANCE_NAMES and instance_expands:
-            self.expansions[f"MATCH_{_INSTANCE_NAMES[name]}"] = f'"$$({_INSTANCE_NAMES[name]})"'
-            return f"$$({_INSTANCE_NAMES[name]})"
+        if instance_expands and (spelt := match.INSTANCE_NAMES.get(name)):
+            self.expansions[f"MATCH_{spelt}"] = f'"$$({spelt})"'
+            return f"$$({spelt})"
         machine = Ad.of(self._machine)
         if found["expression"] is None:
             value = machine.value(name, self._job)
@@ -118,7 +117,7 @@ def work(
 ) -> Work:
     """Raises Fault for an ad that makes no sense."""
     machine = {
-        k: v for k, v in slot.of_job(route_slot, job, size).items() if k.lower() not in _INSTANCE_NAMES
+        k: v for k, v in slot.of_job(route_slot, job, size).items() if k.lower() not in match.INSTANCE_NAMES
     }
     strings = _Strings(job, machine)
     command = strings.get("Cmd") or ""
@@ -243,9 +242,16 @@ def _executable(job_id: JobId, job: Ad, strings: _Strings, config: Mapping[str, 
     if not job.flag("TransferExecutable", True) or job.text("ShouldTransferFiles").upper() == "NO":
         return None
     # With copy_to_spool, the ad still names the original.
-    cluster = int(job_id.partition(".")[0])
-    spooled = f"{config.get('SPOOL', '')}/{cluster % 10000}/cluster{cluster}.ickpt.subproc0"
+    _, spooled = _spool_paths(job_id, config)
     return spooled if os.path.exists(spooled) else strings.get("Cmd") or None
+
+
+def _spool_paths(job_id: JobId, config: Mapping[str, str]) -> tuple[str, str]:
+    """Gives the job's spool directory, and the path of its cluster's spooled executable."""
+    cluster, proc = cluster_and_proc(job_id)
+    spool = f"{config.get('SPOOL', '')}/{cluster % 10000}"
+    directory = f"{spool}/{proc % 10000}/cluster{cluster}.proc{proc}.subproc0"
+    return directory, f"{spool}/cluster{cluster}.ickpt.subproc0"
 
 
 def _transfer_limit(job: Ad, attribute: str, site_limit: str) -> int | None:
@@ -306,7 +312,4 @@ def _allowed_directories(job_id: JobId, job: Ad, config: Mapping[str, str]) -> t
     """The job's own list counts only where the site has none. Its spool is always allowed."""
     listed = words(daemon_files.knob(config, "LIMIT_DIRECTORY_ACCESS"))
     listed = listed or [path.strip() for path in job.text("LimitDirectoryAccess").split(",") if path.strip()]
-    cluster, proc = map(int, job_id.split("."))
-    spool = f"{config.get('SPOOL', '')}/{cluster % 10000}"
-    own = (f"{proc % 10000}/cluster{cluster}.proc{proc}.subproc0", f"cluster{cluster}.ickpt.subproc0")
-    return (*listed, *(f"{spool}/{name}" for name in own)) if listed else ()
+    return (*listed, *_spool_paths(job_id, config)) if listed else ()

@@ -10,7 +10,8 @@ from ec2e.protocol.work import INSTANCE_ATTRIBUTES, Match
 
 # The job's owner chooses these, and each is a write to the schedd at every start.
 MAX_NAMES, MAX_HISTORY = 64, 32
-_INSTANCE_NAMES = {name.lower(): name for name in INSTANCE_ATTRIBUTES}
+# The slot attributes that only the instance knows, by their names in lower case.
+INSTANCE_NAMES = {name.lower(): name for name in INSTANCE_ATTRIBUTES}
 
 
 def names_in(text: str) -> list[str]:
@@ -20,8 +21,8 @@ def names_in(text: str) -> list[str]:
 
 def slot_value(name: str, machine: Ad) -> str:
     """ClassAd text, with a placeholder for what `instance_slot.resolved` fills in."""
-    if name.lower() in _INSTANCE_NAMES:
-        return f'"$$({_INSTANCE_NAMES[name.lower()]})"'
+    if name.lower() in INSTANCE_NAMES:
+        return f'"$$({INSTANCE_NAMES[name.lower()]})"'
     value = machine.value(name)
     if isinstance(value, str) or is_number(value):
         return unparse(on_one_line(value) if isinstance(value, str) else value)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from ec2e.condor.expressions import Ad
-from ec2e.condor.schedd.queue_log import AdChange, cluster_of, is_cluster
+from ec2e.condor.schedd.queue_log import AdChange, cluster_key, is_cluster
 from ec2e.protocol.work import JobId
 
 # Of the copies that are not pinned, the oldest go beyond this size.
@@ -47,7 +47,7 @@ class AdCopies:
         self._unfinished: set[JobId] = set()  # the log has only a part of their last transaction
 
     def has(self, job: JobId) -> bool:
-        copy, cluster = self._copies.get(job), cluster_of(job)
+        copy, cluster = self._copies.get(job), cluster_key(job)
         whole = copy is not None and (copy.is_whole or cluster in self._copies)
         return whole and job not in self._unfinished and cluster not in self._unfinished
 
@@ -55,7 +55,7 @@ class AdCopies:
         if not self.has(job):
             return None
         copy = self._copies[job]
-        lines = {} if copy.is_whole else _by_name(self._copies[cluster_of(job)].text)
+        lines = {} if copy.is_whole else _by_name(self._copies[cluster_key(job)].text)
         lines |= _by_name(copy.text)
         return Ad.parsed(filter(None, lines.values()))
 
@@ -107,11 +107,11 @@ class AdCopies:
     def _put(self, key: JobId, copy: _Copy) -> None:
         self._copies[key] = copy
         if not is_cluster(key):
-            self._jobs_of[cluster_of(key)].add(key)
+            self._jobs_of[cluster_key(key)].add(key)
         self.pin(key, False)
 
     def _leave_cluster(self, job: JobId) -> None:
-        cluster = cluster_of(job)
+        cluster = cluster_key(job)
         self._jobs_of[cluster].discard(job)
         if not self._jobs_of[cluster]:
             del self._jobs_of[cluster]

@@ -11,7 +11,7 @@ import htcondor2
 
 from ec2e.condor import releases
 from ec2e.condor.expressions import Ad
-from ec2e.protocol.work import JobId
+from ec2e.protocol.work import JobId, cluster_and_proc, cluster_of
 
 _BATCH = 1000
 _REMEMBERED_CLUSTERS = 100_000
@@ -22,7 +22,7 @@ class ScheddRefused(Exception):
 
 
 def ordered(jobs: Iterable[JobId]) -> list[JobId]:
-    return sorted(jobs, key=_numbers)
+    return sorted(jobs, key=cluster_and_proc)
 
 
 def batches(jobs: Iterable[JobId]) -> list[list[JobId]]:
@@ -31,18 +31,13 @@ def batches(jobs: Iterable[JobId]) -> list[list[JobId]]:
     return [listed[start : start + _BATCH] for start in range(0, len(listed), _BATCH)]
 
 
-def _numbers(job: JobId) -> tuple[int, int]:
-    cluster, _, proc = job.partition(".")
-    return int(cluster), int(proc)
-
-
 def among(jobs: Iterable[JobId]) -> str:
     """A constraint for these jobs; proc -1 stands for a whole cluster.
 
     The schedd tries it on every job in the queue, so it is a search tree over runs of ids.
     """
     runs: list[list[int]] = []
-    for cluster, proc in sorted(map(_numbers, jobs)):
+    for cluster, proc in sorted(map(cluster_and_proc, jobs)):
         if runs and runs[-1][0] == cluster and proc <= runs[-1][2] + 1:
             runs[-1][2] = max(proc, runs[-1][2])
         else:
@@ -155,7 +150,7 @@ class Connection:
         """
         if self.release < releases.HAS_GENERIC_ACCOUNTS:
             return job.text("Owner")
-        cluster = job_id.partition(".")[0]
+        cluster = cluster_of(job_id)
         if not self._cluster_accounts.get(cluster):
             if len(self._cluster_accounts) >= _REMEMBERED_CLUSTERS:
                 self._cluster_accounts.clear()

@@ -22,7 +22,7 @@ from ec2e.condor.expressions import Ad
 from ec2e.condor.job_ad.reader import CLAIM
 from ec2e.condor.schedd.notepad import Notepad
 from ec2e.protocol.failures import Cause, Failure
-from ec2e.protocol.work import JobId
+from ec2e.protocol.work import JobId, cluster_of
 
 log = logging.getLogger(__name__)
 
@@ -36,10 +36,6 @@ _TRIALS = 4
 # After this many fatal values of one attribute in a cluster, the rest are not tried.
 _FATAL_VALUES = 3
 _INERT = re.compile(r'"[^"(]*"|-?[\d.]+(E[-+]\d+)?|true|false|undefined|error')
-
-
-def _cluster(job: JobId) -> str:
-    return job.partition(".")[0]
 
 
 def _is_inert(ad: Ad, attribute: str) -> bool:
@@ -62,14 +58,14 @@ class Isolation:
         self._notepad = notepad or Notepad()
         self._suspects = set(suspects)
         # A cluster's jobs are much alike, and each death costs a reading of the whole queue.
-        self._clusters = {cluster for cluster, n in Counter(map(_cluster, suspects)).items() if n > 1}
+        self._clusters = {cluster for cluster, n in Counter(map(cluster_of, suspects)).items() if n > 1}
         self._on_progress = on_progress
         # By cluster and attribute: the digest of each value that was fatal, and how it was.
         self._fatal: dict[str, dict[str, dict[int, str]]] = defaultdict(dict)
 
     def read(self, job: JobId, ad: Ad, reading: Callable[[], T]) -> T | Failure:
         """The result of `reading`, which must do no I/O. What it cannot bear is left in `ad.unusable`."""
-        if job not in self._suspects and _cluster(job) not in self._clusters:
+        if job not in self._suspects and cluster_of(job) not in self._clusters:
             self._notepad.write(job)
             try:
                 with _cpu_limit(ad):
@@ -81,7 +77,7 @@ class Isolation:
         return self._read_in_forks(job, ad, reading)
 
     def _read_in_forks(self, job: JobId, ad: Ad, reading: Callable[[], T]) -> T | Failure:
-        fatal = self._fatal[_cluster(job)]
+        fatal = self._fatal[cluster_of(job)]
         for attribute, values in fatal.items():
             how = values.get(_digest(ad, attribute))
             if not _is_inert(ad, attribute) and (how or len(values) >= _FATAL_VALUES):

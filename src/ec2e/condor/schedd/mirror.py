@@ -14,7 +14,7 @@ from ec2e.condor.schedd.ad_copies import AdCopies, concerns_its_jobs
 from ec2e.condor.schedd.connection import Connection, among, ordered
 from ec2e.condor.schedd.isolation import Isolation
 from ec2e.condor.schedd.newcomers import OURS, Newcomers
-from ec2e.condor.schedd.queue_log import QueueLog, cluster_of, is_cluster
+from ec2e.condor.schedd.queue_log import QueueLog, cluster_key, is_cluster
 from ec2e.protocol.failures import Failure
 from ec2e.protocol.source import SourceJob, Status, hold_for
 from ec2e.protocol.structs import replace
@@ -173,7 +173,7 @@ class Mirror:
                 if is_cluster(key) and not change.created and concerns_its_jobs(change):
                     clusters.add(key)
         if clusters:
-            self._changed.update(job for job in self.jobs if cluster_of(job) in clusters)
+            self._changed.update(job for job in self.jobs if cluster_key(job) in clusters)
 
     def _fetch(self, jobs: Iterable[JobId]) -> Iterator[tuple[JobId, Ad]]:
         pending = ordered(jobs)

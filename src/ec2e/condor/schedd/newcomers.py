@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterable
 from ec2e.condor.job_ad.reader import MANAGER
 from ec2e.condor.plain_routes import PlainRoutes
 from ec2e.condor.schedd.connection import Connection, among, batches, ordered
-from ec2e.condor.schedd.queue_log import AdChange, cluster_of, is_cluster
+from ec2e.condor.schedd.queue_log import AdChange, cluster_key, is_cluster
 from ec2e.protocol.work import JobId
 
 OURS = f'(EC2Route =!= undefined || EC2Edit =!= undefined || ManagedManager =?= "{MANAGER}")'
@@ -31,15 +31,15 @@ class Newcomers:
         return bool(self._lines)
 
     def __contains__(self, job: JobId) -> bool:
-        return job in self._lines.get(cluster_of(job), ())
+        return job in self._lines.get(cluster_key(job), ())
 
     def add(self, jobs: Iterable[JobId]) -> None:
         for job in jobs:
-            self._lines.setdefault(cluster_of(job), {})[job] = None
+            self._lines.setdefault(cluster_key(job), {})[job] = None
 
     def discard(self, job: JobId) -> None:
         if job in self:
-            del self._lines[cluster := cluster_of(job)][job]
+            del self._lines[cluster := cluster_key(job)][job]
             if not self._lines[cluster]:
                 del self._lines[cluster]
 
@@ -64,7 +64,7 @@ class Newcomers:
             if len(doubtful) <= _FEW and not is_cluster(key) and has_copy(key):
                 self.add([key])
             else:
-                self._unsifted.add(cluster_of(key))
+                self._unsifted.add(cluster_key(key))
         if self._unsifted and (began := time.monotonic()) >= self._sift_at:
             for clusters in batches(self._unsifted):
                 found = self._schedd.ids(f"{among(clusters)} && ({OURS} || {self.routes.constraint})")

@@ -62,7 +62,7 @@ def prospects(jobs: Sequence[Sources], rules: Rules, config: Mapping[str, str]) 
         if ad.has("EC2Route"):
             yield _prospect(ad, reader)
             continue
-        wanted = {name: routes.requirements(config[f"JOB_ROUTER_ROUTE_{name}".upper()]) for name in names}
+        wanted = {name: routes.requirements_of(name, config) for name in names}
         if name := next((name for name in names if is_true(ad.evaluate(parse(wanted[name])))), None):
             unrouted[name].append(job)
         else:

@@ -14,7 +14,7 @@ from ec2e.condor.job_ad.reader import hold_of, is_claimed, status_of
 from ec2e.condor.schedd.connection import ScheddRefused, among, id_of, local_schedd, ordered, refusals
 from ec2e.protocol.failures import Cause, fault, one_line
 from ec2e.protocol.source import Status, Verdict
-from ec2e.protocol.work import JobId
+from ec2e.protocol.work import JobId, cluster_of
 
 
 class QueuedJob(Struct, frozen=True):
@@ -84,7 +84,7 @@ def history(constraint: str, attributes: list[str], most: int) -> list[Ad]:
 
 def dag_nodes(dag: JobId) -> list[QueuedJob]:
     """The jobs of a DAG that are in the queue, and those of the DAGs among them."""
-    constraint = f"DAGManJobId == {int(dag.partition('.')[0])}"
+    constraint = f"DAGManJobId == {int(cluster_of(dag))}"
     nodes = _jobs(_ask(lambda schedd: schedd.query(constraint)), in_queue=True)
     # An inner DAG is submitted after its parent, so a forged DAGManJobId cannot make a cycle.
     inner = [node.id for node in nodes if node.is_dag and float(node.id) > float(dag)]
@@ -100,7 +100,7 @@ def failing_clauses(job: JobId, config: Mapping[str, str]) -> dict[str, str]:
     found = {}
     for ad in map(Ad, _ask(lambda schedd: schedd.query(constraint, limit=1))):
         for name, route in settings.route_names(config).items():
-            source = routes.requirements(config[f"JOB_ROUTER_ROUTE_{name}".upper()])
+            source = routes.requirements_of(name, config)
             try:
                 found[route] = "" if is_true(ad.evaluate(parse(source))) else ad.failing_clause(source)
             except ValueError as error:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 
-from ec2e.protocol.work import JobId
+from ec2e.protocol.work import JobId, cluster_of
 
 # 101 makes an ad, 102 destroys one, 103 sets an attribute and 104 deletes one. Proc -1 is a cluster's ad.
 _RECORD = re.compile(rb"^10([1-4]) 0*([1-9]\d*\.-?\d+)(?: (\S+) ?(.*))?", re.M)
@@ -29,8 +29,9 @@ def is_cluster(key: JobId) -> bool:
     return key.endswith(".-1")
 
 
-def cluster_of(job: JobId) -> JobId:
-    return f"{job.partition('.')[0]}.-1"
+def cluster_key(job: JobId) -> JobId:
+    """Gives the id under which the schedd keeps the ad of the job's cluster."""
+    return f"{cluster_of(job)}.-1"
 
 
 class QueueLog:

@@ -262,7 +262,7 @@ class Requests:
 
     def _may_win(self, edit: Edit) -> bool:
         job = self._mirror.jobs.get(edit.job)
-        return bool(job and (job.claimable if edit.claims else job.claimed and edit.suits(job)))
+        return job is not None and edit.may_win(job)
 
     def _write_for(self, edit: Edit) -> Write:
         changes = _claim(edit) | edit.changes | {"EC2Edit": edit.stamp}

@@ -18,12 +18,15 @@ from typing import Any
 from htcondor2 import htcondor2_impl
 
 from ec2e.condor.schedd.connection import ScheddRefused
-from ec2e.protocol.work import JobId
+from ec2e.condor.schedd.queue_log import cluster_key
+from ec2e.protocol.work import JobId, cluster_and_proc
 
 log = logging.getLogger(__name__)
 
 _NO_ACKNOWLEDGEMENT = 2
 _DAEMON_OBJECT_BYTES = 65536  # A DCSchedd takes under a kilobyte.
+# Each attribute is a call of its own, so one job's id is needed many times in a row.
+_numbers = functools.lru_cache(maxsize=16)(cluster_and_proc)
 
 
 class QueueLibrary:
@@ -81,7 +84,7 @@ class Transaction:
 
     def delete(self, job: JobId, attribute: str) -> bool:
         """Says False, and deletes nothing, if the cluster's value would show through."""
-        if self.source(f"{job.partition('.')[0]}.-1", attribute) is not None:
+        if self.source(cluster_key(job), attribute) is not None:
             return False
         return bool(self._library.delete(*_numbers(job), attribute.encode()) >= 0)
 
@@ -111,9 +114,3 @@ class Transactions:
             raise
         if not self._library.disconnect(connection, True, None):
             raise ScheddRefused("it refused the transaction")
-
-
-@functools.lru_cache(maxsize=16)
-def _numbers(job: JobId) -> tuple[int, int]:
-    cluster, _, proc = job.partition(".")
-    return int(cluster), int(proc)
