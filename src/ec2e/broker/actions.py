@@ -261,7 +261,7 @@ class SaveLedger(Gives[None], frozen=True):
 
 
 class ArchiveBills(Gives[None], frozen=True):
-    """It also deletes the bills that ended before `oldest_day`."""
+    """Adds bills to the archive, and deletes from it those that ended before `oldest_day`."""
 
     lane: ClassVar[str] = "archive"
     bills: tuple[Bill, ...]
@@ -269,7 +269,7 @@ class ArchiveBills(Gives[None], frozen=True):
 
 
 class ReportCosts(Gives[Costs], frozen=True):
-    """It shares a worker with ArchiveBills, so a bill is always in the archive, or here, or both."""
+    """Shares a worker with ArchiveBills, so that each bill is in the archive, in `bills`, or in both."""
 
     lane: ClassVar[str] = "archive"
     question: AskCost

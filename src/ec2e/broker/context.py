@@ -91,7 +91,7 @@ class Context:
         return bool(self._touched_routes)
 
     def take_touched(self) -> dict[JobId, None]:
-        """It walks the whole queue once at most, however many calls of a route have just failed."""
+        """Gives the touched jobs and those of the touched routes, for which it walks the queue only once."""
         touched, self.touched = self.touched, {}
         if self._touched_routes:
             touched.update((job.id, None) for job in self.jobs.values() if job.route in self._touched_routes)

@@ -45,7 +45,7 @@ Event = Done[object] | Command | Metered | Reconfigured | ClockStepped | Stop
 class Broker:
     def __init__(self, settings: Settings, records: Records, new_id: Callable[[], str], now: float) -> None:
         self.finished = False
-        self._restart_due = False  # for new settings; it waits until nothing is out
+        self._restart_due = False  # new settings need a restart, which waits until no work is left
         self._c = c = Context(settings, records, new_id, now)
         self._link = link = ScheddLink(c)
         self._fleet = fleet = Fleet(c, link, self._heard)

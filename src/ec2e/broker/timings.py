@@ -6,7 +6,7 @@ SCHEDD_POLL = 0.2  # cheap, since a poll that finds no change does not reach the
 QUICK_POLL = 0.025  # just after an edit; it doubles up to SCHEDD_POLL
 WRITE_PACE = 0.125  # between batches of edits
 WRITE_BURST = 1.0  # unused time saved up, so that a lone job's few edits never wait
-PLAN_REST = 0.0001  # for each claim that waits, between passes of the planner: a few times what it costs
+PLAN_REST = 0.0001  # the planner rests this long for each claim that waits: a few times what it spends on one
 RETRY = 3.0  # after a failed call that has no back-off of its own
 
 RESEND = 15.0  # an agent acknowledges orders within two seconds
@@ -43,7 +43,7 @@ LOOK_AGAIN = 5.0  # between looks at the local slots, while a job waits for one
 COLLECTOR_REST = 300.0  # a collector that did not answer is not waited for again in this time
 STREAM_GRACE = 10.0  # a held or removed job waits this long for the last of its streamed output
 OVERFLOW_REST = 3600.0  # an overflow job that failed on EC2 is left to the local pool for this long
-REROUTE = 10.0  # between requests to route a job afresh, lest the router and the broker disagree
+REROUTE = 10.0  # between requests to route a job afresh, in case the router and the broker disagree
 
 # The terminate event waits for the ad to leave the queue, so that whoever reads it finds the job in the
 # history. DAGMan would otherwise remove a node that lingers.
@@ -56,15 +56,13 @@ SWEEP_SOON = 2.0  # one listing and one deletion then serve many jobs
 SWEEP_IDLE = 300.0
 SHARED_INPUT_REST = 3600.0  # an unused large input stays this long while its owner has other jobs waiting
 NEXT_STEP = 600.0  # for this long after a job that keeps its outputs, its owner is taken to have jobs waiting
-LEDGER_COPY = 300.0
-ANSWER_WAIT = 10.0  # for an instance to answer ec2e tail or ec2e logs
-OVERHEAD_COPY = 3600.0  # for a ledger in which only the broker's own polling is new
+LEDGER_COPY = 300.0  # between copies of the ledger to S3, while there are instances
+ANSWER_WAIT = 10.0  # for an instance to answer ec2e tail, exec or logs
+OVERHEAD_COPY = 3600.0  # between copies of a ledger in which only overhead is new
 ARCHIVE = 10.0  # between moves of finished bills to the archive
 CAP_CHECK = 2.0  # between billings of the instances that run jobs with a cap
 POWERING_OFF = 2.0  # what an instance is billed beyond its last report, where EC2 gives no date for its end
-LASTING_OUTAGE = (
-    600.0  # a route that AWS has not answered for this long counts as broken, for the admin's mail
-)
+LASTING_OUTAGE = 600.0  # after AWS has not answered for this long, the admin is told that the route is broken
 MAIL_RETRY, MAIL_PATIENCE = 300.0, 86400.0
 FIRST_FIGURES = 2.0  # by then the schedd and AWS have usually answered
 FIGURES = 15.0  # Prometheus's usual interval between scrapes

@@ -118,7 +118,7 @@ def _classad(value: "Scalar | Fields") -> str:
 
 
 def guard(job: JobId, event: LogEvent) -> Guard | None:
-    """For an event that one of the schedd's may have made needless or untrue."""
+    """Gives the guard for an event that one of the schedd's own may have made needless or untrue."""
     match event:
         case Aborted():
             return Guard(job, since=0, unless=9)

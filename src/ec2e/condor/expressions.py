@@ -121,7 +121,7 @@ class Ad:
         return cls(classad) if len(classad) == len(simple) + len(others) else None
 
     def exact_text(self) -> bytes:
-        """Lines from which `parsed` makes the same ad; empty if there are none such."""
+        """Gives lines from which `parsed` makes the same ad; empty if the ad cannot be written so."""
         try:
             text: str = self._classad.printOld()
         except UnicodeDecodeError:

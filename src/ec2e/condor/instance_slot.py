@@ -41,7 +41,7 @@ def of_gpu(kind: InstanceType) -> Sources:
 
 
 def _instructions(family: str) -> Sources:
-    """Only what every processor of the family has. Any of EC2's is at level 2."""
+    """Gives the flags that every processor of the family has. All of EC2's reach x86-64 level 2."""
     level, has_vnni = _LEVELS.get(family, 2), False
     if numbered := _FAMILY.match(family):
         generation, amd = int(numbered[1]), bool(numbered[2])
@@ -71,7 +71,10 @@ def with_type(match: Match, kinds: Iterator[InstanceType], arch: str) -> Match:
 
 
 def resolved(texts: Mapping[str, str], slot: Sources) -> Sources:
-    """Fills in `$$(Name)`, for what was not known before the job had a slot. Alone, it is any attribute."""
+    """Fills in each `$$(Name)`, for what was not known before the job had a slot.
+
+    As a whole value it may name any attribute of the slot. In a text, only INSTANCE_ATTRIBUTES count.
+    """
     known = {name.lower(): source for name, source in slot.items()}
 
     def resolve(text: str) -> str:

@@ -27,7 +27,7 @@ APPLY = (
 )
 _IMAGE = "Set it in the image's HTCondor configuration"
 _STARTD = "Use SYSTEM_PERIODIC_HOLD or EC2E_MAX_RUNTIME"
-# Each knob that does not, with what to do about it.
+# Each knob that does not apply on EC2, with what to do about it.
 DO_NOT_APPLY = {
     "USER_JOB_WRAPPER": "Set EC2E_JOB_WRAPPER",
     **dict.fromkeys(("STARTER_JOB_ENVIRONMENT", "JOB_INHERITS_STARTER_ENVIRONMENT"), _IMAGE),

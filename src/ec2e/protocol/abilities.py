@@ -1,4 +1,4 @@
-"""What one release can do that the first could not. A baked image outlives releases, so both sides say.
+"""What a release can do that the first could not. Images outlive releases, so each side lists its own.
 
 The names travel in messages, so they never change. An agent that names none is of the first release.
 """
@@ -64,7 +64,7 @@ def needed_by(work: Work) -> frozenset[str]:
 
 
 def of_plugins(schemes: Iterable[str]) -> tuple[str, ...]:
-    """A name in a message has no dot, and a scheme has no underscore."""
+    """Gives an ability for each scheme. A name in a message has no dot, so _ stands in for one."""
     names = (_PLUGIN + re.sub(r"[^a-z0-9-]", "_", scheme)[:50] for scheme in sorted(schemes))
     return tuple(names)[:_MAX_PLUGINS]
 

@@ -28,7 +28,7 @@ class Charge(enum.StrEnum):
     SQS_REQUESTS = "sqs-requests"
 
 
-# Those of AWS's invoices.
+# Each charge's unit, as on AWS's invoices.
 UNITS = {
     Charge.INSTANCE: "hours",
     Charge.MINIMUM: "hours",

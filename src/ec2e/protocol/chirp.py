@@ -18,7 +18,7 @@ Changing = Literal["write", "unlink", "rename", "mkdir", "rmdir", "rmall", "chmo
 
 
 class FileCall(Struct, frozen=True, omit_defaults=True, tag=True):
-    """The submit host keeps no file open, so each call names its path. To open one is to write nothing."""
+    """The submit host keeps no file open, so each call names its path. An open is sent as an empty write."""
 
     verb: Reading | Changing
     path: Path

@@ -206,9 +206,8 @@ class CostRow(Struct, frozen=True):
 
 class Costs(_Tagged, frozen=True):
     rows: tuple[CostRow, ...]
-    caused: tuple[
-        CostRow, ...
-    ] = ()  # for a user who sees only their own: rows with no owner that they caused
+    # For a user who is no admin: the rows with no owner, such as idle time, that their jobs caused.
+    caused: tuple[CostRow, ...] = ()
 
 
 # The upper bounds of the buckets for the time to start, in seconds. One more bucket takes the rest.

@@ -56,7 +56,8 @@ class Held(_Event, frozen=True):
     reason: str
     code: int
     subcode: int
-    number: int = 0  # among the holds since the job started. It is left out of a log with as many releases.
+    # Which hold this is since the job started. The event is left out of a log that has as many releases.
+    number: int = 0
 
 
 class Aborted(_Event, frozen=True):
@@ -95,10 +96,13 @@ LogEvent = (
 
 
 class Guard(Struct, frozen=True):
-    """Leaves an event out of a log in which the job has `count` events `unless` after its last `since`."""
+    """A condition under which an event is left out of a log. `since` and `unless` are event numbers.
+
+    It is left out if the job has `count` events numbered `unless` after its last event numbered `since`.
+    """
 
     job: JobId
     since: int
     unless: int
     count: int = 1
-    repeats: bool = False  # if that event comes just too late to be seen, it is written again after this one
+    repeats: bool = False  # an `unless` event that came too late to be seen is written again afterwards

@@ -145,7 +145,7 @@ class AttemptStatus(Struct, frozen=True, omit_defaults=True):
     failure: Failure | None = None
     checkpoints: Count = 0  # how many are complete in S3
     streamed: Count = 0  # rises whenever more stdout or stderr is in S3
-    traffic: Traffic = Traffic()  # its part of the report's
+    traffic: Traffic = Traffic()  # this attempt's part of Report.traffic
 
 
 class Report(Struct, frozen=True, omit_defaults=True, kw_only=True, tag="report"):
@@ -169,7 +169,7 @@ class Report(Struct, frozen=True, omit_defaults=True, kw_only=True, tag="report"
     traffic: Traffic | None = None  # all since the agent started; None from one that counts nothing
     why_closed: Annotated[str, Meta(max_length=200)] = ""  # in words, also where no failure is why
     key: Annotated[bytes, Meta(max_length=32)] = b""  # public; only that of the hello counts
-    sandboxes: Annotated[str, Meta(max_length=1024)] = ""  # the directory that holds them
+    sandboxes: Annotated[str, Meta(max_length=1024)] = ""  # the directory of its jobs' sandboxes
 
 
 class TailReply(Struct, frozen=True, kw_only=True, tag="tail"):

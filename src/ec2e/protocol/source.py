@@ -25,7 +25,7 @@ class Log(Struct, frozen=True):
     """One event log of a job."""
 
     path: str  # absolute
-    format: str = "text"  # text, xml or json
+    format: str = "text"  # text, xml or json, and then any of the options utc, sub_second and legacy
     mask: frozenset[int] | None = None  # the event numbers that DAGMan wants; None for all
     is_sites: bool = False  # it is the site's EVENT_LOG, which the broker writes as itself
     is_dags: bool = False
@@ -138,7 +138,8 @@ class SourceJob(Struct, frozen=True):
     stays: bool = False  # it has a LeaveJobInQueue that may keep it after completion
     fingerprint: str = ""  # changes when its program, arguments, environment, inputs or container do
     release: tuple[int, ...] = ()  # of the schedd's HTCondor, whose shadow the broker imitates
-    # Its files belong to this account and group, where they are not the owner's. Its owner cannot forge them.
+    # Its files belong to this account and group, where they are not the owner's. The account comes from the
+    # schedd's record of the user, and the group from the ad.
     account: str | None = None
     primary_group: str | None = None
     # The changes to its ad that make it run again, where it would be held for its memory or its disk.
@@ -195,9 +196,8 @@ class Edit(Struct, frozen=True):
     figures: Attributes = {}  # set if it wins, perhaps before the rest; they may be set if it loses
     claims: bool = False
     ends_run: bool = False  # if it wins, the ad goes in the epoch history
-    holds: int | None = (
-        None  # the NumHolds that it needs, since a hold and a release leave the status as it was
-    )
+    # It loses if NumHolds is above this, since a hold and a release leave the status as it was.
+    holds: int | None = None
 
     def suits(self, job: SourceJob) -> bool:
         return job.status in self.expected and (self.holds is None or job.holds <= self.holds)
@@ -215,7 +215,7 @@ class Annotate(Struct, frozen=True):
 
 
 class Read(Struct, frozen=True):
-    """Has a job that is still unread reported with this sync."""
+    """Asks that a job which has not been read yet be reported in this sync."""
 
     job: JobId
 

@@ -135,7 +135,7 @@ AGENT_KNOBS = {
     "APPTAINER": Knob(command, "apptainer"),
     "BOOT_SCRIPT_WRAPPER": Knob(command, ""),
 }
-# Each attempt on an instance has its own: one that runs, one sent ahead, and one that is being cleared away.
+# Each attempt has its own account. A cpu may have three: one running, one sent ahead, one being cleared away.
 ACCOUNTS_PER_CPU = 3
 # Macros that the shipped configuration defines for its own use.
 SHIPPED_MACROS = ("BROKER", "BROKER_ARGS", "BROKER_ENVIRONMENT", "PYTHON", "HOOKS")

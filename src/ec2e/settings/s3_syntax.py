@@ -15,7 +15,7 @@ _LONGEST_SIGNATURE = 7 * 86400  # S3 refuses more
 
 
 def s3_grants(text: str) -> tuple[Grant, ...]:
-    """Entries are parted by semicolons or lines. A route says none to have less than the site does."""
+    """Semicolons or line breaks separate entries. A route says none to have less than the site does."""
     if re.fullmatch(r'\s*"[^"]*"\s*', text):
         text = unquote(text)
     if text.strip().lower() == "none":

@@ -1,1 +1,1 @@
-"""The command socket, and the answers to `ec2e status`, `why`, `cost`, `logs`, `tail` and `drain`."""
+"""The command socket, and the broker's answers to the `ec2e` command."""

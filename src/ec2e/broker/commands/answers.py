@@ -25,7 +25,7 @@ from ec2e.protocol.structs import replace
 
 
 def _state_of(phase: Phase) -> str:
-    """Gives a claim's state in the released words, which scripts read.
+    """Gives a claim's state in the words that release 0.1.0 used, since scripts read them.
 
     A provisional claim has no word of its own.
     """

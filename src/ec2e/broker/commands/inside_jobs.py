@@ -33,9 +33,8 @@ class InsideJobs:
         self._c = context
         self._attempts = attempts
         self._waiting: dict[str, _Waiting] = {}  # by request
-        self._sessions: dict[
-            tuple[str, str], tuple[Attempt, float]
-        ] = {}  # by user and session; when last used
+        # By user and session: the attempt that it runs in, and when it was last used.
+        self._sessions: dict[tuple[str, str], tuple[Attempt, float]] = {}
 
     def tail(self, command: Command, question: wire.AskTail | wire.AskTailFile) -> None:
         found = self._running(command.user, question.job, "read its output")

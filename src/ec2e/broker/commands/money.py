@@ -17,7 +17,7 @@ from ec2e.protocol.structs import replace
 
 
 class MakeForecasts(Gives[wire.Forecasts], frozen=True):
-    """It holds a value of the planner's, so it cannot stand with the other actions, below the planner."""
+    """This action is not in actions.py, since that module may not import the planner's Situation."""
 
     lane: ClassVar[str] = "forecast"
     batches: tuple[wire.Batch, ...]
@@ -31,7 +31,7 @@ class MoneyAnswers:
         self._ledger, self._bills = fleet.billing.ledger, fleet.billing.bills
 
     def budgets(self) -> list[wire.Budget]:
-        """Each that is spent has the number of jobs that it stops."""
+        """Gives every budget. One that is spent also says how many jobs it stops."""
         c = self._c
         found = budgets.budgets(c.settings, self._ledger, c.date)
         if not any(budget.is_spent for budget in found):

@@ -1,4 +1,4 @@
-"""Tells a job's tries from their bills, for `ec2e why`."""
+"""Builds the timeline of a job's tries from their bills, for `ec2e why`."""
 
 import math
 from collections import defaultdict
@@ -10,10 +10,10 @@ from ec2e.protocol.charges import Charge
 from ec2e.protocol.commands import Excess, Timeline, Timelines, Try
 from ec2e.protocol.work import JobId, Resources
 
-# A request is far too large if the job used less than this part of it, and it is over the least below.
+# A request is far too large if it is over LEAST, and the job used less than this part of it.
 FAR_LESS = 1 / 3
 LEAST = Resources(cpus=1, memory_mb=1024, disk_mb=16 * 1024)
-HEADROOM = 1.25  # that a fitting request would have over the peak
+HEADROOM = 1.25  # the request that is suggested is this many times what the job used
 
 
 def timelines(bills: Iterable[Bill], queued: Mapping[JobId, float], date: float) -> Timelines:

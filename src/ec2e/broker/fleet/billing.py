@@ -35,7 +35,7 @@ class Billing:
 
     @property
     def restored(self) -> bool:
-        """A new database knows nothing of this month's spend, so nothing starts until S3's copy is read."""
+        """Says whether S3's copy of the ledger has been read. Until then, a new database starts nothing."""
         return RESTORED in self._c.records.flags
 
     @property

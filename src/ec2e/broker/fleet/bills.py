@@ -58,7 +58,7 @@ class Bills:
         return [self._table[bill] for bill in self._of_job.get(job, ())]
 
     def cost_of(self, job: JobId) -> float:
-        """As EC2Cost has it."""
+        """Gives the job's cost, rounded as it is in EC2Cost."""
         return round(sum(bill.carried + bill.dollars for bill in self.of_job(job)), 10)
 
     def cost_of_cluster(self, cluster: str) -> float:
@@ -79,7 +79,7 @@ class Bills:
         return bill.payer if bill else Payer(attempt.owner, group=attempt.group)
 
     def charge(self, attempt: str, day: str, amounts: Amounts) -> None:
-        """What comes too late for the job's ad is overhead, which the job caused."""
+        """Books a charge to an attempt. One that is too late for the job's ad is booked as overhead."""
         c, records, bill = self._c, self._c.records, self._table.get(attempt)
         if not bill:
             self.charge_overhead(day, "", amounts)
@@ -117,7 +117,7 @@ class Bills:
         self._table.put(bill.id, replace(bill, rows=_with(bill.rows, spend)))
 
     def close(self, claim: Claim, final: bool, outcome: str) -> None:
-        """The claim's verdict has been reached. `final` if the job will leave the queue for it."""
+        """Notes a claim's verdict on its bill. `final` means that the job will leave the queue."""
         if bill := self._table.get(claim.attempt):
             first = claim.phase is not Phase.YIELDING
             closed, outcome = (self._c.date, outcome) if first else (bill.closed, bill.outcome)

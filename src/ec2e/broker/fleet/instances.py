@@ -32,12 +32,12 @@ class Instances:
         self._attempts = attempts
         self._table = context.records.instances
         self.heard: dict[str, float] = {}
-        self.ended: dict[str, float] = {}  # lately, since Describe may go on listing them as running
+        self.ended: dict[str, float] = {}  # when each went; EC2 may still list them as running for a while
         self._inboxes: set[str] = set()  # made, or being made
         self._terminating: set[str] = set()
         self._wanted: set[str] = set()  # routes that have jobs waiting
         self._given_work: set[str] = set()  # instances on trial that have been sent a job
-        self.deleting: set[str] = set()  # gone, but for their inboxes
+        self.deleting: set[str] = set()  # instances that have gone, whose inboxes are being deleted
 
     def add(self, found: CloudInstance, launching: Launching) -> None:
         if found.id in self._table or found.id in self.ended:
@@ -132,7 +132,7 @@ class Instances:
             self.drain(instance.id)
 
     def _judge(self, instance: Instance, report: Report) -> None:
-        """A job that is held for a fault of its own also shows that the instance works."""
+        """Ends an instance's trial once it starts a job, fails one for the job's own fault, or closes."""
         failures = (status.failure for status in report.attempts if status.failure)
         if any(status.slot or status.has_result for status in report.attempts) or any(
             failure.response is Response.HOLD for failure in failures

@@ -51,7 +51,7 @@ class MisfireWatch:
             self._table.drop(_key(route, market))
 
     def tick(self, wanted: set[str]) -> None:
-        """`wanted` are the routes that have jobs waiting. Another is not called blocked for long."""
+        """`wanted` are the routes that have jobs waiting. Any other soon stops counting as blocked."""
         for key, record in list(self._table.items()):
             route, rested = key.rpartition(" ")[0], self._c.now > record.time + timings.AVOID_POOL
             if self._c.now > record.time + 2 * timings.MAX_MISFIRE_REST:
@@ -89,6 +89,6 @@ class MisfireWatch:
         )
 
     def cause(self, route: str) -> Failure | None:
-        """Gives the latest, unless a new instance has started a job since."""
+        """Gives the route's latest misfire, unless it has been overtaken."""
         fresh = [record for record in self._of(route).values() if not record.overtaken]
         return max(fresh, key=lambda record: record.time).last if fresh else None

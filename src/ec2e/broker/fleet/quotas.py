@@ -13,7 +13,7 @@ from ec2e.protocol.quotas import Quota, quota_of
 @dataclass(frozen=True)
 class _Ceiling:
     vcpus: int  # this broker's instances cannot have more
-    since: float  # of the refusals that have followed each other
+    since: float  # when this run of refusals began
     until: float  # then more is tried, since the quota may have risen or its other users gone
 
 
@@ -42,7 +42,7 @@ class Quotas:
         )
 
     def refused(self, launching: Launching, answer: Launched) -> bool:
-        """Notes that no more fits in the launch's pools. Says whether this broker's instances are why."""
+        """Notes that no more fits in the launch's pools. Says whether this broker uses those quotas."""
         now, region = self._c.now, launching.route.region
         cpus = {kind.name: kind.cpus for kind in launching.catalog.types}
         used = self._used(without=launching.token)

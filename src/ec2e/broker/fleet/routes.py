@@ -195,7 +195,8 @@ class Routes:
     def met(self, instance: Instance) -> None:
         """Learns from an instance's hello what its image can do.
 
-        A stock image installs the agent of the broker that launched it, so an earlier release's says nothing.
+        A stock image installs the agent of the broker that launched it. So an instance that another release
+        launched says nothing about new ones.
         """
         if instance.launched_by == __version__ and self._agents.get(instance.image) != instance.agent:
             self._agents[instance.image] = instance.agent

@@ -127,7 +127,7 @@ class Claims:
             )
 
     def dated(self, claim: Claim) -> Claim:
-        """With its time as a date, for what others read."""
+        """Gives the claim with its start as a date, for use in ads and logs."""
         return replace(claim, started=self._c.clock.date_of(claim.started)) if claim.started else claim
 
     def dated_attempt(self, attempt: Attempt) -> Attempt:
@@ -193,7 +193,7 @@ class Claims:
         self.intend(claim.job, replace(self._with_cost(claim, change, ending), past=history))
 
     def _with_cost(self, claim: Claim, change: Change, ending: Ending) -> Change:
-        """An attempt that no instance took leaves nothing else in the ad, but it has held room."""
+        """Closes the bill, and adds EC2Cost to the edit. Even an attempt that no instance took has a cost."""
         final = ending.verdict.act in (Act.COMPLETE, Act.REMOVE)
         self.bills.close(claim, final, "" if ending.exit else ending.verdict.reason or "It was held")
         if cost := self.bills.cost_of(claim.job):

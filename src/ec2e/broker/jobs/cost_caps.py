@@ -27,7 +27,7 @@ def _failure(spent: str, attribute: str, cap: float, selection: str) -> Failure:
 
 
 class CapWatch:
-    """Instances are otherwise billed only when they report, which may be a minute apart."""
+    """Bills capped jobs' instances often. Other instances wait for a report or a survey to be billed."""
 
     def __init__(self, context: Context, fleet: Fleet) -> None:
         self._c = context

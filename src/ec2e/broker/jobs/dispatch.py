@@ -97,7 +97,7 @@ class Dispatcher:
         often_reclaimed = c.records.history(job.id).reclaims >= retries.RECLAIMS_BEFORE_ON_DEMAND
         if often_reclaimed and Market.ON_DEMAND in c.settings.routes[job.route].market:
             shape = replace(shape, on_demand=True)
-        # A wide job could otherwise go from one line to the next for ever, and never get an instance.
+        # A job with many cpus could otherwise be sent ahead and given back for ever, and never start.
         if c.records.history(job.id).untaken:
             shape = replace(shape, free_room_only=True)
         if self._local_pool.is_expected(job.id):
@@ -173,7 +173,7 @@ class Dispatcher:
         self._rest()
 
     def _rest(self) -> None:
-        """A pass takes as long as there are claims that wait, and must leave the loop time for the rest."""
+        """Delays the next pass if many claims wait, since each slows a pass and the loop has other work."""
         lanes = self.queue.lanes()
         claims = sum(len(lane) for _, readiness, lane in lanes if readiness is not Readiness.UNCLAIMED)
         if claims > MANY_CLAIMS:
@@ -208,7 +208,7 @@ class Dispatcher:
                 self._claims.release(c.records.claims[job])
 
     def _suspend_cold(self, decided: Plan) -> None:
-        """A job can lose its room on an instance that is up, and be left waiting for one that boots."""
+        """Gives back the jobs that lost their room on an instance that is up, and now wait for a boot."""
         c = self._c
         self._cold = {
             job: self._cold.get(job, c.now)

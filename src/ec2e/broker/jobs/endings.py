@@ -95,7 +95,7 @@ def _sent_output(attempt: Attempt, exit: Exit | None) -> bool:
 def _run_events(
     claim: Claim, attempt: Attempt, ending: Ending, usage: Usage, now: float
 ) -> Iterator[LogEvent]:
-    """Those that come before the event which says how the run ended."""
+    """Gives the events that come before the one which says how the run ended."""
     if not claim.started:
         yield from run_record.start_events(claim, attempt, now)
     yield from run_record.progress_events(claim, attempt, usage, now)
@@ -128,9 +128,9 @@ def closing(
         usage = run_record.with_phases(claim, attempt, exit.usage if exit else attempt.usage, now)
         exit = exit and replace(exit, usage=usage)
         totals = ad_attributes.totals_after(claim, attempt, usage, bool(exit))
-        if attempt.slot and job.holds - claim.holds <= (
-            job.status is Status.HELD
-        ):  # no release is logged yet
+        # Each hold but a current one has been released, and the run's events must not follow a release.
+        was_released = job.holds - claim.holds > (job.status is Status.HELD)
+        if attempt.slot and not was_released:
             events += _run_events(claim, attempt, ending, usage, now)
         if attempt.slot and _is_eviction(verdict, job):
             requeued_exit = exit if verdict.act is Act.REQUEUE else None
@@ -182,7 +182,7 @@ def _status(job: SourceJob, verdict: Verdict, now: float) -> Attributes:
 
 
 def _outcome(ending: Ending, taken: bool, totals: Totals) -> Attributes:
-    """The attributes that the original EC2 Enhanced had."""
+    """Gives the attributes in which the original EC2 Enhanced recorded how an attempt ended."""
     changes: Attributes = {}
     if ending.exit:
         changes = {"EC2JobStatus": int(Status.COMPLETED), "EC2HookArg": ad_attributes.EXIT}

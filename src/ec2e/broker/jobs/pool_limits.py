@@ -23,7 +23,7 @@ class PoolLimits:
         self.revision = 0  # rises with each answer
 
     def concurrency(self, wanted: Iterable[str], held: Mapping[str, float]) -> dict[str, LimitUse]:
-        """Of the limits whose use is known. `held` is what the broker's own attempts hold.
+        """Gives the use of each limit that is known, with `held`, which the broker's own attempts hold.
 
         While the collector is down the negotiator matches nothing, so its last answer is then still safe.
         """

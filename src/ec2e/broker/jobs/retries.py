@@ -50,7 +50,7 @@ def after_failure(
 def without_a_try(
     failure: Failure, history: JobHistory, route: Route | None, now: float
 ) -> tuple[Ending, JobHistory]:
-    """For a job that was claimed only to be held."""
+    """Gives the ending and the new history of a job that was claimed only to be held."""
     ending = waited_too_long(failure, route) if failure.response is Response.WAIT else held_for(failure)
     return _spare_overflow(ending, history, route, now)
 

@@ -160,7 +160,7 @@ class Shadow:
             self._collect(claim, None)
 
     def _not_applied(self, claim: Claim, shared: SharedPaths | None, failure: Failure, is_kept: bool) -> None:
-        """Changes to the shared paths are kept as a result is, and with it if there is one."""
+        """Ends a claim whose changes were not applied. If `is_kept`, they and any result stay in S3."""
         past = self._c.records.history(claim.job)
         if not is_kept or not shared:
             self._claims.fail(claim, failure, replace(past, kept=""))

@@ -35,7 +35,7 @@ class Monitor:
         self._problems: dict[type, str] = {}
 
     def figures(self, user: str | None = None) -> Figures:
-        """As this user may see them; an admin is None."""
+        """Gives the metrics that this user may see. None stands for an admin."""
         c, counters = self._c, self.counters
         jobs: defaultdict[str, Counter[str]] = defaultdict(Counter)
         waiting: defaultdict[str, Counter[str]] = defaultdict(Counter)

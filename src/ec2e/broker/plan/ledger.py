@@ -67,7 +67,7 @@ class Ledger:
         self._projects[spend.project.lower()][spend.day[:7]] += spend.dollars
 
     def roll_up(self, before: str) -> None:
-        """Gives each month that ended before this day one day's rows, on its first."""
+        """Merges the rows of each month that ended before this day, and dates them on its first day."""
         for key, row in list(self._rows.items()):
             month = row.day[:7]
             if month < before[:7] and row.day != f"{month}-01":

@@ -61,7 +61,8 @@ class Offer(Struct, frozen=True):
     avoid: frozenset[CapacityPool]  # lately had no capacity
     markets: tuple[Market, ...]  # the route's, less those that are resting
     max_launch: int | None  # new instances now: 0 during a back-off, 1 for a probe
-    max_cpus: int | None = None  # new vCPUs now, under whichever quota
+    # New vCPUs now, under any quota. The broker sets `headroom` instead; release 0.1.0 had this field.
+    max_cpus: int | None = None
     # While the image's abilities are unknown, this limits new instances for jobs that need one.
     max_untried: int | None = None
     mounts_store: bool = False  # its instances are known to put scratch space on instance-store disks

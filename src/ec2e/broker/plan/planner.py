@@ -1,8 +1,8 @@
 """One pass: goes through the waiting jobs in their fair order, and finds each the best room there is.
 
-That is a host that is up, then the line at one whose jobs are short, then one that is starting, then a new
-instance. A group is dropped at its first job that gets none, so a pass costs what there is room for, however
-many jobs wait.
+That is a host that is up, then a short wait on one whose jobs are short, then one that is starting, then a
+new instance. A group is dropped at its first job that gets no room. So the time of a pass depends on how many
+jobs fit, and not on how many wait.
 """
 
 from collections import defaultdict
@@ -168,7 +168,7 @@ class _Pass:
                 lane.taken += 1
 
     def _finds_room_soon(self, group: Group) -> bool:
-        """Counts one job against those that have just ended, if any of that number is left."""
+        """Says whether the job may expect room. As many may as have just ended, and this uses up one."""
         if not self._ahead.get(group.route) or not self._hosts[group.route].could_fit(group.shape):
             return False
         self._ahead[group.route] -= 1

@@ -91,17 +91,17 @@ class Boots(Struct, frozen=True):
 class Misfires(Struct, frozen=True):
     """A route's instances in one market that ended without starting a job."""
 
-    rounds: int  # of launches in a row that led to them
+    rounds: int  # how many launches in a row ended so
     last: Failure
     time: float
-    pools: tuple[tuple[CapacityPool, float], ...] = ()  # each one's, with when it was found out
+    pools: tuple[tuple[CapacityPool, float], ...] = ()  # each instance's pool, and when it misfired
     overtaken: bool = False  # a new instance of the route has started a job since, or no job needs one
 
 
 class Breakage(Struct, frozen=True):
     """The admin has been told that a route is broken."""
 
-    what: str  # has to work again before the route counts as recovered
+    what: str  # what has to work again for the route to recover: a kind of call, its settings or its boots
     time: float
 
 

@@ -58,7 +58,7 @@ class Instance(Struct, frozen=True, omit_defaults=True):
     launched: float
     billed_until: float
     life: Life
-    since: float  # of this life
+    since: float  # when `life` last changed
     boot_timeout: int = 0
     heartbeat_timeout: int = 0
     sequence: int = -1
@@ -73,18 +73,17 @@ class Instance(Struct, frozen=True, omit_defaults=True):
     payers: Shares = ()  # whose jobs it was launched for, or last ran
     traffic: Traffic = Traffic()  # what has been billed of its calls
     public_key: bytes = b""  # that of its hello, which no later report replaces
+    arch: str = ""
+    sandboxes: str = ""  # the directory on the instance that holds its jobs' sandboxes
 
     @property
     def hourly(self) -> float | None:
         """Dollars an hour, with its disk and its address."""
         return None if self.price is None else self.price + self.extras.hourly
 
-    arch: str = ""
-    sandboxes: str = ""  # the directory that holds them
-
 
 class InstanceFields(TypedDict, total=False):
-    """What may change beside the life."""
+    """The fields that `update` may set. `life` is not among them."""
 
     room: Resources
     billed_until: float
@@ -107,7 +106,7 @@ class InstanceFields(TypedDict, total=False):
 
 
 class InstanceTable(StateTable[Instance, Life]):
-    """Instances by id. A life changes only through `become`."""
+    """Instances by id. `life` changes only through `become`."""
 
     def __init__(self, on_illegal: Callable[[str], None]) -> None:
         super().__init__(Instance, lambda instance: instance.life, INSTANCE_TRANSITIONS, on_illegal)

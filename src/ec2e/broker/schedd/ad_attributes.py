@@ -122,7 +122,7 @@ def of_outcome(exit: Exit) -> Attributes:
 
 
 def of_undelivered(exit: Exit, now: float) -> Attributes:
-    """For a job that is held for its output."""
+    """Gives the attributes that say how a job exited, when it is held for its output."""
     usual: Attributes = {"ExitReason": "Exited normally", "JobCoreDumped": False}
     return of_outcome(exit) | usual | run_record.of_termination(exit, now)
 

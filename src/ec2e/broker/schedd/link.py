@@ -65,21 +65,21 @@ class ScheddLink:
         (self._reads if isinstance(request, Describe | Judge) else self._writes).append((request, then))
 
     def note_usage(self, job: JobId, figures: Attributes) -> None:
-        """They are written when nothing else is asked, unless newer ones replace them first."""
+        """Keeps a job's figures to write when nothing else is asked. Newer ones replace them."""
         self._usage[job] = figures
 
     def forget_usage(self, job: JobId) -> None:
         self._usage.pop(job, None)
 
     def hurry(self, job: JobId) -> None:
-        """Has an unread job read next."""
+        """Asks for an unread job to be read in the next batch."""
         if job not in self._hurried:
             self._hurried.add(job)
             self._reads.append((Read(job), lambda _: self._hurried.discard(job)))
 
     @property
     def backlog(self) -> int:
-        """Usage is left out: it delays nothing, and a running job has one entry at most."""
+        """Counts the unanswered requests. Usage that waits to be sent is left out: it delays nothing."""
         return len(self._reads) + len(self._writes) + len(self._sent)
 
     def rules_changed(self) -> None:

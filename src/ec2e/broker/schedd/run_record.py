@@ -96,7 +96,7 @@ def checkpoints_of(attempt: Attempt, usage: Usage) -> int:
 
 
 def of_checkpoints(claim: Claim, attempt: Attempt, usage: Usage, now: float) -> Attributes:
-    """For those that the log has not been told of."""
+    """Gives the attributes that record checkpoints, if there are any that the log has not been told of."""
     if (count := checkpoints_of(attempt, usage)) <= claim.logged_checkpoints:
         return {}
     saved = round(usage.checkpointed)

@@ -1,4 +1,4 @@
-"""Has attempts' changes to the shared paths applied, at each checkpoint and at the end."""
+"""Applies each attempt's changes to the shared paths, at each checkpoint and at the end."""
 
 import logging
 from typing import NamedTuple
@@ -45,7 +45,7 @@ class Changes:
         context.records.claims.watch(self._claim_changed)
 
     def of_attempt(self, attempt: Attempt) -> Applied | None:
-        """Applies them at each checkpoint, and at the end. None while that is under way."""
+        """Applies the attempt's changes if that is due, and says how it went. None while it is under way."""
         finished_cleanly = attempt.may_have_result and attempt.taken and not attempt.failure
         if attempt.ended:
             due = attempt.usage.change_sets if finished_cleanly else attempt.slot or attempt.may_have_result

@@ -40,7 +40,7 @@ class Sweeper:
             self._kept_outputs[old.owner] = self._c.now
 
     def _expected_owners(self) -> set[str]:
-        """Those with a workflow under way, whose next job may not be in the queue yet."""
+        """Gives the owners with a workflow under way, whose next job may not be in the queue yet."""
         c = self._c
         self._kept_outputs = {
             owner: ended for owner, ended in self._kept_outputs.items() if c.now < ended + timings.NEXT_STEP

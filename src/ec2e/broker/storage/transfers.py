@@ -183,7 +183,7 @@ class Transfers:
             carry_on()
 
     def awaits_streams(self, attempt: Attempt) -> bool:
-        """It also waits, for the same short while, for a stopped job's changes to the shared paths."""
+        """Says whether a stopped job still waits for its streams or its changes, for STREAM_GRACE at most."""
         if not (attempt.streams or attempt.shared_paths) or (attempt.ended and self._is_current(attempt)):
             return False
         if attempt.id not in self._grace:

@@ -53,7 +53,7 @@ def settable(sources: Mapping[str, str], config: Mapping[str, str]) -> dict[str,
 
 
 def readable(job: Ad, name: str) -> str:
-    """As the shadow words it."""
+    """Gives an attribute's text for get_job_attr. As from a shadow, one that is missing is UNDEFINED."""
     return (
         job.source(name) if _NAME.fullmatch(name) and not is_private(name) and job.has(name) else "UNDEFINED"
     )

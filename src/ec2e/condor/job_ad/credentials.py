@@ -10,7 +10,7 @@ from ec2e.settings import Route
 
 def of_job(job: Ad, route: Route, config: Mapping[str, str]) -> Credentials | None:
     """Raises Fault for tokens on a route that sends none."""
-    # A star parts a service from its handle, and the credd's file has an underscore there.
+    # A star separates a service from its handle, and the credd's file has an underscore there.
     services = tuple(dict.fromkeys(words(job.text("OAuthServicesNeeded").replace("*", "_"))))
     token_file = job.text("ScitokensFile")
     if (services or token_file) and not route.allow_tokens:

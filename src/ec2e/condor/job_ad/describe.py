@@ -65,7 +65,7 @@ class _Strings:
         return {stream: path for stream, path in paths.items() if path and path != os.devnull}
 
     def ad(self) -> dict[str, str]:
-        """As the job sees it."""
+        """Gives the ad as the running job will read it."""
         sources = {name: text for name, text in self._job.sources().items() if not is_private(name)}
         for name, source in sources.items():
             if "$$(" in source and self._job.text(name) and not name.upper().startswith("MATCH_"):

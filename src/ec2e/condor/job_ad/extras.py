@@ -15,7 +15,7 @@ def are_wanted(job: Ad, config: Mapping[str, str]) -> bool:
 
 
 def of_job(job: Ad, changes: Attributes, config: Mapping[str, str]) -> EventAttributes:
-    """As they are once the ad has these changes."""
+    """Gives the wanted attributes, with the values that they have once the ad has these changes."""
     with job.overlaid(changes):
         mailed = _values(job, job.text("EmailAttributes")) or {}
         return EventAttributes(

@@ -26,7 +26,7 @@ _RUNNING = (Status.RUNNING, Status.TRANSFERRING_OUTPUT, Status.SUSPENDED)
 
 
 class _Rule(NamedTuple):
-    """Expression texts."""
+    """One SYSTEM_PERIODIC_* rule. Each field is the text of an expression."""
 
     test: str
     reason: str

@@ -79,7 +79,10 @@ def _without_file_urls(files: Files, shared: SharedPaths) -> Files:
 
 
 def _in_place(work: Work, route: Route) -> Work:
-    """As on a local slot, its transfer commands do nothing. What it needs to start goes, if not shared."""
+    """Turns off the job's transfer commands, as a local slot would.
+
+    Its executable, image and standard streams are still transferred if they are outside the shared paths.
+    """
     files = work.files
 
     def full(path: str) -> str:

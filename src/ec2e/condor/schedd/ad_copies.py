@@ -25,9 +25,8 @@ _TYPES = b'MyType = "Job"\nTargetType = "Machine"'
 @dataclass(slots=True)
 class _Copy:
     text: bytes
-    is_whole: (
-        bool  # It came from a query, so it includes its cluster's attributes and cannot tell them apart.
-    )
+    # A copy that came from a query includes its cluster's attributes, and cannot tell them from its own.
+    is_whole: bool
 
 
 def _by_name(text: bytes) -> dict[bytes, bytes | None]:
@@ -60,7 +59,7 @@ class AdCopies:
         return Ad.parsed(filter(None, lines.values()))
 
     def keep(self, job: JobId, ad: Ad) -> None:
-        """For an ad that the schedd has just given."""
+        """Makes a copy of an ad that the schedd has just given."""
         self.drop([job])
         if text := ad.exact_text():
             self._put(job, _Copy(text, is_whole=True))

@@ -26,7 +26,7 @@ def ordered(jobs: Iterable[JobId]) -> list[JobId]:
 
 
 def batches(jobs: Iterable[JobId]) -> list[list[JobId]]:
-    """Few enough at a time that their constraint fits in one argument of a command."""
+    """Splits the jobs into batches whose constraint fits in one argument of a command."""
     listed = ordered(jobs)
     return [listed[start : start + _BATCH] for start in range(0, len(listed), _BATCH)]
 
@@ -139,7 +139,7 @@ class Connection:
         return {id_of(classad): Ad(classad) for classad in self._query(constraint, [])}
 
     def forget_users(self) -> None:
-        """For when a new user may have come."""
+        """Has the users' records read again when next needed, since a new user may have come."""
         self._user_accounts = None
 
     def account_of(self, job_id: JobId, job: Ad) -> str:

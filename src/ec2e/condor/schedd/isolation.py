@@ -64,7 +64,7 @@ class Isolation:
         self._fatal: dict[str, dict[str, dict[int, str]]] = defaultdict(dict)
 
     def read(self, job: JobId, ad: Ad, reading: Callable[[], T]) -> T | Failure:
-        """The result of `reading`, which must do no I/O. What it cannot bear is left in `ad.unusable`."""
+        """The result of `reading`, which must do no I/O. Attributes that crash it go in `ad.unusable`."""
         if job not in self._suspects and cluster_of(job) not in self._clusters:
             self._notepad.write(job)
             try:

@@ -45,15 +45,14 @@ class Mirror:
         self._queue_log = queue_log
         self.reader = reader
         self.jobs: dict[JobId, SourceJob] = {}
-        self.routable: dict[
-            JobId, str
-        ] = {}  # the plain route that each is about to get; the caller clears it
+        # The plain route that each of these jobs is about to get. The caller clears it.
+        self.routable: dict[JobId, str] = {}
         self._copies = AdCopies()
         self._parsed: OrderedDict[JobId, Ad] = OrderedDict()
         self._newcomers = Newcomers(schedd, PlainRoutes(reader.config))
         self._changed: set[JobId] = set()
         self._destroyed: set[JobId] = set()  # of those
-        self._timed: set[JobId] = set()  # claimed jobs whose policy time alone may fire
+        self._timed: set[JobId] = set()  # claimed jobs whose policy may fire just because time passes
         self._unjudged: list[JobId] = []  # of those, in this round
         self._unreported: set[JobId] = set()
         self._next_policy = 0.0
@@ -67,7 +66,7 @@ class Mirror:
 
     @property
     def not_yet_read(self) -> tuple[JobId, ...]:
-        """Of the jobs that were in the queue at the start."""
+        """Gives the jobs that were in the queue at the start, and have not been read since."""
         return tuple(self._announced)
 
     @property

@@ -1,4 +1,4 @@
-"""Finds the jobs that have come to concern EC2E, at a cost that other jobs hardly add to."""
+"""Finds the jobs that have come to concern EC2E, while spending little time on the schedd's other jobs."""
 
 import itertools
 import time
@@ -44,7 +44,7 @@ class Newcomers:
                 del self._lines[cluster]
 
     def note(self, key: JobId, change: AdChange) -> None:
-        """For a change to a cluster, or to a job that is not known."""
+        """Takes in a change to a cluster, or to a job that the mirror does not have."""
         lines = change.lines
         marked = lines.get(b"ec2route") or MANAGER.encode() in (lines.get(b"managedmanager") or b"")
         if marked and not is_cluster(key):
@@ -73,7 +73,7 @@ class Newcomers:
             self._sift_at = began + (time.monotonic() - began) / _SIFTING_SHARE
 
     def next(self, count: int) -> list[JobId]:
-        """They stay in line until they are discarded."""
+        """Gives the jobs to read next. They stay in line until they are discarded."""
         served = list(itertools.islice(self._lines, count))
         turns = itertools.zip_longest(*(self._lines[cluster] for cluster in served))
         jobs = list(itertools.islice(filter(None, itertools.chain.from_iterable(turns)), count))

@@ -61,7 +61,10 @@ class QueueLog:
             yield _changes_in(lines)
 
     def changes(self, known: Container[JobId]) -> set[JobId]:
-        """Reads for the ids alone: those of known jobs, of those that may now be ours, and of clusters."""
+        """Gives the ids of changed ads: known jobs, jobs that may now be ours, and clusters.
+
+        The broker uses `read`. This method stays because release 0.1.0 had it.
+        """
         return {
             key
             for block in self.read()

@@ -273,7 +273,10 @@ class Requests:
         return Write(edit.job, self._sources(edit.job, edit.figures), ordered, _condition(edit))
 
     def _sources(self, job: JobId, attributes: Attributes, unchanged: bool = False) -> dict[str, str]:
-        """Leaves out what the ad has already. With `unchanged`, only the clearing of what it lacks."""
+        """Gives the attributes as ClassAd text, less those that the ad already has with that value.
+
+        With `unchanged` those stay in too, unless they would clear an attribute that the ad lacks.
+        """
         ad = self._ads.get(job)
         sources = {name: _source(name, value) for name, value in attributes.items()}
         return {

@@ -92,7 +92,7 @@ class PublicWriter:
 
 
 def _shared_figures(writes: Sequence[Write]) -> dict[str, str]:
-    """Those that can go on condor_qedit's command line. The bindings write a value of any length."""
+    """Gives the figures that all the writes share, if they are short enough for condor_qedit's arguments."""
     shared = frozenset.intersection(*(frozenset(write.figures.items()) for write in writes))
     return {name: source for name, source in shared if len(source) <= MAX_ARGUMENT}
 
