@@ -24,6 +24,7 @@ TIMED = {
     "throughput": throughput.warm_slots,
     "instant": throughput.instant_workers,
     "latency": latency.one_job,
+    "exec": latency.one_command,
     "boot": boot.first_jobs,
     "large": transfers.large_file,
     "small": transfers.small_files,

@@ -1,6 +1,9 @@
 """The day-to-day commands, as users and admins type them."""
 
 import json
+import os
+import re
+import signal
 import subprocess
 import sys
 
@@ -76,6 +79,25 @@ def test_status_logs_and_drain(rig):
     assert job.finished()["EC2RunAttempts"] == 1 and not rig.live_instances()
     ec2e(rig, "drain", "--undo")
     waiting.finished()
+
+
+def test_a_watched_status_shows_a_transfers_progress_until_it_is_interrupted(rig):
+    shown = rig.directory() / "shown"
+    watch = f"exec env --default-signal=INT COLUMNS=80 ec2e status --watch >{shown}"
+    command = [*rig.host.enter(rig.user, "/"), "sh", "-c", f"echo $$; {watch}"]
+    with subprocess.Popen(command, env=rig.pool.environment, stdout=subprocess.PIPE) as watching:
+        pid = int(watching.stdout.readline())
+        try:
+            with rig.fault("slow-link=10"):
+                job = rig.submit(
+                    "transfer_input_files = big", script="true", files={"big": os.urandom(20 * 10**6)}
+                )
+                row = rf"{job.id} +input +\[.*\] +\d+% .* of 20"
+                wait_for(lambda: shown.exists() and re.search(row, shown.read_text()), shown.read_text)
+        finally:
+            os.kill(pid, signal.SIGINT)
+    assert watching.returncode == 0
+    job.finished()
 
 
 def test_a_waiting_drain_returns_only_once_the_broker_can_be_stopped(rig):

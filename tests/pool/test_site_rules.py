@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from ec2e.condor import releases
 from tests.pool.parity import LOCAL, ON_EC2
 from tests.pool.rig import SHARE_ALL, routes
 from tests.waiting import wait_for
@@ -59,6 +60,21 @@ def test_ec2_gets_what_local_jobs_leave_of_max_jobs_running(pool):
     waits_for(last, "MAX_JOBS_RUNNING")
     local.run("condor_rm")
     last.running()
+
+
+def test_a_user_records_limit_holds_where_the_schedd_has_such_limits(start_rig):
+    rig = start_rig("")
+    rig.submit(script="true").finished()  # which gives its owner a record
+    has_limits = releases.of(rig.run("condor_version").stdout) >= releases.LIMITS_USERS
+    rig.run(["condor_qusers", "-edit", rig.user.name, "MaxJobsRunning=0"], check=has_limits)
+    rig.pool.reconfigure("")
+    limited = rig.submit(script="true")
+    if has_limits:
+        waits_for(limited, "MaxJobsRunning")
+        rig.submit(script="true", user=rig.users[1]).finished()
+        assert limited.ad()["JobStatus"] == 1
+        rig.run(["condor_qusers", "-edit", rig.user.name, "MaxJobsRunning=1"])
+    assert limited.finished()["ExitCode"] == 0
 
 
 def test_a_job_that_the_schedd_would_not_start_waits(pool):

@@ -48,12 +48,16 @@ def finish(process):
     return process.returncode, out, err
 
 
+def copy_examples(directory, *names):
+    (directory / "examples").mkdir()
+    for name in names:
+        shutil.copy(EXAMPLES / name, directory / "examples")
+
+
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     hello, mixed, dag = map(tmp_path_factory.mktemp, ("hello", "mixed", "dag"))
-    (hello / "examples").mkdir()
-    for name in ("hello.sub", "hello.sh"):
-        shutil.copy(EXAMPLES / name, hello / "examples")
+    copy_examples(hello, "hello.sub", "hello.sh")
     node = "executable = /bin/true\n+WantAWS = True\nqueue\n"
     chain = "JOB a node.sub\nJOB b node.sub\nPARENT a CHILD b\n"
     started = {
@@ -78,6 +82,16 @@ def test_the_example_runs_and_its_files_belong_to_the_caller(runs):
     for name in ("hello.out", "hello.err", "hello.txt"):
         found = (runs["directory"] / name).stat()
         assert (found.st_uid, found.st_size > 0) == (os.geteuid(), True)
+
+
+def test_the_shared_example_reads_and_appends_in_place(tmp_path):
+    copy_examples(tmp_path, "shared.sub")
+    report = tmp_path / "examples/shared.txt"
+    report.write_text("earlier\n")
+    status, out, err = finish(start(tmp_path, "--share", "examples", "examples/shared.sub"))
+    assert status == 0 and "EC2JobSuccessful = true" in out, out + err
+    lines = (EXAMPLES / "shared.sub").read_text().count("\n")
+    assert report.read_text() == f"earlier\n{lines} shared.sub\n"
 
 
 def test_several_jobs_with_no_log_each_get_their_ending(runs):

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.pool import parity
+from tests.waiting import wait_for
 
 CONFIG = "SHADOW_QUEUE_UPDATE_INTERVAL = 2\nSCHEDD_INTERVAL = 5\n"
 RIG = {"slots": 8}
@@ -87,6 +88,18 @@ def test_the_log(runs, name):
     is_allowed = allowed("Log", also=CASES[name].get("ignore", ()))
     found = [differences(_fields(a), _fields(b), is_allowed) for a, b in zip(local, on_ec2, strict=True)]
     assert not any(found), str([(event.type.name, each) for event, each in zip(local, found, strict=True)])
+
+
+def test_a_job_that_grows_has_its_size_logged(rig):
+    script = """exec /usr/bin/perl -e '$held = "a"; $held x= 50 * 1024 * 1024; sleep 600'"""
+    job = rig.submit(REQUESTS + parity.ON_EC2, script=script)
+    job.running()
+
+    def logged_megabytes():
+        return [event["Size"] / 1024 for event in job.events() if event.type.name == "IMAGE_SIZE"]
+
+    wait_for(lambda: any(50 <= size < 100 for size in logged_megabytes()), logged_megabytes, 120)
+    job.run("condor_rm")
 
 
 def _fields(event):

@@ -397,6 +397,12 @@ def test_streams_are_pushed_every_second_and_counted(instance):
     assert instance.status("a").streamed in (9, 10)
 
 
+def test_a_job_that_streams_for_long_is_pushed_twice_a_minute(instance):
+    instance.place("a", Script(seconds=9999, terms=act.Terms(streams=True))).wait(600)
+    before = instance.status("a").streamed
+    assert instance.wait(600).status("a").streamed - before in (19, 20, 21)
+
+
 def test_it_answers_for_a_tail_and_for_its_logs(instance):
     instance.order(tail=TailRequest("r", "a", "stdout", 0), send_logs=True)
     assert decode_status(instance.sent[1]).request == "r"

@@ -150,6 +150,18 @@ def test_priority_counts_for_nothing_between_owners(jobs):
     assert set(placed(jobs.plan(host("i", "m.8"), max_instances=1))) == {*anns[:4], *bobs[:4]}
 
 
+def test_owners_share_an_instance_by_cpus_whatever_the_width_of_their_jobs(jobs):
+    wide, narrow = jobs.add(9, cpus=4), jobs.add(20, owner="bob")
+    assert set(placed(jobs.plan(host("i", "m.16"), max_instances=1))) == {*wide[:2], *narrow[:8]}
+
+
+def test_the_owner_with_fewer_cpus_goes_next_though_they_have_more_jobs(jobs):
+    jobs.add()
+    bobs = jobs.add(owner="bob")
+    running = {"placed": {"ann": 1, "bob": 3}, "cpus": {"ann": 4, "bob": 3}}
+    assert placed(jobs.plan(host("i", "m.8", used=7), **running, max_instances=1)) == bobs
+
+
 def test_owners_take_turns_on_a_single_slot(jobs):
     anns, bobs = jobs.add(50), jobs.add(1, owner="bob")
     assert placed(jobs.plan(host("i"), max_jobs=1)) == bobs

@@ -69,7 +69,9 @@ class Jobs(Queue):
             self.put(f"{number}.0", group(**group_fields), (-priority, number), readiness)
         return [f"{number}.0" for number in numbers]
 
-    def plan(self, *hosts, offers=(), placed=None, spent=None, turnover=0, last_served=None, **limits):
+    def plan(
+        self, *hosts, offers=(), placed=None, spent=None, turnover=0, last_served=None, cpus=None, **limits
+    ):
         by_route = {each.route.name: each for each in offers or [offer()]}
         placed = {("ec2", owner): jobs for owner, jobs in (placed or {}).items()}
         return plan(
@@ -82,6 +84,7 @@ class Jobs(Queue):
                 spent or {},
                 {"ec2": turnover},
                 last_served or {},
+                cpus=cpus,
             ),
         )
 
