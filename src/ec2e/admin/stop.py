@@ -11,6 +11,11 @@ def regions_of(settings: Settings) -> list[str]:
     return list(dict.fromkeys([settings.region, *(r.region for r in settings.routes.values() if r.region)]))
 
 
+def remaining_instances(ec2: Ec2Fleets, region: str) -> list[str]:
+    """Gives the ids of this broker's instances that are not terminated, with those that are only stopped."""
+    return [instance.id for instance in ec2.instances(region) if instance.alive or instance.stopped]
+
+
 def terminate_everything(settings: Settings) -> list[str]:
     """Terminates this broker's instances, and returns their ids.
 
@@ -21,7 +26,7 @@ def terminate_everything(settings: Settings) -> list[str]:
     failures = []
     for region in regions_of(settings):
         try:
-            ids = [instance.id for instance in ec2.instances(region) if instance.alive or instance.stopped]
+            ids = remaining_instances(ec2, region)
             ec2.terminate(region, ids)
             terminated += ids
         except Fault as error:

@@ -1,7 +1,7 @@
 """Removes all that one broker has in an AWS account."""
 
 from ec2e.admin import regions
-from ec2e.admin.stop import regions_of
+from ec2e.admin.stop import regions_of, remaining_instances
 from ec2e.aws.ec2 import Ec2Fleets
 from ec2e.aws.errors import ignoring
 from ec2e.aws.s3 import Bucket
@@ -28,7 +28,7 @@ class Teardown:
         self.queues = self._sqs.names(self._names.prefix)
 
     def instances(self) -> list[str]:
-        return [i.id for region in self._regions for i in self._ec2.instances(region) if i.alive or i.stopped]
+        return [id for region in self._regions for id in remaining_instances(self._ec2, region)]
 
     def job_files(self) -> list[str]:
         """Inputs on their way out, results on their way back, and checkpoints."""
@@ -57,7 +57,7 @@ class RegionTeardown:
         self._ec2 = Ec2Fleets(AwsAccount(settings.region), settings)
 
     def instances(self) -> list[str]:
-        return [i.id for i in self._ec2.instances(self._region) if i.alive or i.stopped]
+        return remaining_instances(self._ec2, self._region)
 
     def remove(self) -> None:
         self._ec2.delete_templates(self._region)

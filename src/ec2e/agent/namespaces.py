@@ -66,15 +66,6 @@ class JobNamespaces:
         """`directories` gives the directory to put at each path that the job is to have to itself."""
         _in_new_thread(lambda: self._furnish(directories))
 
-    def with_its_mounts(self, call: Callable[[], T]) -> T:
-        """Makes a call that sees the job's mounts. What it mounts is the job's alone, and ends with it."""
-
-        def inside() -> T:
-            self._join_mounts()
-            return call()
-
-        return _in_new_thread(inside)
-
     def ipc_bytes(self) -> int:
         """The memory in its System V objects, whether or not a process has them attached."""
         total = 0
@@ -120,9 +111,9 @@ class JobNamespaces:
             _check(_libc.setns(namespace.fileno(), 0), f"the job's {kind} namespace")
 
 
-def mount(source: str, path: str, kind: str = "", flags: int = 0, options: str = "") -> None:
+def mount(source: str, path: str, kind: str = "", flags: int = 0) -> None:
     words = map(os.fsencode, (source, path, kind))
-    _check(_libc.mount(*words, ctypes.c_ulong(flags), os.fsencode(options)), path)
+    _check(_libc.mount(*words, ctypes.c_ulong(flags), b""), path)
 
 
 def _in_new_thread(call: Callable[[], T]) -> T:

@@ -78,9 +78,14 @@ def totals(rows: Iterable[CostRow], keys: Sequence[str]) -> list[tuple[tuple[str
     return [(labels, total.dollars) for labels, total in breakdown(Costs(tuple(rows)), keys).items()]
 
 
+def _shares_out(keys: Sequence[str]) -> bool:
+    """Says whether the totals are by payer, and so also show the boot and idle time that each caused."""
+    return bool(set(keys) & set(PAYERS))
+
+
 def _figures(labels: tuple[str, ...], total: Total, keys: Sequence[str]) -> dict[str, float | str]:
     figures: dict[str, float | str] = {"dollars": total.dollars, "hours": total.hours}
-    if set(keys) & set(PAYERS):
+    if _shares_out(keys):
         figures |= {"boot_and_idle": total.boot_and_idle, "all_in": total.all_in}
     if "kind" in keys:
         figures |= {"quantity": total.quantity, "unit": UNITS[Charge(labels[keys.index("kind")])]}
@@ -104,7 +109,7 @@ def _with_every_day(rows: dict[tuple[str, ...], Total]) -> dict[tuple[str, ...],
 
 
 def _table(rows: dict[tuple[str, ...], Total], keys: Sequence[str]) -> str:
-    shares_out = bool(set(keys) & set(PAYERS))
+    shares_out = _shares_out(keys)
     header = [*map(str.upper, keys), "ESTIMATE", "HOURS", *["BOOT+IDLE", "ALL IN"] * shares_out]
     header += ["QUANTITY"] * ("kind" in keys)
 
@@ -167,7 +172,7 @@ def cost_command(
     if first > last:
         raise click.UsageError(f"--since {first} is after the last day, {last}")
     keys = tuple(dict.fromkeys(keys))
-    shares_out = bool(set(keys) & set(PAYERS))
+    shares_out = _shares_out(keys)
     costs = Client().ask(AskCost(first, last, (*keys, "cause") if shares_out else keys), Costs)
     rows = breakdown(costs if shares_out else Costs(costs.rows), keys)
     if as_json:

@@ -1,7 +1,8 @@
 """A set of changes as it lies in S3: MAGIC, then blocks of records, sealed as a sandbox's are."""
 
-from collections.abc import Iterable, Iterator
-from typing import IO, NamedTuple
+import io
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any, NamedTuple
 
 import msgspec
 import zstandard
@@ -99,3 +100,22 @@ class ChangeReader:
         while isinstance(record := self._advance(), Content):
             yield record.data
         self._current = record
+
+
+def as_file(next_block: Callable[[], bytes]) -> IO[bytes]:
+    """Gives a file that calls `next_block` whenever it needs more bytes. An empty block is the file's end."""
+    return io.BufferedReader(_BlockStream(next_block))
+
+
+class _BlockStream(io.RawIOBase):
+    def __init__(self, next_block: Callable[[], bytes]) -> None:
+        self._next_block, self._block = next_block, io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if size := self._block.readinto(buffer):
+            return size
+        self._block = io.BytesIO(self._next_block())
+        return self._block.readinto(buffer)

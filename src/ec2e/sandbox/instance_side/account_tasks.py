@@ -47,6 +47,10 @@ def _extract(reader: archive.ArchiveReader, writer: FileWriter) -> None:
             writer.file(name, record.mode, data)
 
 
+def _next_stream(channel: Channel) -> Iterable[bytes]:
+    return iter(functools.partial(channel.reading().read, BLOCK_BYTES), b"")
+
+
 def _commit(writer: FileWriter) -> None:
     if not writer.failure:
         writer.commit()
@@ -91,8 +95,7 @@ class Unpack(Struct, frozen=True, tag=True):
         with FileWriter(Cause.INPUT) as writer:
             _extract(reader, writer)
             for shared in contents.shared:
-                data = iter(functools.partial(channel.reading().read, BLOCK_BYTES), b"")
-                writer.file(os.fsdecode(shared.file.name), shared.file.mode, data)
+                writer.file(os.fsdecode(shared.file.name), shared.file.mode, _next_stream(channel))
                 if writer.failure:
                     break
             size = reader.size + sum(shared.size for shared in contents.shared)
@@ -100,8 +103,7 @@ class Unpack(Struct, frozen=True, tag=True):
                 if writer.failure:
                     break
                 size += channel.receive(int)
-                data = iter(functools.partial(channel.reading().read, BLOCK_BYTES), b"")
-                writer.file(rules.base_name(url), 0o644, data)
+                writer.file(rules.base_name(url), 0o644, _next_stream(channel))
             if writer.failure and writer.failure.errno == errno.ENOSPC:
                 _blame_input(size, contents.work.need.disk_mb)
             _commit(writer)

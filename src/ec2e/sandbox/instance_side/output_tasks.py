@@ -113,9 +113,8 @@ class SendToS3(_Pack, frozen=True):
         signed = [(url, item) for url, item in sent if rules.is_signed(self.files, url)]
         channel.send([os.fsencode(url) for url, _ in signed])
         for _, item in signed:
-            with blame(Cause.OUTPUT, READING), channel.writing() as sink:
-                for block in archive.blocks(item.source, item.size):
-                    sink.write(block)
+            with blame(Cause.OUTPUT, READING):
+                _send_file(channel, item)
         return sum(item.size for _, item in signed)
 
 
@@ -132,9 +131,13 @@ class SendLargeOutputs(_Pack, frozen=True):
             by_digest = {_digest_of(item): item for item in large}
             channel.send(list(by_digest))
             for item in by_digest.values():
-                with channel.writing() as sink:
-                    for block in archive.blocks(item.source, item.size):
-                        sink.write(block)
+                _send_file(channel, item)
+
+
+def _send_file(channel: Channel, item: Item) -> None:
+    with channel.writing() as sink:
+        for block in archive.blocks(item.source, item.size):
+            sink.write(block)
 
 
 def _digest_of(item: Item) -> str:
@@ -187,11 +190,11 @@ class PackCheckpoint(_Pack, frozen=True):
     def run(self, channel: Channel) -> None:
         enter(self.scratch)
         paths = list(self.files.checkpoint_files or ())
-        if self.evicted or self.files.checkpoint_files is None:
+        with_outputs = self.evicted or self.files.checkpoint_files is None
+        if with_outputs:
             paths += self._outputs()
         # Final output need not exist yet. A file that the job calls its checkpoint must, once it says so.
-        optional = self.evicted or self.files.checkpoint_files is None
-        listing = Listing(Cause.CHECKPOINT, Cause.CHECKPOINT, optional=optional)
+        listing = Listing(Cause.CHECKPOINT, Cause.CHECKPOINT, optional=with_outputs)
         items = self._list(listing, paths, preserve=True)
         if listing.failure:
             raise Fault(listing.failure)

@@ -12,15 +12,13 @@ from ec2e.protocol.failures import Cause, Fault
 from ec2e.protocol.manifest import Shared
 from ec2e.protocol.names import Names
 from ec2e.protocol.ports import Progress, Store
+from ec2e.sandbox.file_helper import ctime
 from ec2e.sandbox.file_helper.helper import Helper
 from ec2e.sandbox.file_helper.locks import Locks
 from ec2e.sandbox.submit_side.owner_tasks import Hashed, HashLarge, Large, SendLarge, Version
 
 _MAX_DIGESTS = 20_000
 
-# Two writes within one tick of a file system's clock get the same ctime.
-_FINE_TICK_SECONDS = 0.02
-_COARSE_TICK_SECONDS = 2.0
 
 
 class _Reader(NamedTuple):
@@ -99,7 +97,7 @@ class SharedInputs:
             with self._lock:
                 digest = self._digests.pop(identity, None)
             if digest is None:
-                tick = _FINE_TICK_SECONDS if large.version.changed_ns % 10**9 else _COARSE_TICK_SECONDS
+                tick = ctime.tick_seconds(large.version.changed_ns)
                 progress.cancelled.wait(seen + tick - time.monotonic())
                 with self._helper.start(reader.account, HashLarge(large), progress, reader.group) as task:
                     digest = task.answer(Hashed).digest

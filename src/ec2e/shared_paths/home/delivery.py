@@ -1,8 +1,7 @@
 """Brings an attempt's changes from S3 to the owner's helper, and keeps a record so each counts once."""
 
-import io
 import os
-from typing import IO, Any, cast
+from typing import IO, cast
 
 from msgspec import Struct
 
@@ -15,7 +14,7 @@ from ec2e.sandbox.file_helper.channel import Channel
 from ec2e.sandbox.file_helper.helper import Helper
 from ec2e.sandbox.file_helper.locks import Locks
 from ec2e.sandbox.format.errors import WRITING, blame
-from ec2e.shared_paths.change_set import SetName
+from ec2e.shared_paths.change_set import SetName, as_file
 from ec2e.shared_paths.home.applying import Applier
 from ec2e.shared_paths.home.receipts import Mark, Receipts
 
@@ -39,28 +38,16 @@ class ApplyChanges(Struct, frozen=True, tag=True):
             channel.send(_Said(mark))
             channel.receive(bytes)
 
+        def next_block() -> bytes:
+            channel.send(_Said())
+            return channel.receive(bytes)
+
         umask = os.umask(0)
         try:
-            Applier(self.shared, self.attempt, self.resume, record).apply(io.BufferedReader(_Pulled(channel)))
+            Applier(self.shared, self.attempt, self.resume, record).apply(as_file(next_block))
         finally:
             os.umask(umask)
         channel.send(_Said(finished=True))
-
-
-class _Pulled(io.RawIOBase):
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-        self._block = io.BytesIO()
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        if size := self._block.readinto(buffer):
-            return size
-        self._channel.send(_Said())
-        self._block = io.BytesIO(self._channel.receive(bytes))
-        return self._block.readinto(buffer)
 
 
 class _Feeder:

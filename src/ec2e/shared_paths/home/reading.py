@@ -22,14 +22,11 @@ from ec2e.protocol.shared_paths import (
     Stamp,
 )
 from ec2e.protocol.work import SharedPaths
-from ec2e.sandbox.file_helper import activity
+from ec2e.sandbox.file_helper import activity, ctime
 from ec2e.sandbox.file_helper.channel import Channel
 from ec2e.shared_paths.bounds import error
 from ec2e.shared_paths.home.tree import SharedTree
 
-# Two writes within one tick of a file system's clock get the same ctime.
-_FINE_TICK_SECONDS = 0.02
-_COARSE_TICK_SECONDS = 2.0
 _READ_TRIES = 3
 
 
@@ -176,7 +173,7 @@ def _read(directory: int, name: bytes, wanted: Wanted) -> tuple[Got, bytes]:
         if not stat.S_ISREG(found.st_mode) or wanted.stamp not in (None, _stamp(found)):
             raise error(errno.ESTALE)
         start = wanted.index * PIECE_BYTES
-        tick = _FINE_TICK_SECONDS if found.st_ctime_ns % 10**9 else _COARSE_TICK_SECONDS
+        tick = ctime.tick_seconds(found.st_ctime_ns)
         for _ in range(_READ_TRIES):
             size = max(0, min(PIECE_BYTES, found.st_size - start))
             settled = time.time() - found.st_ctime > tick

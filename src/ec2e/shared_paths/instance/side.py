@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
-import io
 import logging
 import os
 import stat
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from ec2e.job_requests import Requester
 from ec2e.protocol.failures import Cause, Failure, Fault, fault
@@ -150,7 +149,7 @@ class JobPaths:
         number = self._view_number
         key = f"{self._side.names.changes(self._requester.attempt)}{SetName(number, with_result)}"
         blocks = change_set.encode(self._counted(self._view.changes(), progress))
-        self._side.store.put(key, io.BufferedReader(_Blocks(blocks)))
+        self._side.store.put(key, change_set.as_file(lambda: next(blocks, b"")))
         self._written_bytes = self._written_before + self._uploaded
         self._change_sets, self._spent = number + 1, not with_result
         if with_result and self._shared.keeps_outputs:
@@ -227,20 +226,6 @@ class JobPaths:
                 f"EC2E_SHARED_PATHS cannot be mounted on the instance: {problem.filename}: {problem.strerror}"
             )
             raise Fault(Failure(Cause.SETTING, detail)) from None
-
-
-class _Blocks(io.RawIOBase):
-    def __init__(self, blocks: Iterator[bytes]) -> None:
-        self._blocks, self._block = blocks, io.BytesIO()
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        if size := self._block.readinto(buffer):
-            return size
-        self._block = io.BytesIO(next(self._blocks, b""))
-        return self._block.readinto(buffer)
 
 
 def _passwd(shared: SharedPaths, uid: int, gid: int) -> bytes:
