@@ -20,7 +20,6 @@ from ec2e.sandbox.submit_side.owner_tasks import Hashed, HashLarge, Large, SendL
 _MAX_DIGESTS = 20_000
 
 
-
 class _Reader(NamedTuple):
     account: str
     group: str | None

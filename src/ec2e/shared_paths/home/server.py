@@ -5,8 +5,6 @@ asked for, and a job's first answer has all that earlier jobs of its cluster wer
 """
 
 import errno
-import hashlib
-import io
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator
@@ -17,10 +15,8 @@ from functools import partial
 import msgspec
 import zstandard
 
-from ec2e.aws import parts
 from ec2e.protocol import shared_paths as limits
 from ec2e.protocol.failures import Cause, fault
-from ec2e.protocol.manifest import LARGE_BYTES
 from ec2e.protocol.messages import JobRequest
 from ec2e.protocol.names import PACK_SUFFIX, Names
 from ec2e.protocol.ports import Progress, Store
@@ -33,7 +29,6 @@ from ec2e.protocol.shared_paths import (
     Findings,
     ListAll,
     PathQuestion,
-    Piece,
     ReadPiece,
 )
 from ec2e.protocol.work import JobId, SharedPaths
@@ -42,11 +37,11 @@ from ec2e.sandbox.file_helper.helper import Helper
 from ec2e.shared_paths.bounds import is_below
 from ec2e.shared_paths.home import python_imports
 from ec2e.shared_paths.home.memory import Memory, Recent, scope_of
-from ec2e.shared_paths.home.reading import DescribeDirectories, Got, ReadPieces, Visit, Wanted
+from ec2e.shared_paths.home.packing import SMALL_PACK_BYTES, Packer
+from ec2e.shared_paths.home.reading import DescribeDirectories, Visit
 
 _FEW_NAMES = 64  # what a listing may hold at no effort; each step of effort doubles it
 _BYTES_PER_NAME = 8192
-_SMALL_PACK_BYTES = 48 * 1024  # up to this size, compressed, a pack travels in the reply
 _RECALLED_BYTES = 2**20
 
 
@@ -70,7 +65,8 @@ class FileServer:
         served = self._served.setdefault(request.attempt, _Served())
         _check_limits(served)
         start = partial(self._helper.start, shared.user, progress=progress, group=shared.group)
-        search = _Search(start, self._store, self._names, self._memory, shared, request.question)
+        packer = Packer(start, self._store, self._names, self._memory, shared)
+        search = _Search(start, packer, self._memory, shared, request.question)
         findings = search.run(job.partition(".")[0], served)
         return zstandard.compress(msgspec.msgpack.encode(findings), 1)
 
@@ -87,9 +83,8 @@ class FileServer:
 class _Search:
     """The work on one question."""
 
-    _start: Callable[[DescribeDirectories | ReadPieces], AbstractContextManager[Channel]]
-    _store: Store
-    _names: Names
+    _start: Callable[[DescribeDirectories], AbstractContextManager[Channel]]
+    _packer: Packer
     _memory: Memory
     _shared: SharedPaths
     _question: PathQuestion
@@ -118,7 +113,9 @@ class _Search:
         findings = self._describe(_merged(visits), directory, spread) if visits else Findings()
         findings.directories += self._in_environments(findings.directories)
         extras = self._extras(findings, room * _BYTES_PER_NAME * guesses)
-        served.size += self._read(findings, want if isinstance(want, ReadPiece) else None, extras)
+        served.size += self._packer.add_wanted(
+            findings, want if isinstance(want, ReadPiece) else None, extras
+        )
         if package and findings.errno != errno.EAGAIN:
             served.size += self._add_package(findings, package)
             served.packages.add(package)
@@ -146,7 +143,7 @@ class _Search:
         for facts in files.values():
             facts.pieces = self._memory.pieces(scope_of(self._shared), facts.stamp)
         code = python_imports.code_among(files)
-        size = sum(parts.overlapped(partial(self._send, findings, code, each) for each in _in_packs(code)))
+        size = self._packer.add_whole(findings, code)
         packs = (piece.pack for facts in code.values() for piece in facts.pieces.values())
         findings.soon = [pack for pack in dict.fromkeys(packs) if pack not in findings.packs]
         return size
@@ -181,69 +178,13 @@ class _Search:
             is_likely = path in (question.want.path, *question.likely) or python_imports.is_read_at_start(
                 path
             )
-            if is_likely and size <= _SMALL_PACK_BYTES:
+            if is_likely and size <= SMALL_PACK_BYTES:
                 chosen[path] = facts
             elif size <= recall_room and self._memory.was_sent(scope, facts.stamp):
                 chosen[path], recall_room = facts, recall_room - size
             elif size <= min(largest, room):
                 chosen[path], room = facts, room - size
         return chosen
-
-    def _read(self, findings: Findings, want: ReadPiece | None, extras: dict[bytes, FileFacts]) -> int:
-        """Puts the wanted piece and the extras in packs, and gives their size."""
-        wanted = [Wanted(path, 0, facts.stamp) for path, facts in extras.items()]
-        if want:
-            wanted.insert(0, Wanted(want.path, want.index, None))
-        if not wanted:
-            return 0
-        pieces, data = self._read_pieces(wanted)
-        # A large piece has a pack to itself, since the job that wrote it may have left just that in S3.
-        if want and extras and (size := pieces[0][1].length) >= LARGE_BYTES:
-            self._pack(findings, extras, pieces[:1], data[:size])
-            self._pack(findings, extras, pieces[1:], data[size:])
-        else:
-            self._pack(findings, extras, pieces, data)
-        if findings.errno == errno.EAGAIN:
-            findings.packs.clear()
-            findings.directories.clear()
-        return len(data)
-
-    def _send(self, findings: Findings, files: dict[bytes, FileFacts], wanted: list[Wanted]) -> int:
-        pieces, data = self._read_pieces(wanted)
-        self._pack(findings, files, pieces, data)
-        return len(data)
-
-    def _read_pieces(self, wanted: list[Wanted]) -> tuple[list[tuple[Wanted, Got]], bytes]:
-        with self._start(ReadPieces(self._shared, wanted)) as task:
-            data = task.reading().read()
-            return list(zip(wanted, task.answer(list[Got]), strict=True)), data
-
-    def _pack(
-        self,
-        findings: Findings,
-        extras: dict[bytes, FileFacts],
-        pieces: list[tuple[Wanted, Got]],
-        data: bytes,
-    ) -> None:
-        scope, pack = scope_of(self._shared), hashlib.sha256(data).hexdigest()
-        if not (stored := self._memory.has_pack(scope, pack)):
-            packed = zstandard.compress(data, 1)
-            if stored := len(packed) > _SMALL_PACK_BYTES:
-                self._store.put(self._names.pack(self._shared.user, pack), io.BytesIO(packed))
-            else:
-                findings.packs[pack] = packed
-        offset = 0
-        for asked, got in pieces:
-            piece = Piece(pack, offset, got.length)
-            offset += got.length
-            if not asked.stamp:
-                findings.errno, findings.file = got.errno, got.facts
-            if not got.facts:
-                continue
-            if got.settled:
-                self._memory.note_piece(scope, got.facts.stamp, asked.index, piece if stored else None)
-            facts = extras[asked.path] if asked.stamp else got.facts
-            facts.pieces |= self._memory.pieces(scope, facts.stamp) | {asked.index: piece}
 
 
 def _check_limits(served: _Served) -> None:
@@ -267,21 +208,6 @@ def _merged(visits: Iterable[Visit]) -> list[Visit]:
         other = merged.get(visit.path, visit)
         merged[visit.path] = Visit(visit.path, (*{*visit.names, *other.names},), max(visit.most, other.most))
     return list(merged.values())
-
-
-def _in_packs(files: dict[bytes, FileFacts]) -> list[list[Wanted]]:
-    """The pieces that are not in S3 yet, a pack's worth at a time."""
-    packs: list[list[Wanted]] = []
-    room = 0
-    for path, facts in files.items():
-        for index, start in enumerate(range(0, facts.stamp.size, PIECE_BYTES)):
-            if index not in facts.pieces:
-                if (size := min(PIECE_BYTES, facts.stamp.size - start)) > room:
-                    packs.append([])
-                    room = PIECE_BYTES
-                packs[-1].append(Wanted(path, index, facts.stamp))
-                room -= size
-    return packs
 
 
 def _subdirectories(directories: Iterable[DirectoryFacts]) -> Iterator[bytes]:
