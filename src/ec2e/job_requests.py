@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 
 def reply_to(request: JobRequest, answer: Callable[[], bytes], store: Store, names: Names) -> JobReply:
-    """For the broker. A fault that may pass is raised and gets no reply, so the instance asks again."""
+    """Makes the broker's reply. A fault that may pass is raised and gets none, so the instance asks again."""
     try:
         body = answer()
         if len(body) <= MAX_REPLY_BYTES:
@@ -54,7 +54,7 @@ class RequestChannel:
         self._replies: dict[tuple[str, str], queue.SimpleQueue[JobReply]] = {}
 
     def hear(self, reply: JobReply) -> None:
-        """A reply that nothing waits for is late or doubled."""
+        """Hands a reply to the call that waits for it. One that is late or doubled is dropped."""
         if replies := self._replies.get((reply.attempt, reply.request)):
             replies.put(reply)
 

@@ -20,7 +20,8 @@ class QuotaRow(Struct, frozen=True):
     smallest_type: int  # in vCPUs, of those that routes may launch under it
     routes: tuple[str, ...]
     max_jobs: int | None  # what the limits let those routes run at once
-    request: str  # the command that asks for enough to run that many jobs of one cpu; empty if there is
+    # This command asks for enough vCPUs for that many jobs of one cpu. It is empty if the quota is enough.
+    request: str
 
     def __str__(self) -> str:
         quota = f"{self.vcpus} {self.market} vCPUs of {self.family} types in {self.region}"

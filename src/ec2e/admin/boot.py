@@ -18,7 +18,10 @@ _TRANSFER_ALLOWANCE = 12 * 3600
 
 
 def backstop_seconds(boot: Boot) -> int:
-    """From boot, past the end of a job that starts as the lifetime ends and runs as long as it may."""
+    """Gives how long after boot the instance powers off, whatever the agent does.
+
+    That allows for a job that starts as the lifetime ends, and runs for as long as it may.
+    """
     return int(boot.boot_timeout + boot.max_lifetime + boot.max_runtime + _TRANSFER_ALLOWANCE)
 
 

@@ -33,7 +33,10 @@ def broker_environment(config: Mapping[str, str]) -> dict[str, str]:
 
 
 def _masters_environment() -> dict[str, str] | None:
-    """The broker inherits it. Gives None if this pool's master is not running, or belongs to another user."""
+    """Gives the variables about AWS that the broker inherits from this pool's condor_master.
+
+    Gives None if that master is not running, or belongs to another user.
+    """
     for process in psutil.process_iter(["name"]):
         with contextlib.suppress(psutil.Error):
             if process.info["name"] == "condor_master":

@@ -61,7 +61,7 @@ class LaunchScope:
         self.allow_disk_key(stated_by(route)["REGION"], stated_by(route)["DISK_KMS_KEY"])
 
     def _allow_routes_place(self, route: Route) -> None:
-        """The site's own place, and that of a region that has a stack, are those that the stacks name."""
+        """Allows the route's region and subnets, unless it uses those that a stack already names."""
         if "SUBNETS" in route.own or route.region not in self._lists["Regions"]:
             self.allow_place(stated_by(route)["REGION"], stated_by(route)["SUBNETS"])
 

@@ -17,7 +17,7 @@ _MAX_PARAMETER_BYTES = 4096  # CloudFormation's limit
 def parameters(
     settings: Settings, partition: str, own_bucket: str, kept: Mapping[str, str]
 ) -> dict[str, str]:
-    """The stack's. Away from the submit host there are no routes, and it keeps the grants that it has."""
+    """Gives the stack's parameters. Away from the submit host there are no routes, so its grants are kept."""
     for problem in settings.problems:
         if problem.knob.upper().endswith("_S3_GRANTS"):
             raise fault(Cause.SETTING, problem.message)

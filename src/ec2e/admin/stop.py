@@ -7,7 +7,7 @@ from ec2e.settings import Settings
 
 
 def regions_of(settings: Settings) -> list[str]:
-    """The broker's own comes first. It may be unset."""
+    """Gives the broker's own region, which may be empty, and then its routes'."""
     return list(dict.fromkeys([settings.region, *(r.region for r in settings.routes.values() if r.region)]))
 
 

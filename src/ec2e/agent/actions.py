@@ -44,7 +44,7 @@ class ToldToStop(Struct, frozen=True):
 
 
 class StartdDied(Struct, frozen=True):
-    """An event."""
+    """An event: the startd has exited, or was killed."""
 
     how: str
 
@@ -109,7 +109,7 @@ class SendLogs(Gives[None], frozen=True):
 
 
 class PollNotices(Gives[Notices], frozen=True):
-    """Gives Notices."""
+    """Asks the metadata service for a spot notice, and for advice to rebalance."""
 
     lane: ClassVar[str] = "notices"
 
@@ -143,23 +143,23 @@ class RunJob(AttemptStep, Gives[Exit], frozen=True):
 
 
 class UploadChanges(AttemptStep, Gives[Usage], frozen=True):
-    """What the job wrote to the shared paths, when there is no result to go with. Gives the Usage."""
+    """Puts what the job wrote to the shared paths in S3, when there is no result. Gives the Usage."""
 
 
 class UploadCheckpoint(AttemptStep, Gives[bool], frozen=True):
-    """Gives True."""
+    """Puts the job's checkpoint in S3. Gives True."""
 
     evicted: bool
 
 
 class UploadResult(AttemptStep, Gives[Usage], frozen=True):
-    """With the changes to the shared paths. Gives the final Usage."""
+    """Puts the result in S3, with the changes to the shared paths. Gives the final Usage."""
 
     exit: Exit
 
 
 class FlushStreams(AttemptStep, Gives[bool], frozen=True):
-    """The last push. Gives whether there was more."""
+    """Pushes the streams for the last time. Gives whether there was new output."""
 
 
 class Clean(AttemptStep, frozen=True):
@@ -167,7 +167,7 @@ class Clean(AttemptStep, frozen=True):
 
 
 class PushStreams(OnAttempt, Gives[bool], frozen=True):
-    """Gives whether there was more."""
+    """Uploads what is new in streamed stdout and stderr. Gives whether there was any."""
 
     lane: ClassVar[str] = "streams"
 

@@ -37,7 +37,7 @@ class TakenAttempt:
         self.has_disk = self.has_cpus = False  # until allocation.share_out gives them
         self._give_back_at = now + timings.ROOM_WAIT
         self._boot = boot
-        # The first is in flight, or waits for its timer.
+        # The first step is in flight, or waits for its timer.
         self._steps: list[act.AttemptStep] = [act.Prepare(self.id, placement, slot, gpus)]
         self._step_timer = Timer(now)
         self._failures = 0

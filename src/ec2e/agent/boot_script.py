@@ -16,7 +16,7 @@ _LAST_LINES, _LAST_BYTES = 10, 800
 
 
 def run(boot: Boot, store: Store, directory: Path, logs: Path, wrapper: Sequence[str]) -> None:
-    """It gets half of the time for the boot, so that the agent can still say what it was doing."""
+    """The script gets half of the boot timeout, so that the agent has time to report one that hangs."""
     body, script, seconds = io.BytesIO(), directory / "boot-script", boot.boot_timeout / 2
     store.get(Names(boot.broker).agent_bundle(boot.boot_script), body)
     if hashlib.sha256(body.getvalue()).hexdigest() != boot.boot_script:

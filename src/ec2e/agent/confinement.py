@@ -24,10 +24,10 @@ if TYPE_CHECKING:  # the startd is started before the shared paths' code loads
 
 
 class Facilities(Struct, frozen=True):
-    """What this machine lets the agent give each job. Without root it is nothing."""
+    """What this machine lets the agent give each job. An agent that is not root can give neither."""
 
     namespaces: bool = False
-    cgroup: Path | None = None  # the one below which the jobs' are made
+    cgroup: Path | None = None  # Each job's cgroup is made below this one.
 
 
 class Confinement:
@@ -42,7 +42,7 @@ class Confinement:
         return str(self._cgroup.path) if self._cgroup else ""
 
     def enter(self, pid: int) -> None:
-        """Takes in the launch hook, which has not yet started the job."""
+        """Confines the launch hook, which has this pid and has not yet started the job."""
         work = self._work
         if self._facilities.namespaces:
             self.namespaces = JobNamespaces(pid)

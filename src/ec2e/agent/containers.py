@@ -59,7 +59,7 @@ class Containers:
     def wrap(
         self, process: Process, container: Container, options: list[str], shared: Sequence[str] = ()
     ) -> Process:
-        """`shared` are the shared paths."""
+        """Gives the process that runs `process` in the container, with the `shared` paths bound into it."""
         scratch = process.seat.scratch
         inside = container.target_dir or scratch
         argv = list(process.argv)

@@ -29,7 +29,7 @@ def inodes(directories: Iterable[str]) -> int:
 
 
 def files_below(directory: str) -> int:
-    """With no process to start, since it is asked at every job's end. It follows no link."""
+    """Counts files and directories, and follows no link. It runs at every job's end, so it avoids du."""
     count, pending = 0, [directory]
     while pending:
         with contextlib.suppress(OSError), os.scandir(pending.pop()) as entries:
@@ -47,7 +47,7 @@ def _du(unit: str, directories: Iterable[str]) -> int:
 
 
 def nameless(members: Iterable[psutil.Process], device: int) -> Nameless:
-    """`device` is that of the disk."""
+    """Measures the deleted files that these processes still hold. `device` is that of the disk."""
     on_disk, in_memory = {}, {}
     for process in members:
         for link in _links(process.pid):
@@ -62,7 +62,7 @@ def nameless(members: Iterable[psutil.Process], device: int) -> Nameless:
 
 
 def _links(pid: int) -> Iterator[str]:
-    """To the files that a process has open, and to the deleted ones that it has mapped."""
+    """Gives the links in /proc to a process's open files, and to the deleted ones that it has mapped."""
     with contextlib.suppress(OSError):
         yield from (f"/proc/{pid}/fd/{number}" for number in os.listdir(f"/proc/{pid}/fd"))
         for line in os.fsdecode(Path(f"/proc/{pid}/maps").read_bytes()).split("\n"):

@@ -35,7 +35,8 @@ def _enter(pid: int, uid: int, gid: int, cgroup: str, keyctl: int) -> None:
     if cgroup:
         os.write(os.open(f"{cgroup}/cgroup.procs", os.O_WRONLY), b"0")
     is_root = os.getuid() == 0
-    # Root joins a container's user namespace last, as the account that owns it. Others need it for the rest.
+    # Root joins a container's user namespace last, as the account that owns it. Any other user must join it
+    # first, to be allowed into the other namespaces.
     user = foreign.pop("user", None)
     if user is not None and not is_root:
         _join(user)

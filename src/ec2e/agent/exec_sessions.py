@@ -16,7 +16,7 @@ from ec2e.protocol.exec_steps import MAX_OUTPUT_BYTES, POLL_SECONDS, ExecState, 
 log = logging.getLogger(__name__)
 
 MAX_SESSIONS = 8  # for one attempt
-SILENCE_SECONDS = 60.0  # then its user is taken to be gone
+SILENCE_SECONDS = 60.0  # After this long with no step, a session's user is taken to be gone.
 JOB_ENDED = "the job ended before the command did"
 _PIECE_BYTES = 32 * 1024
 _PIECE_OVERHEAD = 16  # in a message
@@ -42,7 +42,7 @@ class JobCommand:
                 os.killpg(self.process.pid, signal.SIGKILL)
 
     def wait(self) -> int:
-        """As a shell gives it."""
+        """Waits for the command's end, and gives its status as a shell would."""
         os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WNOWAIT)
         with self._lock:
             code = self.process.wait()
@@ -50,7 +50,7 @@ class JobCommand:
 
 
 class ExecSessions:
-    """An instance's. A session outlives its attempt, so that its last output can still be read."""
+    """All of an instance's sessions. Each outlives its attempt, so that its last output can still be read."""
 
     def __init__(self, start: Callable[[str, tuple[bytes, ...]], JobCommand]) -> None:
         self._start = start
@@ -59,7 +59,7 @@ class ExecSessions:
         self._over: set[tuple[str, str]] = set()  # a first step that comes twice must not run twice
 
     def take(self, attempt: str, step: ExecStep) -> ExecState:
-        """It waits for news, so each call needs a thread of its own."""
+        """Carries out a step. It may wait for output, so each call needs a thread of its own."""
         key = attempt, step.session
         with self._lock:
             if step.kill:

@@ -33,7 +33,7 @@ class Inbox:
 
     def actions(self, now: float) -> Iterator[act.Action]:
         if self._poll.fires(now):
-            # The hello waits for the first answer.
+            # The hello is sent once the inbox has been found, so the first read does not wait.
             yield act.ReadInbox(timings.LONG_POLL if self.found else 0)
         if now >= self._acknowledge_at or len(self._receipts) >= BATCH:
             # If this fails the messages come again, which is harmless.

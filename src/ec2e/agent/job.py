@@ -69,7 +69,8 @@ class JobRunner:
         self._usage = Usage()  # of the runs that are over: a checkpoint ends one
         self._peak_kb = self._peak_disk_kb = 0
         self._nameless = disk_usage.Nameless()
-        # Held by whatever works as the account beside the job, and by whatever would cut that work short.
+        # This is held while the helper works as the job's account, and while that account's processes are
+        # killed, so that the kill does not hit the helper.
         self._helper_lock = threading.Lock()
 
     def prepare(self, progress: Progress) -> Terms:
@@ -82,7 +83,7 @@ class JobRunner:
         os.mkdir(seat.private, 0o711)
         for directory in (seat.home, *seat.temporary_directories.values()):
             self._account.make_directory(directory)
-        if progress.cancelled.is_set():  # before there was anything for `end_waits` to halt
+        if progress.cancelled.is_set():  # An Interrupt may have come before `end_waits` could be called.
             raise Cancelled
         if services and work.files.credentials:  # first, since the plugins need them
             services.supply_credentials(self._install_secrets)
@@ -247,7 +248,8 @@ class JobRunner:
         return replace(exit.usage, output_bytes=self._sandbox.upload_result(exit, progress, wait_status))
 
     def clean(self) -> None:
-        ran_unconfined = bool(self._work.container or self._work.files.plugins)  # as it was being prepared
+        # Apptainer's test and the plugins run as the account, outside the job's namespaces.
+        ran_unconfined = bool(self._work.container or self._work.files.plugins)
         if self._services:
             self._services.close()
         if self._paths:
@@ -287,7 +289,7 @@ class JobRunner:
             self._check_shared_paths()
 
     def _check_shared_paths(self) -> None:
-        """Their failure is the cause of whatever else went wrong."""
+        """Raises the shared paths' failure, if they have one, since it explains whatever else went wrong."""
         if self._paths and self._paths.failure:
             raise Fault(self._paths.failure)
 
@@ -295,7 +297,10 @@ class JobRunner:
         return self._paths.with_figures(usage) if self._paths else usage
 
     def _members(self, census: Census, with_init: bool = True) -> list[psutil.Process]:
-        """The job's processes. In a PID namespace the launch hook is one, and has the times of the dead."""
+        """Gives the job's processes.
+
+        In a PID namespace the launch hook is their init, and holds the cpu time of those that have ended.
+        """
         if not (run := self._run) or not run.main:
             return []
         members = processes.family(run.main, self._account, census)

@@ -17,7 +17,7 @@ _TIMEOUT = 60.0
 
 
 def remove_files(account: JobAccount, directories: Sequence[str]) -> None:
-    """The job's own directories, and whatever the account has in the shared ones."""
+    """Removes the job's own directories, and whatever the account has in SHARED_DIRECTORIES."""
     paths = [*directories, *(_litter(account.uid) if account.dedicated else [])]
     # Unlike shutil, rm copes with any depth. Without root, it stops at what the job has locked.
     remove = ["rm", "-rf", "--one-file-system", "--", *paths]
@@ -27,7 +27,7 @@ def remove_files(account: JobAccount, directories: Sequence[str]) -> None:
 
 
 def remove_ipc_objects(account: JobAccount) -> None:
-    """Of System V, in the machine's own namespace. The account can remove only those that it made."""
+    """Removes the System V objects that the account made in the machine's own namespace."""
     if account.dedicated:
         account.run(["ipcrm", "--all"], timeout=_TIMEOUT)
 

@@ -55,7 +55,7 @@ def startd_environment(config: Mapping[str, str], directory: Path) -> dict[str, 
 
 
 class JobNamespaces:
-    """Those of one start of a job, whose init has this pid. Close it, or its IPC objects stay in memory."""
+    """The namespaces of one start of a job. Close it, or the job's IPC objects stay in memory."""
 
     def __init__(self, init: int) -> None:
         self._init = init

@@ -114,10 +114,10 @@ class AgentPerformer:
             raise _no_queue(error) from error
 
     def _take_step(self, step: act.AttemptStep) -> object:
-        """Tells the instance's faults from the job's."""
+        """Takes the step, and turns a failure that is the instance's fault, not the job's, into SICK."""
         try:
             result = self._on_attempt(step)
-        except OSError as error:  # the agent's own, since the helper words those that it meets
+        except OSError as error:  # This is the agent's own, since the helper turns its errors into Faults.
             self.disk.check(f"a write failed: {error}" if error.errno == errno.ENOSPC else "")
             raise fault(Cause.SICK, f"{self.host.instance}: {error}") from error
         except Fault as error:
@@ -202,7 +202,7 @@ class AgentPerformer:
 
     def _prepare(self, action: act.Prepare) -> act.Terms:
         id = action.attempt
-        self._clean(id)  # what a try that met an outage left
+        self._clean(id)  # An earlier try that met an outage may have left files.
         user = account(f"{self._settings.job_account_prefix}{action.slot}")
         seat = Seat(self.host, action.slot, str(self._scratch / f"dir_{id}"), action.gpus)
         progress = self._progress_of(id)

@@ -77,7 +77,7 @@ class Seat(Struct, frozen=True):
 
     @property
     def attributes(self) -> dict[str, str]:
-        """INSTANCE_ATTRIBUTES, of those that it has."""
+        """The values of INSTANCE_ATTRIBUTES. AssignedGPUs is left out if the attempt has no GPU."""
         return {
             "Name": self.name,
             "Machine": self.host.instance,
@@ -110,7 +110,7 @@ class Process(Struct, frozen=True):
         return marshal.dumps((os.fsencode(self.directory or scratch), streams, argv, environment), 4)
 
     def failure(self, step: str, errno: int, interpreter: str) -> Failure:
-        """In the words of a local pool's hold."""
+        """Words a failure to start as a local pool's hold would."""
         why = os.strerror(errno)
         streams = {"input": self.layout.stdin, "output": self.layout.stdout, "error": self.layout.stderr}
         if step in streams:

@@ -70,7 +70,7 @@ def held_bytes(members: Sequence[psutil.Process], share: int, other_shared: int 
             resident += process.memory_info().rss
     if resident + files <= share:
         return resident + files
-    # Twice, since a worker that exits during the count leaves its pages to be counted again.
+    # It counts twice, since a process that exits during a count has its shared pages counted again.
     return min(_proportional_bytes(members, files) for _ in range(2))
 
 

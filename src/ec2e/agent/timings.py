@@ -4,7 +4,7 @@ import math
 
 NEVER = math.inf
 
-# How long news may wait for company. A trivial job ends within these, and so needs one report.
+# A report waits this long, so that later news can share it. A trivial job then needs only one.
 TAKEN_DELAY = 2.0
 RUNNING_DELAY = 0.3
 USAGE_DELAY = 1.0

@@ -7,7 +7,10 @@ from ec2e.protocol.structs import replace
 
 
 class TrafficTotals:
-    """Reports carry totals, so one that is lost or doubled changes no bill. One is sent at a time."""
+    """Reports carry totals, so one that is lost or doubled changes no bill.
+
+    It needs no lock, since the agent sends one report at a time.
+    """
 
     def __init__(self, meter: Meter) -> None:
         self._meter = meter

@@ -43,7 +43,7 @@ def find_image(ec2: Service, ssm: Service, route: Route) -> Reply:
 
 
 def find_subnets(ec2: Service, wanted: tuple[str, ...]) -> list[Reply]:
-    """In the admin's order."""
+    """Gives the named subnets in the admin's order, or else the default VPC's by zone."""
     if wanted:
         subnets = ec2.all("describe_subnets", "Subnets", SubnetIds=list(wanted))
         if len({subnet["VpcId"] for subnet in subnets}) > 1:

@@ -52,7 +52,11 @@ class Ec2Fleets:
         return replace(catalog, boot_script=boot_script.read(route).sha256) if route.boot_script else catalog
 
     def note_free_plan(self) -> None:
-        """Only a refusal shows that an account is on the free plan, and only a launch that it has left it."""
+        """Limits catalogs to the free plan's types for a while.
+
+        Only a refused launch shows that an account is on that plan, and only a new try shows that it has left
+        it.
+        """
         self._free_plan_until = time.monotonic() + _FREE_PLAN_MEMORY
 
     def launch(self, route: Route, catalog: Catalog, launch: Launch, token: str) -> Launched:
@@ -177,7 +181,7 @@ class Ec2Fleets:
         return self._service("ec2", {"REGION": Stated(next(knobs, "EC2E_REGION"), region)})
 
     def _service(self, name: str, knobs: dict[str, Stated], **options: int) -> Service:
-        """Kept, because each remembers which calls have worked with those settings."""
+        """Services are reused, because each remembers which calls have worked with its settings."""
         key = (name, *knobs.values(), *options.items())
         return self._services.setdefault(key, self._account.service(name, knobs, **options))
 

@@ -46,7 +46,7 @@ class KmsKeys:
             kms.call("generate_data_key_without_plaintext", KeyId=arn, NumberOfBytes=64, DryRun=True)
 
     def grant_to_spot(self, arn: str, account_id: str) -> None:
-        """Spot launches as a role of its own. With the same name, a second grant is the first."""
+        """Lets Spot's own role use the key. Repeating a grant with the same name makes no second one."""
         self._account.service("kms", {"REGION": self._region}).call(
             "create_grant",
             KeyId=arn,

@@ -42,7 +42,7 @@ def overlapped(tasks: Iterable[Callable[[], T]]) -> Generator[T, None, None]:
 
 
 class Buffers:
-    """One transfer's. They are mapped, since malloc would keep their memory from the system afterwards."""
+    """The buffers of one transfer. They are mapped, since malloc would not give their memory back."""
 
     def __init__(self) -> None:
         self._free: deque[mmap.mmap] = deque()
@@ -53,7 +53,7 @@ class Buffers:
             self._free.pop().close()
 
     def fill(self, source: IO[bytes], size: int) -> IO[bytes]:
-        """With up to `size` bytes. The part is left at its end."""
+        """Reads up to `size` bytes into a buffer, and gives it with its position at the end."""
         part = self._take(size)
         while part.tell() < size and (chunk := source.read(min(CHUNK_BYTES, size - part.tell()))):
             part.write(chunk)

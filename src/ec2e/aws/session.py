@@ -173,7 +173,7 @@ class Service:
         return self.run(operation, lambda client: getattr(client, operation)(**params))
 
     def all(self, operation: str, field: str, **params: Any) -> list[Any]:
-        """`field` of every page."""
+        """Gives the items in `field`, from every page of the reply."""
         pages = self.run(
             operation, lambda client: client.get_paginator(operation).paginate(**params).build_full_result()
         )
@@ -196,7 +196,7 @@ class Service:
         return reply
 
     def fault(self, operation: str, refusal: AwsRefusal) -> AwsFault:
-        """Also for the errors that come inside a successful reply."""
+        """Classifies an error. Callers use it for those that come inside a successful reply."""
         answered = self._account.answered.get(self.region, ())
         circumstances = Circumstances(
             action=f"{self._name}:{operation.title().replace('_', '')}",

@@ -49,7 +49,7 @@ class _Response(NamedTuple):
 
 
 class SignedObjects:
-    """One attempt's. Calls raise Cancelled once `halted` is set."""
+    """Moves one attempt's objects. Calls raise Cancelled once `halted` is set."""
 
     def __init__(self, sign: Callable[[tuple[S3Call, ...]], SignedUrls], halted: threading.Event) -> None:
         self._sign, self._halted = sign, halted
@@ -244,7 +244,7 @@ def _refusal(call: S3Call, response: _Response) -> Fault:
 
 
 def _unreachable(call: S3Call, signed_url: str, error: Exception) -> Fault:
-    """AWS comes back by itself. Any other host may be a typing mistake."""
+    """An unreachable AWS is an outage. Any other host may be a typing mistake, so the job is blamed."""
     host = signed_url.split("/")[2]
     why = "its certificate is not trusted" if isinstance(error, SSLError) else type(error).__name__
     cause, detail = s3_urls.blame(call.url, call.writes, f"{host} cannot be reached ({why})")

@@ -68,7 +68,7 @@ class RouteSurvey:
             self.warnings.append(f"{self._ec2.knobs['IMAGE']}: to judge by its name, {why}.")
 
     def _check_gpus(self, catalog: Catalog) -> None:
-        """A boot script may install the driver."""
+        """Finds GPU types on the stock image, which has no driver, unless a boot script may install one."""
         route, with_gpus = self._route, [kind.name for kind in catalog.types if kind.gpus]
         if not with_gpus or not route.has_stock_image or route.boot_script:
             return
@@ -168,7 +168,7 @@ class RouteSurvey:
                 )
 
     def _rehearse(self, catalog: Catalog, market: Market) -> None:
-        """With a template of its own: deleting one of the broker's could fail a launch."""
+        """Makes a dry run with its own template, since deleting one of the broker's could fail a launch."""
         broker, ec2 = self._settings.broker_id, self._ec2
         token = f"check-{secrets.token_hex(8)}"
         name = Names(broker).prefix + token

@@ -50,7 +50,10 @@ def read_site(region: str | None, broker_id: str | None) -> tuple[dict[str, str]
 
 
 def read_configuration(region: str | None, broker_id: str | None) -> dict[str, str]:
-    """HTCondor's, with the options laid over it. Given a broker's id, any machine will do."""
+    """Gives HTCondor's configuration with the options laid over it. With a broker's id, it needs no HTCondor.
+
+    The commands use `read_site`. This stays because release 0.1.0 had it.
+    """
     return _laid_over(_stated(broker_id), region, broker_id)
 
 

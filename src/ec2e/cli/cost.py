@@ -33,7 +33,8 @@ class Total:
     dollars: float = 0.0
     hours: float = 0.0
     boot_and_idle: float = 0.0  # that it caused
-    all_in: float = 0.0  # with what is no job's own moved to whoever caused it
+    # This is the total once costs that are no job's own are charged to whoever caused them.
+    all_in: float = 0.0
     quantity: float = 0.0
 
 

@@ -105,7 +105,7 @@ def dollars(amount: float | None) -> str:
 
 
 def hanging(text: str, label: str) -> str:
-    """Wrapped clear of a label, which is left out."""
+    """Wraps the text to stand to the right of a label. The label itself is left out."""
     return wrapped(text, " " * len(label)).lstrip()
 
 

@@ -98,7 +98,7 @@ def _unrouted(job: QueuedJob, client: Client) -> Why:
 
 
 def explain(jobs: list[QueuedJob], client: Client) -> dict[str, Why]:
-    """A next step has {} for the job."""
+    """Says why each job is where it is. In a next step, {} stands for the job's id."""
     ours = tuple(job.id for job in jobs if job.in_queue and (job.claimed or (job.route and not job.hold)))
     try:
         told = client.ask(AskWhy(ours), Whys).jobs if ours else {}

@@ -10,7 +10,7 @@ from ec2e.protocol.failures import Fault
 from ec2e.protocol.ports import Cancelled
 from ec2e.protocol.work import Work
 
-# A job that ends within the first sends nothing, since what is unsent travels with the result.
+# A job that ends within the first delay sends nothing, since what is unsent travels with the result.
 FIRST_DELAY_SECONDS, DELAY_SECONDS = 1.0, 5.0
 
 
@@ -61,7 +61,7 @@ class JobChirp:
             return dict(self._unsent.values())
 
     def flush(self, seconds: float) -> None:
-        """For a run that will have no result to carry them."""
+        """Sends the delayed attributes now, for a run that will have no result to carry them."""
         self._hurry.set()
         if sender := self._sender:
             sender.join(seconds)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from ec2e.protocol.work import SharedPaths
 
-# In the owner's home. Whoever writes one of these runs commands at the owner's next login.
+# These are in the owner's home. Whoever writes one of them runs commands at the owner's next login.
 START_UP_FILES = (
     *(".profile", ".bash_profile", ".bash_login", ".bash_logout", ".bashrc", ".bash_aliases", ".kshrc"),
     *(".zshenv", ".zprofile", ".zshrc", ".zlogin", ".zlogout", ".cshrc", ".tcshrc", ".login", ".logout"),
@@ -30,7 +30,7 @@ def unwritable(shared: SharedPaths) -> list[str]:
 
 
 def _pattern(text: bytes, wild: bool) -> list[bytes]:
-    """A regular expression for each name in it. One that is not absolute matches at any depth."""
+    """Gives a regular expression for each name in the path. A relative path matches at any depth."""
     parts = [b"/" + re.escape(name) for name in text.split(b"/") if name]
     if wild:
         parts = [re.sub(rb"\\.", lambda found: _WILDCARDS.get(found[0], found[0]), part) for part in parts]
@@ -75,7 +75,7 @@ class Bounds:
         )
 
     def check_file(self, path: bytes) -> None:
-        """For whatever does more than pass through it."""
+        """Raises OSError unless the job may use the path itself, and not only pass through it."""
         self.root_of(path)
         if not self._allowed.match(path):
             raise error(errno.EACCES)
@@ -94,7 +94,10 @@ class Bounds:
             raise error(errno.EACCES)
 
     def check_move(self, path: bytes) -> None:
-        """For a rename or a link. On a directory, that would change what the paths below it name."""
+        """Raises OSError unless the path may be renamed or linked.
+
+        A directory above a protected file may not, since that would give the file another path.
+        """
         self.check_write(path)
         if self._above_fixed.search(path):
             raise error(errno.EACCES)

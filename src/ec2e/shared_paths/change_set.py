@@ -24,7 +24,8 @@ class SetName(NamedTuple):
     """The end of a set's key. An attempt's sets are applied in the order of their numbers."""
 
     number: int
-    with_result: bool  # it counts only if the result is in S3 too: otherwise the job will run again
+    # The set is applied only if the result is in S3 too, since otherwise the job will run again.
+    with_result: bool
 
     def __str__(self) -> str:
         return f"{self.number:09d}{_WITH_RESULT * self.with_result}"
@@ -86,7 +87,7 @@ class ChangeReader:
         while not isinstance(change := self._current, Content | EndOfChanges):
             content = self._content()
             yield change, content
-            for _ in content:  # what the caller had no use for
+            for _ in content:  # This skips the content that the caller did not read.
                 pass
         if isinstance(change, Content) or next(self._records, None):
             raise _damaged("does not end where it says")

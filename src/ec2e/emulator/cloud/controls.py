@@ -63,7 +63,7 @@ class Controls:
         return list(self._gateway.questions)
 
     def bytes_moved(self) -> int:
-        """In the bodies of those calls and of their answers."""
+        """Gives the bytes in the bodies of the answered `calls`, and of their answers."""
         return sum(self._gateway.sizes)
 
     def link_bytes(self) -> tuple[int, int]:

@@ -54,7 +54,7 @@ _BLOCKED = b"<!DOCTYPE html><html><head><title>Access denied</title></head><body
     b"<p>The site that you asked for is not allowed on this network.</p>" * 40
 )
 _PACKET_BYTES = 65536  # a call this small slips in between the packets of large ones
-# Services that moto serves unaltered. Each is imported on first use, for a quick start.
+# These services go straight to moto's handlers. Each is imported on first use, for a quick start.
 _PLAIN = {
     "cloudformation": "CloudFormationResponse",
     "iam": "IamResponse",

@@ -78,7 +78,7 @@ def broker_may_use(key: str) -> bool:
 
 
 def can_encrypt(faults: Faults, region: str, market: str, named_key: str) -> bool:
-    """If not, EC2 accepts the launch, and the instance dies at once."""
+    """Says whether the disk's key can be used. If not, EC2 accepts the launch, and the instance dies."""
     name = named_key or default_disk_key(faults, region)
     if name == "alias/aws/ebs":
         return True

@@ -118,7 +118,7 @@ class Machine:
         return f"EC2E_BOOT_SCRIPT_WRAPPER = {shlex.join(command)}"
 
     def wait(self) -> int:
-        """Until it is off. 0 means that it powered off by itself."""
+        """Waits until the machine is off. Gives 0 if it powered off by itself."""
         assert self._kept
         return self._kept.process.wait()
 
@@ -143,7 +143,7 @@ class Machine:
                 process.suspend()
 
     def destroy(self) -> None:
-        """Its logs stay."""
+        """Stops the machine and deletes its jobs' files. Its logs stay."""
         if self._kept:
             self._kept.stop()
         for name in ("execute", "agent"):

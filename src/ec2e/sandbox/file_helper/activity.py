@@ -35,13 +35,13 @@ class Activity:
         self._seen = b""
 
     def has_moved(self) -> bool:
-        """Since the last call."""
+        """Says whether the worker has made progress since the last call."""
         before, self._seen = self._seen, os.pread(self.fd, _COUNT_BYTES, 0)
         return before != self._seen
 
     @property
     def path(self) -> str:
-        """The last that the worker turned to. It is safe to print."""
+        """The path that the worker used last. It is safe to print."""
         directory, _, rest = os.fsdecode(os.pread(self.fd, _BYTES, _COUNT_BYTES)).partition("\0")
         path = os.path.join(directory, rest.partition("\0")[0])
         return one_line(os.path.normpath(path)) if path else "the owner's account"

@@ -59,7 +59,7 @@ class Channel:
         return answer
 
     def wait(self) -> None:
-        """For a task that answers nothing."""
+        """Waits for the end of a task whose answer is None."""
         self.answer(type(None))
 
     def write(self, data: bytes) -> int:
@@ -73,7 +73,7 @@ class Channel:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[IO[bytes]]:
-        """One stream. After an exception it has no end, so the reader never takes it for whole."""
+        """Sends one stream. After an exception it has no end, so the reader never takes it for whole."""
         yield cast(IO[bytes], self)
         self._send(Frame.DATA, b"")
 
@@ -84,11 +84,11 @@ class Channel:
         return found
 
     def reading(self, head: bytes = b"") -> IO[bytes]:
-        """`head`, then the next stream."""
+        """Gives a file that reads `head`, and then the next stream."""
         return io.BufferedReader(_Stream(self, head, self._tick))
 
     def expect(self, wanted: Frame) -> int:
-        """The size of the next frame."""
+        """Reads the next frame's header, and gives its size. Raises Fault if the frame is of another kind."""
         kind, size = _HEAD.unpack(self._read(_HEAD.size))
         if kind == Frame.FAILURE:
             failure = self._decode(size, Failure)

@@ -39,7 +39,8 @@ from ec2e.sandbox.file_helper.zygote import (
 )
 
 PATIENCE_SECONDS = 60.0  # how long a task that has no Progress may be silent
-# A fork costs several times what a small task does, but a worker keeps the groups that it started with.
+# Workers are reused for this long, since a fork costs several times what a small task does. They are then
+# replaced, since a worker would not see a change in its user's groups.
 SHIFT_SECONDS = 3.0
 
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; from {} import main; main()"

@@ -67,7 +67,7 @@ class Zygote:
         self._forgotten: set[int] = set()
 
     def serve(self, orders: socket.socket) -> None:
-        """Until the daemon closes the socket, or dies."""
+        """Obeys orders until the daemon closes the socket, or dies."""
         decoder = msgspec.msgpack.Decoder(Order)
         while True:
             message, pipes, _, _ = socket.recv_fds(orders, _MAX_ORDER_BYTES, 3)
@@ -156,7 +156,7 @@ def _unwind(*_: object) -> NoReturn:
 
 
 def _work(channel: Channel, tasks: Any) -> None:
-    """Until a task fails, or the daemon closes the pipes."""
+    """Runs tasks until one fails, or the daemon closes the pipes."""
     while True:
         task: Runnable = channel.receive(tasks)
         channel.finish(task.run(channel))

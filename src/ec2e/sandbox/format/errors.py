@@ -16,7 +16,7 @@ def describe(cause: Cause, doing: str, path: str, error: OSError) -> Failure:
 
 @contextlib.contextmanager
 def blame(cause: Cause, doing: str = "", path: str | None = None) -> Iterator[None]:
-    """Without `path`, the file that the error names."""
+    """Turns an OSError into a Fault of this cause. Without `path`, it names the file that the error does."""
     try:
         yield
     except OSError as error:

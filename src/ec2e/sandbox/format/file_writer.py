@@ -85,7 +85,7 @@ class FileWriter:
 
     @contextlib.contextmanager
     def noting(self, path: str) -> Iterator[None]:
-        """Notes an OSError. A context manager is too slow for what is done to every file."""
+        """Notes an OSError, and goes on. Code that runs for every file avoids this, for speed."""
         activity.at(path)
         try:
             yield

@@ -18,12 +18,12 @@ R = TypeVar("R")
 
 
 def in_order(function: Callable[[int, T], R], blocks: Iterable[T]) -> Iterator[R]:
-    """`function` is given each block's number too."""
+    """Calls `function` with each block's number and the block, in threads. Gives the results in order."""
     running: deque[Future[R]] = deque()
     for number, block in enumerate(blocks):
         if number:
             running.append(_THREADS.submit(function, number, block))
-        else:  # most transfers have no other, and need no thread
+        else:  # Most transfers have only this block, and so need no thread.
             yield function(number, block)
         if len(running) >= _AHEAD:
             yield running.popleft().result()

@@ -73,7 +73,7 @@ def place(path: str, preserve: bool) -> str:
 
 
 def parents(name: str) -> list[str]:
-    """From the top down."""
+    """Gives the directories above a name, from the top down."""
     return list(itertools.accumulate(name.split("/")[:-1], "{}/{}".format))
 
 
@@ -91,13 +91,13 @@ def signed_inputs(files: Files) -> list[str]:
 
 
 def output_urls(files: Files) -> list[str]:
-    """Each is where one file goes, or a folder for many."""
+    """Gives the URLs that output goes to. Each is where one file goes, or a folder for many."""
     places = (files.output_destination, files.stdout, files.stderr, *remaps.parse(files.remaps).values())
     return [place for place in places if place and scheme(place)]
 
 
 def token_file_name(wanted: Credentials) -> str:
-    """Of the scitokens_file. The credd's own token keeps the usual name, if the job has that too."""
+    """Names the scitokens_file in the sandbox. If the credd's token has the usual name, it gets another."""
     return (
         f"{credentials.DIRECTORY}/{'scitokens_file' if 'scitokens' in wanted.services else 'scitokens'}.use"
     )

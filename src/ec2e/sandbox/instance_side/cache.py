@@ -35,7 +35,7 @@ class Cache:
             left_over.unlink()
 
     def copy(self, key: str, shared: Shared, sink: IO[bytes], progress: Progress) -> None:
-        """Of a large input in the bucket."""
+        """Writes a large input from the bucket to `sink`, through the cache."""
         self.copy_from(key, shared.size, partial(self._download, key, shared), sink, progress)
 
     def copy_from(self, key: str, size: int, download: Download, sink: IO[bytes], progress: Progress) -> None:
@@ -80,7 +80,7 @@ class Cache:
             idle = iter([other for other in self._sizes if other not in self._pins])
             while size + sum(self._sizes.values()) > self._capacity:
                 self._drop(next(idle))
-            # The job's own copy comes first.
+            # The disk must also have room for the copy in the job's sandbox.
             if shutil.disk_usage(self._directory).free < 2 * size:
                 return False
             self._sizes[key] = size

@@ -184,7 +184,7 @@ class Sandbox:
             return task.answer(Range)
 
     def beginning_of(self, name: str, limit: int) -> bytes:
-        """Of a file in the sandbox, read as the job's account."""
+        """Gives the first bytes of a file in the sandbox, read as the job's account."""
         with self._side.helper.start(
             self._account, ReadRange(os.path.join(self._scratch, name), 0, limit)
         ) as task:

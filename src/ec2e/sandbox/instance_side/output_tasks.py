@@ -26,7 +26,7 @@ from ec2e.sandbox.instance_side.scratch_directory import Catalog, catalog_now, e
 
 
 def _lies_in(path: str, places: set[str]) -> bool:
-    """It goes by where a link leads."""
+    """Says whether the path, with its links resolved, is one of `places` or lies directly in one."""
     real = os.path.realpath(path)
     return real in places or os.path.dirname(real) in places
 
@@ -48,7 +48,7 @@ class _Pack(Struct, frozen=True, tag=True):
         ]
 
     def _core_file(self, exit: Exit) -> list[str]:
-        """As a starter does, it names a core dump for its job."""
+        """Renames a core dump after its job, as a starter does. Gives that name, if there is such a file."""
         if not (name := self.files.core_file) or not exit.by_signal:
             return []
         for found, state in catalog_now().items():
@@ -183,7 +183,7 @@ class PackResult(_Pack, frozen=True):
 
 
 class PackCheckpoint(_Pack, frozen=True):
-    """Paths are always kept, since the files go back to where they were."""
+    """Sends an archive of a checkpoint. It keeps relative paths, since the files go back where they were."""
 
     evicted: bool
 
@@ -193,7 +193,7 @@ class PackCheckpoint(_Pack, frozen=True):
         with_outputs = self.evicted or self.files.checkpoint_files is None
         if with_outputs:
             paths += self._outputs()
-        # Final output need not exist yet. A file that the job calls its checkpoint must, once it says so.
+        # Final output need not exist yet, but checkpoint files must when the job exits to checkpoint.
         listing = Listing(Cause.CHECKPOINT, Cause.CHECKPOINT, optional=with_outputs)
         items = self._list(listing, paths, preserve=True)
         if listing.failure:

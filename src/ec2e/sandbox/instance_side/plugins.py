@@ -25,8 +25,8 @@ _PAUSES = (1, 2, 4, 8)  # seconds before each further try
 _QUERY_SECONDS = 20
 _UPLOAD_FAILED = 1  # HTCondor 23.9's subcode, where a download has the plugin's wait status
 _MAX_REPORT_BYTES = 64 * 1024
-_LOCAL_SCHEMES = ("file", "data")  # their failures do not pass
-_PASSING_STATUSES = ("408", "429")  # of HTTP's 4xx
+_LOCAL_SCHEMES = ("file", "data")  # Their failures are permanent, so they are not retried.
+_PASSING_STATUSES = ("408", "429")  # Of HTTP's 4xx statuses, only these are retried.
 
 
 class Plugin(Struct, frozen=True):
@@ -46,7 +46,7 @@ class _Problem(NamedTuple):
 
 
 def discover(programs: Iterable[str]) -> dict[str, Plugin]:
-    """By scheme. As in HTCondor, a plugin that does not answer is left out, and a later one wins."""
+    """Gives the plugin for each scheme. As in HTCondor, a silent one is left out, and a later one wins."""
     with ThreadPoolExecutor() as pool:  # the hello waits for this
         return {
             scheme: plugin for found in pool.map(_served_by, programs) for scheme, plugin in found.items()

@@ -50,7 +50,7 @@ def _locked(directory: str) -> Iterator[None]:
 
 
 def _holds_data(found: os.stat_result) -> bool:
-    """A directory does not count, since the rename fails and leaves it."""
+    """Says whether it needs a backup. A directory does not, since a rename of a file over it fails."""
     return found.st_size > 0 and not stat.S_ISDIR(found.st_mode)
 
 

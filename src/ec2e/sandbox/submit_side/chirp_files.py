@@ -110,7 +110,7 @@ class ChirpFile(Struct, frozen=True, tag=True):
 
 
 def _holds(path: str, data: bytes) -> bool:
-    """Other jobs may have appended since, so it need not be at the end."""
+    """Says whether `data` is near the file's end. Other jobs may have appended after it."""
     with open(path, "rb") as file:
         if not os.fstat(file.fileno()).st_size:
             return False

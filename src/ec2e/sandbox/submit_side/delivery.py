@@ -197,7 +197,7 @@ def _directory_of(path: str) -> str:
 
 
 def _remove(temporary: str) -> None:
-    """A file or a whole directory, if it is there."""
+    """Removes a file or a whole directory, if it is there."""
     try:
         os.unlink(temporary)
     except IsADirectoryError:
@@ -232,7 +232,7 @@ def _sync_directory(path: str) -> None:
     try:
         os.fsync(fd)
     except OSError as error:
-        if error.errno != errno.EINVAL:  # the file system has no such thing
+        if error.errno != errno.EINVAL:  # EINVAL means that the file system cannot sync a directory.
             raise
     finally:
         os.close(fd)

@@ -109,7 +109,7 @@ def _events(text: bytes | mmap.mmap) -> Iterator[tuple[int, JobId, bytes]]:
 
 
 def _missing(fd: int, records: list[bytes]) -> list[bytes]:
-    """If the log ends in the middle of the first of them, only the rest of that one is missing.
+    """Gives the records that the log lacks. If it ends partway through the first, only the rest is given.
 
     A writer that is killed leaves such an end, and so does NFS, which may report a full disk late.
     """
@@ -149,7 +149,7 @@ def _write_whole(fd: int, record: bytes) -> None:
     end = os.lseek(fd, 0, os.SEEK_CUR)
     start = end - written
     try:
-        while written < len(record):  # the next write gives the reason
+        while written < len(record):  # After a short write, the next one raises the reason.
             more = os.write(fd, record[written:])
             written, end = written + more, end + more
     except OSError:

@@ -96,7 +96,10 @@ class PackInput(Struct, frozen=True, tag=True):
                 archive.write(sink, items.values())
 
     def _shared_versions(self) -> Iterator[Version]:
-        """Of what the job needs from the shared paths in order to start. Mending one earns it another try."""
+        """Gives the versions of the shared files that the job needs in order to start.
+
+        A job that could not start gets another try once one of them has changed.
+        """
         if shared := self.files.shared_paths:
             streams = self.files.untransferred
             # Each try changes the output files, so only whether their directories are there can count.
@@ -229,7 +232,7 @@ class RunProgram(Struct, frozen=True, tag=True):
 
 
 class ReadSecret(Struct, frozen=True, tag=True):
-    """A key, a proxy or a token."""
+    """Reads a key, a proxy or a token."""
 
     path: str
 

@@ -36,7 +36,7 @@ class SharedInputs:
 
     @contextlib.contextmanager
     def staging(self, attempt: str) -> Iterator[None]:
-        """Until the attempt's input is in S3, or never will be."""
+        """Keeps `delete` from the attempt's shared inputs until its own input is in S3, or never will be."""
         with self._lock:
             self._staging.add(attempt)
         try:

@@ -101,7 +101,7 @@ class SubmitSide:
     def _give_up_delivery(
         self, attempt: str, owner: str, files: Files, progress: Progress
     ) -> Collected | None:
-        """The job has finished, so neither answer makes it run again."""
+        """Clears away the partial files, and reports a delivery to retry. The job does not run again."""
         detail = f"the file helper was killed {TRIES} times while it wrote to {files.iwd}"
         try:
             exit = self._send_result(ClearAway(attempt, files), Exit, owner, progress)

@@ -1,7 +1,7 @@
 """Applies a set of changes, in the helper and as the job's owner.
 
-Each change is put on record before it is made. So after a crash only one is in doubt, and each kind of change
-is made in a way that is safe to repeat at once.
+Each change is on record as made before the next one starts. So after a crash only one is in doubt, and the
+next try repeats it. A change that is not safe to repeat blindly, such as an append, records its start too.
 """
 
 import contextlib
@@ -45,7 +45,10 @@ _FILE_BITS = 0o777  # no setuid bit, so that an instance cannot leave a program 
 
 
 class _Conflict(Exception):
-    """Another writer got there first. The remaining changes are still made, and the job is held."""
+    """Another writer changed the path while the job ran.
+
+    The remaining changes are still made, and the job is held.
+    """
 
 
 class Applier:
@@ -98,6 +101,7 @@ class Applier:
             yield block
 
     def _note(self, mark: Mark) -> None:
+        """Moves on to this mark, and returns once it is on record."""
         self._mark = mark
         self._record(mark)
 
@@ -139,6 +143,7 @@ class Applier:
             _set_attributes(fd, mode, change.modified_ns)
 
     def _from_source(self, change: MakeLink | Rename, directory: int, name: bytes) -> None:
+        """Makes a hard link or a rename, the two changes that name a second path."""
         self._tree.bounds.check_move(change.source)
         old, new = os.fsdecode(change.source), os.fsdecode(change.path)
         try:
@@ -152,7 +157,7 @@ class Applier:
                 self._touch(change.source, origin)
                 inode = os.lstat(source, dir_fd=origin).st_ino
                 if self._mark.begun and _inode(directory, name) == self._mark.renamed:
-                    return  # this is a newer file, which has taken the old name since
+                    return  # An earlier try made the rename, and a newer file has taken the old name since.
                 self._note(self._mark.begin(renamed=inode))
                 os.rename(source, name, src_dir_fd=origin, dst_dir_fd=directory)
         except FileNotFoundError:
@@ -166,7 +171,7 @@ class Applier:
     @contextlib.contextmanager
     def _replacing(self, directory: int, name: bytes) -> Iterator[bytes]:
         """Gives a temporary name. What the block makes there then takes the place of `name`."""
-        _discard(directory, self._temporary)  # what a killed try left
+        _discard(directory, self._temporary)  # A killed try may have left one.
         try:
             yield self._temporary
             os.rename(self._temporary, name, src_dir_fd=directory, dst_dir_fd=directory)
@@ -220,7 +225,11 @@ class Applier:
     def _rewrite(
         self, change: WriteFile, directory: int, name: bytes, old: int, content: Iterator[bytes]
     ) -> None:
-        """A rename makes the file appear whole. Where that would make it another file, it is copied in."""
+        """Replaces a file's content, by a rename if it can, so that the new content appears whole.
+
+        A rename would lose the file's other links, its owner or its ACL, and needs a writable directory. In
+        those cases the content is copied into the file.
+        """
         found = os.fstat(old)
         with open(os.open(_by_descriptor(old), os.O_WRONLY), "wb") as file:
             ordinary = found.st_nlink == 1 and found.st_uid == os.geteuid() and not _has_acl(file.fileno())
@@ -258,6 +267,7 @@ class Applier:
                 os.fsync(file.fileno())
 
     def _touch(self, path: bytes, directory: int) -> None:
+        """Notes that the path's directory, and its file system, must be synced at the end."""
         if len(self._directories) <= _FEW_SYNCS:
             self._directories.add(os.path.dirname(path))
         if (device := os.fstat(directory).st_dev) not in self._file_systems:
@@ -290,7 +300,7 @@ def _by_descriptor(fd: int) -> str:
 
 @contextlib.contextmanager
 def _existing(directory: int, name: bytes) -> Iterator[int | None]:
-    """A descriptor on the regular file of that name, if there is one, that can neither read nor write."""
+    """Gives an O_PATH descriptor on the regular file of that name, or None if there is no such name."""
     try:
         fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=directory)
     except FileNotFoundError:
@@ -368,7 +378,7 @@ def _sha256(fd: int | None) -> str | None:
 
 @contextlib.contextmanager
 def _spooled(directory: int, content: Iterable[bytes]) -> Iterator[IO[bytes]]:
-    """All of the content, so that a download which breaks off leaves no part of it in a user's file."""
+    """Collects all of the content first, so that a download which breaks off leaves none in a user's file."""
     beside = _by_descriptor(directory) + "/." if os.access(".", os.W_OK, dir_fd=directory) else None
     with tempfile.SpooledTemporaryFile(BLOCK_BYTES, prefix=".ec2e-", dir=beside) as spool:
         for block in content:
@@ -389,7 +399,7 @@ def _lock(fd: int) -> None:
 
 
 def _already_appended(fd: int, doubt: Appending, tail: IO[bytes]) -> int:
-    """How much of the tail a try that was killed had written."""
+    """Gives how many bytes of `tail` were appended by earlier tries that were killed."""
     size = os.fstat(fd).st_size
     end = size if doubt.end is None else min(size, doubt.end)
     if end <= doubt.start:

@@ -20,7 +20,7 @@ from ec2e.shared_paths.home.receipts import Mark, Receipts
 
 
 class _Said(Struct, frozen=True):
-    """What the task says, each time waiting for the broker. With neither field, it asks for more bytes."""
+    """A message from the task to the broker: a mark to record, or its end. An empty one asks for a block."""
 
     mark: Mark | None = None
     finished: bool = False

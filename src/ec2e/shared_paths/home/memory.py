@@ -65,7 +65,7 @@ class Memory:
         self._lock = threading.Lock()
 
     def note_piece(self, scope: Scope, stamp: Stamp, index: int, piece: Piece | None) -> None:
-        """With no piece, it went in a reply and is not in S3."""
+        """Notes that a piece of the file was sent. `piece` is None if it went in a reply, and not to S3."""
         pieces = self._files.setdefault((scope, stamp), {})
         if piece:
             pieces[index] = piece
@@ -97,7 +97,7 @@ class Memory:
         with self._lock:
             for directory in directories:
                 old = trail.visits.get(directory.path, Visit(directory.path, (), 0))
-                if directory.complete:  # with room for it to grow
+                if directory.complete:  # The next listing allows for a directory that has doubled.
                     new = Visit(directory.path, old.names, max(old.most, 2 * len(directory.names) + 2))
                 else:
                     new = Visit(directory.path, (*{*old.names, *directory.names},), old.most)
@@ -107,4 +107,5 @@ class Memory:
 
 
 def _weight(visit: Visit) -> int:
+    """Gives roughly how many names the visit will send."""
     return visit.most // 2 + len(visit.names)

@@ -96,7 +96,7 @@ class Packer:
 
 
 def _in_packs(files: dict[bytes, FileFacts]) -> list[list[Wanted]]:
-    """The pieces that are not in S3 yet, a pack's worth at a time."""
+    """Gives the pieces that are not in S3 yet, in groups that each fit in one pack."""
     packs: list[list[Wanted]] = []
     room = 0
     for path, facts in files.items():

@@ -37,7 +37,7 @@ def package_of(path: bytes) -> bytes | None:
 
 
 def names_of(package: bytes) -> tuple[bytes, bytes]:
-    """A wheel puts the libraries that a package links to beside it."""
+    """Gives the package's name, and that of the directory beside it where a wheel puts its libraries."""
     name = os.path.basename(package)
     return name, name + b".libs"
 
@@ -48,7 +48,10 @@ def is_part_of(package: bytes, path: bytes) -> bool:
 
 
 def code_among(files: Mapping[bytes, FileFacts]) -> dict[bytes, FileFacts]:
-    """Smallest first. Python does not read the source of a module that is compiled."""
+    """Chooses the modules and libraries to send, smallest first.
+
+    The source of a compiled module is left out, since Python does not read it.
+    """
     sources = {b"%b/%b.py" % found.groups() for found in map(_COMPILED.fullmatch, files) if found}
     code = (path for path in files if _CODE.search(path) and path not in sources)
     chosen, room = {}, _MOST_BYTES

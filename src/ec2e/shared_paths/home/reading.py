@@ -35,7 +35,7 @@ def _stamp(found: os.stat_result) -> Stamp:
 
 
 def _facts(directory: int, name: bytes, found: os.stat_result | None = None) -> FileFacts | None:
-    """None if there is nothing that can be shared: a device, a socket or a FIFO is of this host alone."""
+    """Gives None for a missing file, and for a device, a socket or a FIFO, which work only on this host."""
     try:
         found = found or os.lstat(name, dir_fd=directory)
         is_link = stat.S_ISLNK(found.st_mode)
@@ -115,7 +115,10 @@ def _names(directory: int, most: int) -> list[bytes]:
 
 
 def _below(tree: SharedTree, top: DirectoryFacts, room: int) -> Iterator[DirectoryFacts]:
-    """Nearest first. It keeps out of hidden directories, other file systems and other users' directories."""
+    """Describes the directories below `top`, nearest first, until about `room` names have been given.
+
+    It keeps out of hidden directories, other file systems and other users' directories.
+    """
     parents = deque([top])
     while parents:
         parent = parents.popleft()
@@ -139,7 +142,7 @@ class Wanted(Struct, frozen=True, array_like=True):
 
 
 class Got(Struct, array_like=True):
-    errno: int = 0  # EAGAIN: it would not hold still
+    errno: int = 0  # EAGAIN means that the file kept changing while it was read.
     facts: FileFacts | None = None
     length: int = 0
     settled: bool = False  # any later write will change its stamp

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from ec2e.protocol.structs import replace
 
-_MAX_CONFLICTS = 10  # that are named
+_MAX_CONFLICTS = 10  # A hold's reason names at most this many.
 _TAIL_BYTES = 2**21  # room for several of the longest lines
 
 
@@ -83,7 +83,11 @@ class Receipts:
         self._path(attempt).unlink(missing_ok=True)
 
     def _close_others(self, new: Appending) -> None:
-        """Otherwise a killed job would take another's identical line for its own, and append nothing."""
+        """Records where other attempts' unfinished appends to the same file must have ended.
+
+        Otherwise an attempt whose append was killed would take this one's identical line for its own, and
+        append nothing.
+        """
         for attempt, mark in self._appending.items():
             old = mark.appending
             if old and old.end is None and (old.device, old.inode) == (new.device, new.inode):

@@ -40,16 +40,19 @@ from ec2e.shared_paths.home.memory import Memory, Recent, scope_of
 from ec2e.shared_paths.home.packing import SMALL_PACK_BYTES, Packer
 from ec2e.shared_paths.home.reading import DescribeDirectories, Visit
 
-_FEW_NAMES = 64  # what a listing may hold at no effort; each step of effort doubles it
+# A listing may hold this many names when a question's effort is 0. Each step of effort doubles it.
+_FEW_NAMES = 64
 _BYTES_PER_NAME = 8192
 _RECALLED_BYTES = 2**20
 
 
 @dataclass
 class _Served:
+    """What one attempt has been sent so far."""
+
     files: int = 0
     size: int = 0
-    packages: set[bytes] = field(default_factory=set)  # of Python, that it has been sent
+    packages: set[bytes] = field(default_factory=set)  # These are the Python packages that it has been sent.
 
 
 class FileServer:
@@ -71,7 +74,7 @@ class FileServer:
         return zstandard.compress(msgspec.msgpack.encode(findings), 1)
 
     def note_packs(self, shared: SharedPaths, packs: Iterable[str]) -> None:
-        """They are in S3 already."""
+        """Notes packs that are in S3 already, so that they are not uploaded again."""
         for pack in packs:
             self._memory.note_pack(scope_of(shared), pack)
 
@@ -81,7 +84,7 @@ class FileServer:
 
 @dataclass
 class _Search:
-    """The work on one question."""
+    """Chooses the directories and files that go in the answer to one question."""
 
     _start: Callable[[DescribeDirectories], AbstractContextManager[Channel]]
     _packer: Packer
@@ -149,7 +152,7 @@ class _Search:
         return size
 
     def _descend(self, level: list[DirectoryFacts], enters: Callable[[bytes], bool]) -> list[DirectoryFacts]:
-        """The directories below these, level by level."""
+        """Describes the directories below these, level by level, entering only those that `enters` allows."""
         found, room = [], python_imports.MOST_NAMES
         while room > 0 and (paths := list(filter(enters, _subdirectories(level)))[:room]):
             most = max(_FEW_NAMES, 4 * room // len(paths))
@@ -195,7 +198,7 @@ def _check_limits(served: _Served) -> None:
 
 
 def _way_to(path: bytes, shared: SharedPaths) -> Iterator[Visit]:
-    """The directories from its shared path down to it."""
+    """Gives a visit to the path, and to each directory above it as far as its shared path."""
     yield Visit(path, (), _FEW_NAMES)
     while os.fsdecode(path) not in shared.paths and path.strip(b"/"):
         path, name = os.path.split(path)

@@ -27,15 +27,15 @@ class HomePaths:
     """It starts no process and makes no file until a job has shared paths."""
 
     def __init__(self, store: Store, names: Names, receipts: Path) -> None:
-        """`receipts` is a directory that outlives the broker."""
+        """`receipts` is a directory that is kept when the broker restarts."""
         self._store, self._names, self._receipts = store, names, Receipts(receipts)
         self._started: tuple[Helper, FileServer, ChangeDelivery] | None = None
         self._lock = threading.Lock()
 
     def answer(self, request: JobRequest, job: JobId, shared: SharedPaths, progress: Progress) -> bytes:
         _, server, _ = self._start()
-        # After a checkpoint, a job reads back what it wrote before.
         assert isinstance(request.question, PathQuestion)
+        # After a checkpoint a job reads back what it wrote, so those changes are applied first.
         owed = request.question.change_sets
         if owed and self._receipts.last(request.attempt).change_set < owed:
             self._apply(request.attempt, shared, progress, has_result=False)

@@ -15,7 +15,7 @@ _DIRECTORY = os.O_PATH | os.O_DIRECTORY
 
 
 def _aliases(shared: SharedPaths, paths: Iterable[str]) -> tuple[bytes, ...]:
-    """Where these files really lie, as a job would name that: ~/.ssh may be a link to ~/dotfiles/ssh."""
+    """Gives the other paths by which a job could reach these files: ~/.ssh may link to ~/dotfiles/ssh."""
     roots = [(os.fsencode(root), os.path.realpath(os.fsencode(root))) for root in shared.paths]
     found = []
     for path in map(os.fsencode, paths):
@@ -27,7 +27,7 @@ def _aliases(shared: SharedPaths, paths: Iterable[str]) -> tuple[bytes, ...]:
 
 
 def _allowed(shared: SharedPaths) -> tuple[bytes, ...]:
-    """LIMIT_DIRECTORY_ACCESS is about where files really lie. This gives it as a job would name them."""
+    """Translates LIMIT_DIRECTORY_ACCESS, which names real paths, into the paths that a job sees."""
     found = []
     for root in shared.paths:
         top = f"{os.path.realpath(root)}/"

@@ -53,7 +53,7 @@ class Asker:
         return size is not None
 
     def _download_quietly(self, packs: list[str], path: bytes) -> None:
-        """A failure counts only if the job goes on to read that pack, and then it comes again."""
+        """Ignores a failure. If the job goes on to read that pack, the download is tried again."""
         with contextlib.suppress(Fault, Cancelled, OSError):
             for pack in packs:
                 self.download(pack, path)

@@ -37,7 +37,11 @@ class ChangeLog:
         self._entries[object()], self._last = change, None
 
     def note(self, node: Node, renamed: bool = False) -> None:
-        """The node has changed. With no name left it stays where it is, for its other links."""
+        """Notes that the node has changed, which moves a file's entry to the end of the log.
+
+        A file that has no name left in the view keeps its entry, since the submit host may have other links
+        to it.
+        """
         if node.is_directory:
             self._directories[node] = None
         elif node.names and (renamed or node is not self._last):
@@ -50,7 +54,7 @@ class ChangeLog:
         self._last = None
 
     def whole_files(self) -> list[Node]:
-        """Those of which the job wrote every byte."""
+        """Gives the files of which the job wrote every byte."""
         nodes = (entry[0] for entry in self._entries.values() if isinstance(entry, tuple))
         return [node for node in nodes if stat.S_ISREG(node.mode) and node.size and not node.kept]
 

@@ -34,7 +34,7 @@ T = TypeVar("T")
 
 
 class Tenant(NamedTuple):
-    """Whose job a view is."""
+    """The account of the job that a view serves, and the means to end that job's attempt."""
 
     uid: int
     gid: int
@@ -68,7 +68,7 @@ class Mount:
         return number
 
     def serve(self, view: View, tenant: Tenant) -> list[Path]:
-        """Gives the place of each of its shared paths."""
+        """Starts to serve the view, and gives where each of its shared paths is in the mount."""
         self._operations.tenants[view] = tenant
         return [self._top / str(root.number) for root in view.remote.roots]
 
@@ -98,7 +98,11 @@ async def _serve() -> None:
 
 
 def _attributes(node: Node, tenant: Tenant) -> pyfuse3.EntryAttributes:
-    """The owner's files are the job's. For the others, the kernel must come to the owner's own rights."""
+    """Shows the owner's files as the job account's, and other users' files as nobody's.
+
+    The mode of another user's file is set so that the kernel grants the job what the owner may do on the
+    submit host.
+    """
     found = pyfuse3.EntryAttributes()
     mode, uid, gid = node.mode, tenant.uid, tenant.gid
     if node.facts and not node.facts.mine:
@@ -137,7 +141,10 @@ class _Operations(pyfuse3.Operations):  # type: ignore[misc]
         self._handle_numbers = itertools.count(1)
 
     async def _on(self, inode: int, operation: Callable[[View, Node], T | Node]) -> Any:
-        """Gives a Node as its attributes. Any exception but FUSEError would end the mount for every job."""
+        """Runs an operation on a node, fetching what it needs. A Node that it returns becomes attributes.
+
+        Every error becomes a FUSEError, since any other exception would end the mount for every job.
+        """
         view = self.views.get(inode)
         if not view or not (tenant := self.tenants.get(view)):
             raise pyfuse3.FUSEError(errno.EIO)
@@ -227,7 +234,7 @@ class _Operations(pyfuse3.Operations):  # type: ignore[misc]
     rmdir = unlink
 
     async def rename(self, origin: int, old: bytes, parent: int, name: bytes, flags: int, ctx: Any) -> None:
-        if flags & ~pyfuse3.RENAME_NOREPLACE:  # the kernel has seen to that one
+        if flags & ~pyfuse3.RENAME_NOREPLACE:  # The kernel itself enforces RENAME_NOREPLACE.
             raise pyfuse3.FUSEError(errno.EINVAL)
         await self._on(origin, lambda view, node: view.rename(node, old, view.nodes[parent], name))
 

@@ -43,7 +43,10 @@ class Node:
 
     @property
     def is_at_home(self) -> bool:
-        """Whether the submit host will have it by this point in the log. A new file only comes at its end."""
+        """Says whether the submit host will already have it when it applies the next change in the log.
+
+        A new directory is logged at once, but a new file only at its last change.
+        """
         return self.facts is not None or self.is_directory
 
     @property
@@ -52,7 +55,7 @@ class Node:
 
     @property
     def path(self) -> bytes:
-        """A shared path itself has no name in any directory."""
+        """Its path by its first name. A shared path itself has no name in any directory, only an origin."""
         names, node = [], self
         while node.names:
             node, name = node.names[0]

@@ -36,7 +36,7 @@ class Packs:
         return (owner, pack) in self._sizes
 
     def read(self, owner: str, piece: Piece, offset: int, size: int) -> bytes | None:
-        """From `offset` in the piece. None if its pack is not here."""
+        """Reads from `offset` in the piece. Gives None if its pack is not in the cache."""
         with self._lock:
             if not self.has(owner, piece.pack):
                 return None
@@ -48,7 +48,7 @@ class Packs:
             os.close(fd)
 
     def download(self, owner: str, pack: str) -> int | None:
-        """Gives the bytes that came, or None if S3 no longer has it."""
+        """Gives the pack's size if it was downloaded, 0 if it was here already, and None if S3 lacks it."""
         with self._downloads.hold((owner, pack)):
             if self.has(owner, pack):
                 return 0

@@ -1,4 +1,4 @@
-"""The submit host's side of a view: learns names and content when they are first needed, and keeps them."""
+"""The submit host's files in a view. Names and content are fetched when first needed, and then kept."""
 
 import contextlib
 import errno
@@ -36,7 +36,7 @@ class MustFetch(Exception):
 
 
 class Remote:
-    """Its public methods never block, and are called with `lock` held. They raise MustFetch instead."""
+    """Call its public methods, except `blocks`, with `lock` held. They raise MustFetch and never wait."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class Remote:
             node.origin, self._by_origin[path] = path, node
 
     def described(self, node: Node) -> Node:
-        """A shared path itself is mounted before anything is known of it."""
+        """Gives the node once its attributes are known. A shared path is mounted before they are."""
         if node.origin and not node.facts:
             raise MustFetch(partial(self._learn, Find(node.origin), lambda: node.facts is not None))
         return node
@@ -86,7 +86,7 @@ class Remote:
         node.pinned = True
 
     def read(self, node: Node, offset: int, size: int) -> bytes:
-        """Of the bytes that are kept from the submit host's version."""
+        """Reads from the part of the file that is still the submit host's version."""
         blocks, end = [], min(offset + size, node.kept)
         while node.facts and offset < end:
             index, within = divmod(offset, PIECE_BYTES)
@@ -100,7 +100,7 @@ class Remote:
         return b"".join(blocks)
 
     def blocks(self, node: Node) -> Iterator[bytes]:
-        """All that is kept from the submit host's version. This one blocks, and takes the lock itself."""
+        """Gives all that is still the submit host's version. It may wait, and takes the lock itself."""
         offset = 0
         while offset < node.kept:
             try:
@@ -152,7 +152,7 @@ class Remote:
                 self._fill(directory, facts)
 
     def _fill(self, directory: Node, told: DirectoryFacts) -> None:
-        """What the job has seen stays as it is."""
+        """Adds the names in an answer to a directory. What is already known of a name stays as it is."""
         if not directory.facts:
             directory.take(told.own)
             directory.links = told.own.links
@@ -211,6 +211,6 @@ class Remote:
             threading.Thread(target=self._fetch_quietly, args=(node, ahead), daemon=True).start()
 
     def _fetch_quietly(self, node: Node, index: int) -> None:
-        """A failure counts only if the job goes on to read that piece, and then it comes again."""
+        """Ignores a failure. If the job goes on to read that piece, the fetch is tried again."""
         with contextlib.suppress(Fault, Cancelled, OSError):
             self._fetch(node, index)

@@ -101,7 +101,7 @@ class JobPaths:
         first_needed = tuple(dict.fromkeys(filter(None, map(self._within, likely))))[:_MAX_LIKELY]
         self._asker = Asker(requester, shared.user, self._packs, first_needed)
         self._change_sets = self._written_bytes = self._uploaded = 0
-        self._spent = False  # the view's changes are in S3, and count
+        self._spent = False  # The view's changes are in S3, and will be applied even with no result.
         directory.mkdir(0o700)
         (directory / "passwd").write_bytes(_passwd(shared, *ids))
         self._new_view()
@@ -134,7 +134,7 @@ class JobPaths:
             return namespace.call_with(self._binds, call)
 
     def resume(self) -> None:
-        """Before each run. After a checkpoint the job reads its earlier writes back from the submit host."""
+        """Call it before each run. After a checkpoint the job reads its writes back from the submit host."""
         if self._spent:
             self._mount.withdraw(self._view)
             self._view.discard()
@@ -156,7 +156,10 @@ class JobPaths:
             self._keep_large_outputs(progress)
 
     def read(self, path: str, offset: int, size: int) -> tuple[int, bytes]:
-        """Of what the job has written to this file, and where that starts. A negative offset is from EOF."""
+        """Reads only what the job has written to this file, and gives where those bytes start.
+
+        A negative offset counts from the file's end.
+        """
         view = self._view
         with view.lock, contextlib.suppress(OSError, MustFetch):
             if (node := self._find(os.fsencode(os.path.normpath(path)))) and stat.S_ISREG(node.mode):

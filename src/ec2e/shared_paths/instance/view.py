@@ -58,7 +58,7 @@ class View:
         return self.log.records(self._local)
 
     def large_pieces(self) -> Iterator[bytes]:
-        """Of the large files that the job wrote, as the submit host would serve them."""
+        """Gives the large files that the job wrote, cut into the pieces that the submit host would serve."""
         for node in self.log.whole_files():
             if node.size >= LARGE_BYTES:
                 with open(self._local(node), "rb") as file:
@@ -75,7 +75,7 @@ class View:
         return self.remote.child(directory, name)
 
     def create(self, directory: Node, name: bytes, mode: int, flags: int = 0, target: bytes = b"") -> Node:
-        """A file of any kind. `flags` are those that a regular file is opened with."""
+        """Makes a file of any kind. `flags` are those that a regular file is opened with."""
         path = self._writable(directory, name, moves=bool(target))
         if self.lookup(directory, name):
             raise error(errno.EEXIST)
@@ -263,7 +263,10 @@ class View:
             self._renamed(node)
 
     def _renamed(self, node: Node) -> None:
-        """For a new file. Under another name it is no longer one that other jobs append to."""
+        """Logs that a new file's names have changed.
+
+        It now replaces whatever has its name on the submit host, even if it was opened for appending.
+        """
         node.how = How.CREATED
         self.log.note(node, renamed=True)
 
@@ -284,7 +287,7 @@ class View:
 
     @contextlib.contextmanager
     def _opened(self, node: Node) -> Iterator[int]:
-        """For one operation only, so that jobs cannot use up the agent's descriptors."""
+        """Opens the local file for one operation only, so that jobs cannot use up the agent's descriptors."""
         try:
             fd = os.open(self._local(node), os.O_RDWR | os.O_CREAT, 0o600)
         except FileNotFoundError:
@@ -304,6 +307,7 @@ class View:
             node.base = hashlib.sha256().hexdigest()
 
     def _copy_up(self, node: Node) -> None:
+        """Puts the submit host's version in front of what the job has appended, in the local file."""
         self._directory.mkdir(0o700, exist_ok=True)
         digest = hashlib.sha256()
         fd, path = tempfile.mkstemp(dir=self._directory)
