@@ -2,14 +2,14 @@
 
 import pytest
 
-from ec2e.agent.actions import Notices, Terms
+from ec2e.agent.actions import Notices, SendLogs, Terms
 from ec2e.broker.actions import LANES, DeleteObjects, ListObjects, Reconfigured, SaveLedger, StageInput
 from ec2e.protocol.commands import AskDrain, AskLogs, AskStatus, AskTail, AskWhy, Refused, TailChunk
 from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.fleet import Market
 from ec2e.protocol.source import Status
 from ec2e.protocol.work import Resources
-from tests.fakes.machine import Script
+from tests.fakes.machine import FakeMachine, Script
 from tests.simulation.scenario import RESOURCE_DOWN, RESOURCE_UP
 from tests.simulation.schedd import Job
 from tests.simulation.steps import EVER, billed, run_to, settle, submit
@@ -224,6 +224,21 @@ def test_only_its_owner_may_tail_a_job_and_only_admins_read_logs():
     assert "EC2E_ADMINS" in world.ask(AskLogs(instance.info.id), "alice", admin=False).message
 
 
+def test_a_restarted_broker_waits_for_new_logs_and_does_not_take_old_ones_for_them(monkeypatch):
+    usual = FakeMachine._duration
+    monkeypatch.setattr(
+        Machine, "_duration", lambda m, action: 8 if action == SendLogs() else usual(m, action)
+    )
+    world = World(HEARTBEAT_TIMEOUT=15)
+    question = AskLogs(run_to(world, submit(world, 600), Status.RUNNING).info.id)
+    world.ask(question)
+    world.kill_broker(down_for=1)
+    world.run_for(30)
+    asked = world.now
+    world.ask(question)
+    assert 8 <= world.now - asked < 10
+
+
 @pytest.mark.parametrize(
     "body", ["", "[1]", '{"version": 1, "type": "report"}', "x" * 300_000, "[" * 100_000], ids=len
 )
@@ -262,12 +277,15 @@ def test_an_edit_that_the_schedd_keeps_refusing_is_not_sent_in_a_tight_loop(monk
     assert 1 < len(edits) <= 11
 
 
-def test_a_damaged_copy_of_the_ledger_is_named_and_nothing_is_spent():
+@pytest.mark.parametrize(
+    ("copy", "words"), [(b"{", "damaged"), (b'{"version": 99, "rows": []}', "later release")]
+)
+def test_an_unreadable_copy_of_the_ledger_is_named_and_nothing_is_spent(copy, words):
     world = World()
-    world.store.objects[world.names.ledger("2026-01")] = b"{"
+    world.store.objects[world.names.ledger("2026-01")] = copy
     job = submit(world)
     run_to(world, job, Status.HELD)
-    assert "ledger/2026-01" in job.ad["HoldReason"] and not world.ec2.all
+    assert "ledger/2026-01" in job.ad["HoldReason"] and words in job.ad["HoldReason"] and not world.ec2.all
 
 
 def test_an_upload_under_way_is_not_broken_off_when_an_earlier_job_takes_the_room():

@@ -1,7 +1,7 @@
 """Many running jobs, on a schedd that is too slow to be told of all their usage."""
 
 from ec2e.broker.schedd.link import USAGE_BATCH
-from ec2e.protocol.commands import AskFigures
+from ec2e.protocol.commands import AskMetrics
 from ec2e.protocol.source import Status
 from tests.fakes.machine import Script
 from tests.simulation.steps import run_to, submit
@@ -21,7 +21,7 @@ def test_usage_that_comes_faster_than_it_can_be_written_delays_no_job_and_does_n
     world, jobs = busy_world()
     world.schedd.request_seconds = 1.0
     world.run_for(900)
-    assert world.ask(AskFigures()).schedd_backlog <= USAGE_BATCH
+    assert world.ask(AskMetrics()).schedd_backlog <= USAGE_BATCH
     assert all(job.ad["EC2Cost"] for job in jobs)
     began = world.now
     run_to(world, submit(world, 1), Status.COMPLETED)

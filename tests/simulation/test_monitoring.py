@@ -12,7 +12,7 @@ from ec2e.broker import actions as act
 from ec2e.broker.monitoring import prometheus
 from ec2e.broker.records import Spend
 from ec2e.cli.cost import KEYS, breakdown
-from ec2e.protocol.commands import AskCost, AskFigures, AskForecasts, AskStatus, AskTimelines, Batch
+from ec2e.protocol.commands import AskCost, AskForecasts, AskMetrics, AskStatus, AskTimelines, Batch
 from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.source import Shape, Status
 from ec2e.protocol.work import Resources
@@ -25,7 +25,7 @@ BROKEN, RECOVERED = "Route ec2 is broken", "Route ec2 has recovered"
 
 
 def samples(world):
-    text = prometheus.text(world.ask(AskFigures()), router_is_up=True)
+    text = prometheus.text(world.ask(AskMetrics()), router_is_up=True)
     return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
 
 

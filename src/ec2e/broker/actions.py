@@ -10,7 +10,7 @@ from ec2e.broker.records.costs import Bill
 from ec2e.loop import Gives
 from ec2e.protocol.charges import Traffic
 from ec2e.protocol.chirp import ChirpAnswer
-from ec2e.protocol.commands import Answer, AskCost, Costs, Figures, Question, Timelines
+from ec2e.protocol.commands import Answer, AskCost, Costs, Metrics, Question, Timelines
 from ec2e.protocol.exec_steps import ExecStep
 from ec2e.protocol.failures import Failure
 from ec2e.protocol.fleet import Catalog, CloudInstance, Launched
@@ -295,7 +295,7 @@ class MailAdmin(Gives[None], frozen=True):
 class WriteMetrics(Gives[None], frozen=True):
     lane: ClassVar[str] = "monitoring"
     path: str
-    figures: Figures
+    metrics: Metrics
 
 
 class AdvertiseBroker(Gives[None], frozen=True):

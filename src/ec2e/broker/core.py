@@ -29,7 +29,7 @@ from ec2e.broker.schedd.slot_ads import SlotAds
 from ec2e.broker.storage.sweeper import Sweeper
 from ec2e.broker.storage.transfers import Transfers
 from ec2e.loop import Action, ClockStepped, Done
-from ec2e.protocol.commands import AskFigures
+from ec2e.protocol.commands import AskMetrics
 from ec2e.protocol.messages import ExecReply, JobRequest, Report, TailReply
 from ec2e.protocol.source import Status
 from ec2e.protocol.work import JobId
@@ -84,8 +84,8 @@ class Broker:
                     self._fleet.billing.traffic.of_broker(by_attempt)
                 case ClockStepped(skew):
                     c.clock.stepped(skew)
-                case Command(AskFigures(), user, admin):
-                    event.reply(self._monitor.figures(None if admin else user))
+                case Command(AskMetrics(), user, admin):
+                    event.reply(self._monitor.metrics(None if admin else user))
                 case Command():
                     self._answers.answer(event)
                 case Reconfigured():
@@ -180,7 +180,7 @@ class Broker:
         elif fixed := [f"EC2E_{k.upper()}" for k in FIXED_AT_START if getattr(new, k) != getattr(old, k)]:
             self._restart_due = True
             self._answers.notices = (
-                f"{', '.join(fixed)} changed: the new settings apply once nothing is out",
+                f"{', '.join(fixed)} changed: the new settings apply once no job or instance is on EC2",
             )
         else:
             log.info("new settings apply")

@@ -49,8 +49,11 @@ LEDGER_VERSION = 1
 MAX_LOG_BYTES = 4 * 2**20
 
 
-class _LedgerCopy(msgspec.Struct):
+class _Versioned(msgspec.Struct):
     version: int
+
+
+class _LedgerCopy(_Versioned):
     rows: tuple[Spend, ...]
 
 
@@ -204,8 +207,8 @@ class Performer:
                 return Forecasts(tuple(forecast(batch, situation) for batch in batches))
             case act.MailAdmin(subject, body):
                 self._outlets.mail(subject, body)
-            case act.WriteMetrics(path, figures):
-                self._outlets.write_metrics(path, figures)
+            case act.WriteMetrics(path, metrics):
+                self._outlets.write_metrics(path, metrics)
             case act.AdvertiseBroker(attributes):
                 self._outlets.advertise(attributes)
             case act.ReadLogs(instance):
@@ -243,8 +246,13 @@ class Performer:
         for key in self._store.keys(self._names.ledger("")):
             body = io.BytesIO()
             try:
-                if self._store.get(key, body):
-                    rows += msgspec.json.decode(body.getvalue(), type=_LedgerCopy).rows
+                if not self._store.get(key, body):
+                    continue
+                version = msgspec.json.decode(body.getvalue(), type=_Versioned).version
+                if version > LEDGER_VERSION:
+                    newer = f"has version {version}, which a later release wrote: upgrade EC2E"
+                    raise fault(Cause.SETTING, f"the ledger {key} in EC2E_BUCKET {newer}")
+                rows += msgspec.json.decode(body.getvalue(), type=_LedgerCopy).rows
             except msgspec.DecodeError as error:
                 advice = "restore it, or delete it to forget that month's spend"
                 raise fault(

@@ -5,7 +5,7 @@ import click
 from ec2e.broker.monitoring import prometheus
 from ec2e.cli.client import BrokerDown, Client
 from ec2e.condor.master import router_state
-from ec2e.protocol.commands import AskFigures, Figures
+from ec2e.protocol.commands import AskMetrics, Metrics
 
 
 @click.command("metrics")
@@ -16,8 +16,8 @@ def metrics_command() -> None:
     ec2e_up 0 and exits 3.
     """
     try:
-        figures = Client().ask(AskFigures(), Figures)
+        metrics = Client().ask(AskMetrics(), Metrics)
     except BrokerDown:
         click.echo(prometheus.text(None, router_state().is_up), nl=False)
         raise
-    click.echo(prometheus.text(figures, router_state().is_up), nl=False)
+    click.echo(prometheus.text(metrics, router_state().is_up), nl=False)

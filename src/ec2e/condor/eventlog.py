@@ -8,6 +8,7 @@ from typing import NamedTuple
 from xml.sax.saxutils import escape
 
 from ec2e.condor.ads import unparse
+from ec2e.condor.instance_slot import slot_name
 from ec2e.protocol.events import (
     Aborted,
     Evicted,
@@ -223,7 +224,7 @@ def _sizes(need: Resources) -> dict[str, int]:
 
 def _executed(event: Executed) -> _Body:
     host = _address(event.instance)
-    slot = f"slot1_{event.slot}@{one_line(event.instance)}"
+    slot = slot_name(one_line(event.instance), event.slot)
     properties: dict[str, Scalar] = {
         **{name: one_line(v) if isinstance(v, str) else v for name, v in event.properties.items()},
         **_sizes(event.need),

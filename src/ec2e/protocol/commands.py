@@ -58,7 +58,7 @@ class AskDrain(_Tagged, frozen=True):
     undo: bool = False
 
 
-class AskFigures(_Tagged, frozen=True):
+class AskMetrics(_Tagged, frozen=True):
     pass
 
 
@@ -219,7 +219,7 @@ class Histogram(Struct, frozen=True):
     total: float = 0.0
 
 
-class Figures(_Tagged, frozen=True):
+class Metrics(_Tagged, frozen=True):
     """The metrics. Counts of events are since the broker started."""
 
     overview: Overview
@@ -321,7 +321,7 @@ Question = (
     | AskTailFile
     | AskExec
     | AskDrain
-    | AskFigures
+    | AskMetrics
     | AskTimelines
     | AskCatalogs
     | AskForecasts
@@ -334,7 +334,7 @@ Answer = (
     | TailChunk
     | ExecNews
     | Refused
-    | Figures
+    | Metrics
     | Timelines
     | Catalogs
     | Forecasts

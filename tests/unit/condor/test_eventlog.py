@@ -26,7 +26,7 @@ def ended(value, by_signal=False):
         (
             Executed(TIME, "i-1", "m7i.large", 3, NEED),
             1,
-            {"ExecuteHost": "<i-1:0>", "SlotName": "slot1_3@i-1"},
+            {"ExecuteHost": "<i-1:0>", "SlotName": "slot3@i-1"},
         ),
         (Evicted(TIME, "gone", USAGE, NEED), 4, {"TerminatedAndRequeued": False, "SentBytes": 20}),
         (

@@ -12,7 +12,7 @@ from ec2e.broker.context import Context
 from ec2e.broker.fleet.assembly import Fleet
 from ec2e.broker.fleet.routes import EVERY_ROUTE
 from ec2e.broker.jobs.wait_reasons import Reasons
-from ec2e.broker.records import Flag, Life, Phase
+from ec2e.broker.records import Flag, Instance, Life, Phase
 from ec2e.broker.schedd.link import ScheddLink
 from ec2e.broker.storage.sweeper import Sweeper
 from ec2e.broker.storage.transfers import Transfers
@@ -70,7 +70,8 @@ class Answers:
         self.notices: tuple[str, ...] = ()  # about a configuration that was not applied
         self._inside_jobs = InsideJobs(context, fleet.attempts)
         self._log_readers: dict[str, list[Command]] = {}  # by instance
-        self._logs_sent: dict[str, int] = {}
+        self._logs_sent: dict[str, int] = {}  # by instance, as of its last report
+        context.records.instances.watch(self._forget_gone_instance)
 
     def answer(self, command: Command) -> None:
         match question := command.question:
@@ -216,10 +217,17 @@ class Answers:
             self._read_logs(instance)
 
     def reported(self, report: Report) -> None:
-        is_fresh = report.logs_sent > self._logs_sent.get(report.instance, 0)
-        if is_fresh and report.instance in self._log_readers:
+        """The first report after a restart only sets the count, since its uploads may all be old."""
+        if report.instance not in self._c.records.instances:
+            return
+        before = self._logs_sent.setdefault(report.instance, report.logs_sent)
+        if report.logs_sent > before:
             self._logs_sent[report.instance] = report.logs_sent
             self._read_logs(report.instance)
+
+    def _forget_gone_instance(self, old: Instance | None, new: Instance | None) -> None:
+        if old and not new:
+            self._logs_sent.pop(old.id, None)
 
     def _read_logs(self, instance: str) -> None:
         def read(done: Done[str | None]) -> None:

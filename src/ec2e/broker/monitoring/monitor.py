@@ -12,7 +12,7 @@ from ec2e.broker.jobs.wait_reasons import Reasons
 from ec2e.broker.monitoring.counters import AWS_CAUSES, Counters
 from ec2e.broker.schedd.link import ScheddLink
 from ec2e.loop import Done
-from ec2e.protocol.commands import Figures, Histogram, Overview
+from ec2e.protocol.commands import Histogram, Metrics, Overview
 from ec2e.protocol.failures import Cause
 from ec2e.protocol.source import Attributes
 
@@ -28,13 +28,13 @@ class Monitor:
         self._reasons = reasons
         self._overview = overview
         self.counters = Counters(context)
-        self._due = context.now + timings.FIRST_FIGURES
+        self._due = context.now + timings.FIRST_METRICS
         self._advertised: Attributes = {}
         self._advertise_by = 0.0
         self._busy: set[type] = set()
         self._problems: dict[type, str] = {}
 
-    def figures(self, user: str | None = None) -> Figures:
+    def metrics(self, user: str | None = None) -> Metrics:
         """Gives the metrics that this user may see. None stands for an admin."""
         c, counters = self._c, self.counters
         jobs: defaultdict[str, Counter[str]] = defaultdict(Counter)
@@ -48,7 +48,7 @@ class Monitor:
         # A counter that first appears at 1 shows no increase, so each starts at 0.
         routes, causes = c.settings.routes, [cause.value for cause in AWS_CAUSES]
         launch_causes = [*causes, Cause.BOOT.value]
-        return Figures(
+        return Metrics(
             self._overview(user),
             jobs={r: dict.fromkeys(("idle", "running", "held"), 0) | jobs[r] for r in (*routes, *jobs)},
             waiting={route: dict(counts) for route, counts in waiting.items()},
@@ -66,9 +66,9 @@ class Monitor:
         c = self._c
         if c.now < self._due:
             return
-        self._due = c.now + timings.FIGURES
+        self._due = c.now + timings.METRICS
         if c.settings.metrics_file and WriteMetrics not in self._busy:
-            self._start(WriteMetrics(c.settings.metrics_file, self.figures()))
+            self._start(WriteMetrics(c.settings.metrics_file, self.metrics()))
         ad = _ad(self._overview(None))
         if AdvertiseBroker not in self._busy and (ad != self._advertised or c.now >= self._advertise_by):
             self._advertised, self._advertise_by = ad, c.now + timings.ADVERTISE_BROKER

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from ec2e import __version__
 from ec2e.condor import ads, collector, mail
 from ec2e.condor.master import router_state
-from ec2e.protocol.commands import Figures
+from ec2e.protocol.commands import Metrics
 from ec2e.protocol.failures import Cause, fault
 from ec2e.protocol.source import Attributes
 
@@ -37,11 +37,11 @@ class Outlets:
         except (OSError, subprocess.SubprocessError) as error:
             raise fault(Cause.SETTING, f"HTCondor's MAIL or SENDMAIL failed: {error}") from error
 
-    def write_metrics(self, path: str, figures: Figures) -> None:
+    def write_metrics(self, path: str, metrics: Metrics) -> None:
         # Imported late, so that a broker with no metrics file does not hold the library in memory.
         from ec2e.broker.monitoring import prometheus
 
-        prometheus.write(path, figures, router_state().is_up)
+        prometheus.write(path, metrics, router_state().is_up)
 
     def advertise(self, figures: Attributes) -> None:
         host, router = self._config().get("FULL_HOSTNAME", ""), router_state()

@@ -44,7 +44,8 @@ def check_commands(job: Ad, route: Route) -> None:
         raise _refuse(f'+EC2Region = "{region}"', f"route {route.name} runs in {route.region}")
     # IF_NEEDED is the default, so it does not show that the job can do without the shared file system.
     if route.overflow and job.text("ShouldTransferFiles").upper() != "YES" and not runs_in_place(job, route):
-        raise fault(Cause.UNSUPPORTED, f"route {route.name} takes only should_transfer_files = YES")
+        others = ", or a job in a shared directory" if route.shared_paths else ""
+        raise fault(Cause.UNSUPPORTED, f"route {route.name} takes only should_transfer_files = YES{others}")
 
 
 def own_plugins(job: Ad) -> dict[str, str]:
