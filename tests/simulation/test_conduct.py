@@ -227,7 +227,7 @@ def test_only_its_owner_may_tail_a_job_and_only_admins_read_logs():
 def test_a_restarted_broker_waits_for_new_logs_and_does_not_take_old_ones_for_them(monkeypatch):
     usual = FakeMachine._duration
     monkeypatch.setattr(
-        Machine, "_duration", lambda m, action: 8 if action == SendLogs() else usual(m, action)
+        FakeMachine, "_duration", lambda m, action: 8 if action == SendLogs() else usual(m, action)
     )
     world = World(HEARTBEAT_TIMEOUT=15)
     question = AskLogs(run_to(world, submit(world, 600), Status.RUNNING).info.id)
