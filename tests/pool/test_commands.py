@@ -151,3 +151,7 @@ def test_drain_now_terminates_everything_with_the_broker_and_the_schedd_dead(rig
     status, text = ec2e(rig, "drain", "--now")
     assert status == 0 and instance in text
     assert not rig.live_instances()
+
+    unbalanced = '_CONDOR_EC2E_BROKER_ENVIRONMENT="AWS_PROFILE=\'a"'
+    said = rig.run(["env", unbalanced, "ec2e", "drain", "--now"], rig.user)
+    assert "EC2E_BROKER_ENVIRONMENT cannot be read" in said.stderr and "Instances terminated" in said.stdout

@@ -29,7 +29,7 @@ def _wait(client: Client, overview: Overview, route: str) -> Overview:
 
 
 def _terminate_now(client: Client, as_json: bool) -> None:
-    from ec2e.admin.credentials import adopt_brokers
+    from ec2e.admin.credentials import KNOB, adopt_brokers
     from ec2e.admin.stop import terminate_everything  # boto3 is slow to load
 
     note = "Nothing more starts until ec2e drain --undo. Their jobs return to the queue."
@@ -39,7 +39,10 @@ def _terminate_now(client: Client, as_json: bool) -> None:
         note = (
             "The broker is down, so it was not told: run ec2e drain when it is back, or it will launch again."
         )
-    adopt_brokers(client.config)
+    try:
+        adopt_brokers(client.config)
+    except ValueError as error:  # An emergency stop goes on.
+        click.echo(wrapped(f"{KNOB} cannot be read ({error}), so your own credentials are used."), err=True)
     terminated = terminate_everything(client.settings)
     if as_json:
         echo_json({"terminated": terminated})

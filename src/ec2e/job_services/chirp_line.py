@@ -1,6 +1,5 @@
 """One attempt's chirp questions to the submit host, and the delayed attributes that wait to be sent."""
 
-import contextlib
 import itertools
 import threading
 from collections.abc import Callable
@@ -46,9 +45,7 @@ class JobChirp:
             if not has_room or not self.terms.delayable({name: source}):
                 return False
             self._delayed[key] = self._unsent[key] = name, source
-            if not self._sender:
-                self._sender = threading.Thread(target=self._send_delayed, name="chirp", daemon=True)
-                self._sender.start()
+        self._start_sender()
         return True
 
     def get_delayed(self, name: str) -> str | None:
@@ -63,14 +60,24 @@ class JobChirp:
     def flush(self, seconds: float) -> None:
         """Sends the delayed attributes now, for a run that will have no result to carry them."""
         self._hurry.set()
-        if sender := self._sender:
+        if sender := self._start_sender():
             sender.join(seconds)
+
+    def _start_sender(self) -> threading.Thread | None:
+        with self._lock:
+            if self._unsent and not self._sender:
+                self._sender = threading.Thread(target=self._send_delayed, name="chirp", daemon=True)
+                self._sender.start()
+            return self._sender
 
     def _send_delayed(self) -> None:
         self._hurry.wait(FIRST_DELAY_SECONDS)
-        with contextlib.suppress(Fault, Cancelled):
+        try:
             while not self._halted.is_set() and self._send_some():
                 self._hurry.wait(DELAY_SECONDS)
+        except (Fault, Cancelled):
+            with self._lock:
+                self._sender = None  # The job's next attribute, or a flush, tries again.
 
     def _send_some(self) -> bool:
         with self._asking:

@@ -73,6 +73,8 @@ class Applier:
             for number, (change, content) in enumerate(ChangeReader(source)):
                 if number >= self._mark.change:
                     self._step(change, content)
+                else:
+                    self._sync_later(change)
             self._sync()
         finally:
             for fd in self._file_systems.values():
@@ -91,6 +93,13 @@ class Applier:
         except OSError as problem:
             raise Fault(describe(Cause.OUTPUT, WRITING, path, problem)) from None
         self._note(self._mark.next(self._size, conflict))
+
+    def _sync_later(self, change: PathChange) -> None:
+        """For a change that an earlier try made: that try never reached its sync."""
+        activity.step()
+        self._syncs += isinstance(change, WriteFile)
+        with contextlib.suppress(OSError), self._tree.place(change.path) as (directory, _):
+            self._touch(change.path, directory)
 
     def _counted(self, content: Iterator[bytes]) -> Iterator[bytes]:
         for block in content:
