@@ -65,8 +65,9 @@ def large_files(scale: float) -> Iterator[Figure]:
                 before = emulator.cloud.link_bytes()
                 text = f"{commands}request_disk = 2GB\n+EC2KeepOutputs = {keep}\n"
                 seconds.append(_run_chain(emulator.pool, DATA_NODES, script, text))
+                # In files, to the nearest tenth: listings and framing add about a thousandth.
                 up, down = ((b - a) / size for a, b in zip(before, emulator.cloud.link_bytes(), strict=True))
                 yield Figure(f"by {mode}, outputs {'kept' if keep else 'not kept'} in S3", seconds[-1], "s")
-                yield Figure("  files that came home", round(down, 2), at_most=DATA_NODES if keep else None)
-                yield Figure("  files uploaded", round(up, 2), at_most=0 if keep else None)
+                yield Figure("  files that came home", round(down, 1), at_most=DATA_NODES if keep else None)
+                yield Figure("  files uploaded", round(up, 1), at_most=0 if keep else None)
             yield Figure("  kept against not kept", seconds[0] / seconds[1], "times")
