@@ -84,6 +84,8 @@ def test_a_running_job_is_a_claimed_slot_that_costs_its_owner_no_priority_until_
     instance = job.running()["EC2InstanceId"]
     shown = [[job.id, instance, "Claimed", "2", "false"]]
     wait_for(lambda: slots(rig, "JobId", "Machine", "State", "Cpus", "Requirements") == shown, "its slot")
+    logged = wait_for(lambda: [event["SlotName"] for event in job.events() if event.type.name == "EXECUTE"])
+    assert slots(rig, "Name") == [logged]
     wait_for(lambda: "ec2e" in charged(), "a negotiation cycle")
     assert not charged().get(user.name)
     end(job)

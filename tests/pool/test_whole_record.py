@@ -90,12 +90,6 @@ def test_the_log(runs, name):
     assert not any(found), str([(event.type.name, each) for event, each in zip(local, found, strict=True)])
 
 
-def test_the_log_and_the_ad_name_the_same_slot(runs):
-    for job, ad in runs[next(iter(CASES))]:
-        logged = [event["SlotName"] for event in job.events() if event.type.name == "EXECUTE"]
-        assert logged[-1] == ad["LastRemoteHost"]
-
-
 def test_a_job_that_grows_has_its_size_logged(rig):
     script = """exec /usr/bin/perl -e '$held = "a"; $held x= 50 * 1024 * 1024; sleep 600'"""
     job = rig.submit(REQUESTS + parity.ON_EC2, script=script)
