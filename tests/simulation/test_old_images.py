@@ -1,5 +1,6 @@
 """Instances whose agent is of another release than the broker."""
 
+import pytest
 from msgspec.structs import replace
 
 from ec2e.protocol.abilities import FIRST_RELEASE, MOUNT_UNDER_SCRATCH
@@ -24,6 +25,18 @@ def test_jobs_that_an_old_image_cannot_honour_are_held_after_one_launch_and_othe
     world.run_until(lambda: not world.ec2.alive)
     run_to(world, submit(world, abilities=NEW), Status.HELD)
     assert len(world.ec2.all) == 1
+
+
+@pytest.mark.parametrize("max_instances", [1, 2])
+def test_what_one_route_learns_of_an_image_holds_the_jobs_of_another_that_uses_it(max_instances):
+    world = World(routes=("ec2", "far"), MAX_INSTANCES=max_instances)
+    world.ec2.old_images, world.ec2.boot_seconds = {"ami-1"}, 20
+    plain = submit(world, route="far")
+    world.run_until(lambda: world.ec2.all)
+    world.run_for(15)
+    needy = submit(world, abilities=NEW, need=Resources(8, 100, 1))
+    world.run_until(lambda: needy.status is Status.HELD and plain.completions, limit=15)
+    assert len(world.ec2.all) <= max_instances
 
 
 def test_a_new_image_runs_the_job_that_the_old_one_could_not():

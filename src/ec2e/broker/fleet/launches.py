@@ -26,6 +26,7 @@ class Launches:
         self.doubtful = set(self._table)  # tokens that may or may not have launched something
         self._calling: set[str] = set()
         self._pace = Pace()
+        self._started = context.now
 
     def start(self, launches: list[Launch]) -> None:
         c = self._c
@@ -73,8 +74,8 @@ class Launches:
         found = Counter(instance.token for instance in listing)
         for token in sorted(self.doubtful - self._calling):
             launching = self._table[token]
-            long_ago = (
-                launching.route.region == region and began > launching.last_try + timings.NOT_FOUND_GRACE
-            )
+            # The clock may have been set while no broker ran, so only this broker's own time counts.
+            tried = max(launching.last_try, self._started)
+            long_ago = launching.route.region == region and began > tried + timings.NOT_FOUND_GRACE
             if long_ago or found[token] >= launching.launch.count:
                 self._settle(token)

@@ -200,7 +200,12 @@ class Routes:
         """
         if instance.launched_by == __version__ and self._agents.get(instance.image) != instance.agent:
             self._agents[instance.image] = instance.agent
-            self._c.touch_route(instance.route)
+            for name in self._using(instance.image):
+                self._c.touch_route(name)
+
+    def _using(self, image: str) -> list[str]:
+        """The routes with this image. What one learns about it holds for them all."""
+        return [name for name, catalog in self.catalogs.items() if catalog.image == image]
 
     def blocked(self, name: str) -> Failure | None:
         """The passing fault that the route last met, until the call that met it works again."""
@@ -310,8 +315,8 @@ class Routes:
         self._c.records.boots.drop(name)
         self._worked[name, BOOTS] = self._c.now
         self._measured[image, type_name] = capacity
-        if name in self.catalogs:
-            self._adopt(name, self.catalogs[name])
+        for each in self._using(image):
+            self._adopt(each, self.catalogs[each])
 
     def tick(self, wanted: set[str]) -> None:
         """`wanted` are the routes that have jobs. Others are inspected once, so that a first job is quick."""

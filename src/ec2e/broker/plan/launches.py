@@ -95,12 +95,14 @@ class LaunchPlanner:
 
     def _refusal(self, lane: Lane, option: Option) -> Wait | None:
         route = lane.group.route
+        offer = self._type_options[route].offer
+        if offer.abilities is not None and not lane.group.shape.abilities <= offer.abilities:
+            return NEXT_PASS  # The job is about to be held, so no host makes way for it either.
         price = self._type_options[route].least_price(lane.group.shape)
         if refusal := self._allowance.too_dear(route, price):
             return self._type_options[route].no_capacity() if self._type_options[route].is_short else refusal
         if refusal := self._allowance.refusal(route, price):
             return refusal
-        offer = self._type_options[route].offer
         # An instance that is still waiting for its jobs' input does not use up a ready job's probe.
         drafted = max(self._drafted[route, True], self._drafted[route, lane.readiness is Readiness.READY])
         if offer.max_launch is not None and drafted >= offer.max_launch:
@@ -108,8 +110,6 @@ class LaunchPlanner:
         # One instance shows what an image can do, before more are bought for jobs that it may not honour.
         if lane.group.shape.abilities and offer.max_untried is not None and drafted >= offer.max_untried:
             return NEXT_PASS
-        if offer.abilities is not None and not lane.group.shape.abilities <= offer.abilities:
-            return NEXT_PASS  # the job is about to be held
         if offer.max_cpus is not None and self._drafted_cpus[route] + option.room.cpus > offer.max_cpus:
             return self._type_options[route].no_capacity()
         return None
