@@ -248,6 +248,9 @@ class World:
                 self.schedd.restart_session()
         if broker is self.broker:
             self.post(done)
+        elif isinstance(action, act.Sync):
+            # A dead broker's call has its own session, so it cannot use up the next broker's first read.
+            self.schedd.restart_session()
 
     @property
     def leftovers(self):
