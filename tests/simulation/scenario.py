@@ -104,6 +104,7 @@ class Scenario:
         self.shares = seed % 3 == 0  # whether the site has shared paths
         self.last_word = {}  # what its owner last did to each job
         self.by_policy = set()  # jobs that their policy may have removed
+        self.ran_unseen = set()  # jobs that ran in a local slot, start to end, before the broker heard of it
         self.lost_database = False
         self.lost_events = set()  # jobs whose events were in a database that was lost
         for number in range(random.randint(1, 8)):
@@ -190,7 +191,12 @@ class Scenario:
 
     def _run_locally(self, job):
         self.world.schedd.start_locally(job)
-        self.world.later(self.random.choice([0.5, 10]), self.world.schedd.finish_locally, job)
+        self.world.later(self.random.choice([0.5, 10]), self._finish_locally, job)
+
+    def _finish_locally(self, job):
+        if job.is_local and job.id in self.world.records.claims:
+            self.ran_unseen.add(job.id)
+        self.world.schedd.finish_locally(job)
 
     def _some_job(self, claimed):
         jobs = self.world.schedd.queue.values()
@@ -394,7 +400,8 @@ class Scenario:
             return
         booked = sum(row.dollars for row in world.records.spend.values() if row.owner)
         in_ads = sum(job.ad.get("EC2Cost", 0) for job in jobs)
-        assert abs(booked - in_ads) <= booked * 0.002 + 1e-8, f"ads have ${in_ads}, and the ledger ${booked}"
+        error = in_ads - booked if self.ran_unseen else abs(in_ads - booked)
+        assert error <= booked * 0.002 + 1e-8, f"ads have ${in_ads}, and the ledger ${booked}"
 
     def fault_owner_caps_a_job(self):
         if job := self._some_job(claimed=self.random.choice([False, True])):

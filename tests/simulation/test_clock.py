@@ -33,3 +33,17 @@ def test_a_clock_that_was_set_back_while_the_broker_was_down_delays_no_timeout()
     world.kill_broker(down_for=1)
     world.step_clock(-3600)
     world.run_until(lambda: job.completions, limit=120)
+
+
+@pytest.mark.parametrize("answered", [False, True])
+def test_a_clock_that_was_set_forward_while_the_broker_was_down_loses_no_instance_that_is_not_listed_yet(
+    answered,
+):
+    world = World(MAX_INSTANCES=1, BOOT_TIMEOUT=300)
+    world.ec2.describe_lag = world.ec2.boot_seconds = 60
+    job = submit(world)
+    world.run_until(lambda: world.records.instances if answered else "CreateFleet" in world.calls)
+    world.kill_broker(down_for=2)
+    world.step_clock(3600)
+    world.run_until(lambda: job.completions)
+    assert len(world.ec2.all) == 1

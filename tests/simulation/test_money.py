@@ -115,6 +115,23 @@ def test_the_time_that_a_job_takes_to_stop_is_in_its_ad_or_else_not_its_own(verb
     assert job.ad["EC2Cost"] == pytest.approx(of_owner(world, "alice"), rel=0.003)
 
 
+@pytest.mark.parametrize("reachable", [True, False])
+def test_a_job_that_runs_locally_in_the_end_pays_for_its_upload_and_its_ad_says_so_if_it_can(reachable):
+    world = World()
+    world.ec2.boot_seconds = 50
+    job = submit(world)
+    world.run_until(lambda: world.records.instances)
+    world.post(Metered({world.records.claims[job.id].attempt: Traffic(s3_writes=1000)}))
+    world.schedd.down = not reachable
+    world.schedd.start_locally(job)
+    world.run_for(10)
+    world.schedd.finish_locally(job)
+    world.schedd.down = False
+    settle(world)
+    assert of_owner(world, "alice") > 0
+    assert job.ad.get("EC2Cost", 0) == pytest.approx(of_owner(world, "alice") if reachable else 0, rel=0.003)
+
+
 @pytest.mark.parametrize("knob", ["MONTHLY_BUDGET", "LIFETIME_BUDGET"])
 def test_a_spent_project_starts_nothing_on_any_route_even_with_a_new_database(knob):
     world = World(routes=("ec2", "far"), **LAB, **{f"PROJECT_LAB_{knob}": 0.0005})

@@ -10,7 +10,6 @@ from ec2e.broker.fleet.launches import Launches
 from ec2e.broker.schedd.event_writer import EventWriter
 from tests.simulation.scenario import Scenario
 from tests.simulation.schedd import Job
-from tests.simulation.steps import submit
 from tests.simulation.world import World
 
 SEEDS = range(100)
@@ -30,17 +29,6 @@ def test_a_job_goes_through_both_loops_with_no_thread_socket_or_sleep(monkeypatc
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_promises_hold_under_seeded_faults(seed):
     assert Scenario(seed).run().schedd.all
-
-
-def test_a_launch_in_doubt_keeps_its_place_though_the_clock_was_set_while_the_broker_was_down():
-    world = World(MAX_INSTANCES=1)
-    world.ec2.describe_lag = 60
-    job = submit(world)
-    world.run_until(lambda: "CreateFleet" in world.calls)
-    world.kill_broker(down_for=2)
-    world.step_clock(3600)
-    world.run_until(lambda: job.completions)
-    assert len(world.ec2.all) == 1
 
 
 def test_a_seed_replays_exactly():

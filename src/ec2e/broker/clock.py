@@ -12,7 +12,7 @@ class Clock:
         saved = self._flags[LEAD].time if LEAD in self._flags else 0.0
         # The system's clock may also have been set back while no broker ran.
         self._offset = max(saved, _latest_time(records) - loop_time)
-        self.now = loop_time + self._offset
+        self.now = self._started = loop_time + self._offset
         self.stepped(0.0)
 
     def advance(self, loop_time: float) -> None:
@@ -25,6 +25,13 @@ class Clock:
             self._flags.put(LEAD, Flag(self._lead))
         else:
             self._flags.drop(LEAD)
+
+    def surely_between(self, earlier: float, later: float) -> float:
+        """Gives the seconds between two times for which this broker has run.
+
+        The system's clock may have been set forward while no broker ran, so that stretch proves nothing.
+        """
+        return later - max(earlier, self._started)
 
     def date_of(self, time: float) -> float:
         return time - self._lead

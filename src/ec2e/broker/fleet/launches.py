@@ -26,7 +26,6 @@ class Launches:
         self.doubtful = set(self._table)  # tokens that may or may not have launched something
         self._calling: set[str] = set()
         self._pace = Pace()
-        self._started = context.now
 
     def start(self, launches: list[Launch]) -> None:
         c = self._c
@@ -74,8 +73,7 @@ class Launches:
         found = Counter(instance.token for instance in listing)
         for token in sorted(self.doubtful - self._calling):
             launching = self._table[token]
-            # The clock may have been set while no broker ran, so only this broker's own time counts.
-            tried = max(launching.last_try, self._started)
-            long_ago = launching.route.region == region and began > tried + timings.NOT_FOUND_GRACE
+            waited = self._c.clock.surely_between(launching.last_try, began)
+            long_ago = launching.route.region == region and waited > timings.NOT_FOUND_GRACE
             if long_ago or found[token] >= launching.launch.count:
                 self._settle(token)

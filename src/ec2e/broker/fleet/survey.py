@@ -148,7 +148,7 @@ class Surveyor:
             seen = listed.get(instance.id)
             if seen and seen.alive:
                 self._instances.found_alive(instance.id, region.began)
-            elif seen or region.began > instance.launched + timings.NOT_FOUND_GRACE:
+            elif seen or c.clock.surely_between(instance.launched, region.began) > timings.NOT_FOUND_GRACE:
                 self._note_death(instance, seen)
         if region.has_templates and not here and not records.launches and not records.claims:
             region.has_templates = False
