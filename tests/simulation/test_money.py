@@ -126,6 +126,7 @@ def test_a_job_that_runs_locally_in_the_end_pays_for_its_upload_and_its_ad_says_
     world.schedd.start_locally(job)
     world.run_for(10)
     world.schedd.finish_locally(job)
+    world.run_until(lambda: not world.schedd.queue)
     world.schedd.down = False
     settle(world)
     assert of_owner(world, "alice") > 0
