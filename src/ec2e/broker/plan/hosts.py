@@ -1,13 +1,25 @@
 """Room on the instances that a route has, or is about to have."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 from ec2e.broker.plan.model import Host, HostState
 from ec2e.broker.plan.type_options import TypeOptions
 from ec2e.protocol.fleet import Market
 from ec2e.protocol.source import Shape
 from ec2e.protocol.work import Resources
+
+
+class Size(NamedTuple):
+    cpus: int
+    memory_mb: int
+
+
+def size_of(resources: Resources) -> Size:
+    return Size(resources.cpus or 1, resources.memory_mb)
 
 
 @dataclass(slots=True)
@@ -59,27 +71,40 @@ class Hosts:
         up = [vacancy for vacancy in self._vacancies if vacancy.host.state is HostState.UP]
         self._choices = [(vacancy, Resources()) for vacancy in self._vacancies]
         self._choices[len(up) : len(up)] = [(v, v.host.ahead) for v in up if v.host.ahead.cpus]
-        self._searches: dict[Shape, Iterator[Host]] = {}
-        self._kinds: list[Host] | None = None
+        self._searches: dict[tuple[Shape, frozenset[Size]], Iterator[Host]] = {}
+        self._sizes: dict[Shape, set[Size]] = {}
 
-    def seat(self, shape: Shape) -> Host | None:
-        """Takes room for one job."""
-        search = self._searches.get(shape)
+    @cached_property
+    def _kinds(self) -> list[Host]:
+        return list(
+            {(h.type, h.types, h.market, h.room, h.abilities, h.state): h for h in self._hosts}.values()
+        )
+
+    @cached_property
+    def cpus_by_size(self) -> Counter[Size]:
+        counts = Counter(size_of(host.room) for host in self._hosts)
+        return Counter({size: count * size.cpus for size, count in counts.items()})
+
+    def seat(self, shape: Shape, spared: frozenset[Size] = frozenset()) -> Host | None:
+        """Takes room for one job, on a host that is not of a spared size."""
+        search = self._searches.get((shape, spared))
         if search is None:
-            search = self._searches[shape] = self._search(shape)
+            search = self._searches[shape, spared] = self._search(shape, spared)
         return next(search, None)
 
-    def could_fit(self, shape: Shape) -> bool:
-        """Whether some host would take the job, once empty."""
-        if self._kinds is None:
-            self._kinds = list(
-                {(h.type, h.types, h.market, h.room, h.abilities, h.state): h for h in self._hosts}.values()
-            )
-        return any(self._suits(host, shape) for host in self._kinds)
+    def sizes_for(self, shape: Shape) -> set[Size]:
+        """Gives the sizes of the hosts that would take the job, once empty."""
+        if shape not in self._sizes:
+            self._sizes[shape] = {size_of(host.room) for host in self._kinds if self._suits(host, shape)}
+        return self._sizes[shape]
 
-    def reserve(self, shape: Shape) -> bool:
+    def could_fit(self, shape: Shape) -> bool:
+        return bool(self.sizes_for(shape))
+
+    def reserve(self, shape: Shape, spared: frozenset[Size] = frozenset()) -> bool:
         """Sets aside the host that is nearest to fitting the job, so that later jobs do not fill it."""
-        suited = (v for v in self._vacancies if v.cpus + v.host.ahead.cpus > 0 and self._suits(v.host, shape))
+        with_room = (v for v in self._vacancies if v.cpus + v.host.ahead.cpus > 0)
+        suited = (v for v in with_room if self._suits(v.host, shape, spared))
         closest = min(suited, key=lambda vacancy: vacancy.shortfall(shape.need), default=None)
         if closest:
             closest.take(shape.need)
@@ -92,7 +117,7 @@ class Hosts:
             if vacancy.host is host:
                 vacancy.cpus = -host.ahead.cpus
 
-    def _search(self, shape: Shape) -> Iterator[Host]:
+    def _search(self, shape: Shape, spared: frozenset[Size]) -> Iterator[Host]:
         # Room only shrinks during a pass, so a host that has been passed over needs no second look.
         need = shape.need
         disk, gpus = need.disk_mb, need.gpus
@@ -100,14 +125,15 @@ class Hosts:
             if ahead.cpus and shape.free_room_only:
                 continue
             cpus, memory = (need.cpus or 1) - ahead.cpus, need.memory_mb - ahead.memory_mb
-            if v.cpus >= cpus and v.memory_mb >= memory and self._suits(v.host, shape):
+            if v.cpus >= cpus and v.memory_mb >= memory and self._suits(v.host, shape, spared):
                 while v.cpus >= cpus and v.memory_mb >= memory and v.disk_mb >= disk and v.gpus >= gpus:
                     v.take(need)
                     yield v.host
 
-    def _suits(self, host: Host, shape: Shape) -> bool:
+    def _suits(self, host: Host, shape: Shape, spared: frozenset[Size] = frozenset()) -> bool:
         return (
             shape.need.fits_in(host.room)
+            and not (spared and size_of(host.room) in spared)
             and (host.abilities is None or shape.abilities <= host.abilities)
             and (host.state is HostState.UP or not shape.warm_only)
             and (host.market is Market.ON_DEMAND or not shape.on_demand)

@@ -10,6 +10,7 @@ from collections import defaultdict
 from ec2e.broker.plan.hosts import Hosts
 from ec2e.broker.plan.launches import NEXT_PASS, LaunchPlanner
 from ec2e.broker.plan.limits import Allowance, Scope
+from ec2e.broker.plan.memory_fit import MemoryFit
 from ec2e.broker.plan.model import Group, Host, HostState, Plan, Readiness, Situation, Wait, WaitKind
 from ec2e.broker.plan.pool_rules import PoolAllowance
 from ec2e.broker.plan.queue import Entry, Queue
@@ -50,6 +51,12 @@ class _Pass:
                 own.money_limit() or site.money_limit() or self._allowance.project_limit,
             )
             self._hosts[route] = Hosts(open_hosts[route], self._type_options[route], needs[route])
+        for lane in lanes:
+            lane.blocked = self._allowance.over_budget(lane.group, lane.readiness is not Readiness.UNCLAIMED)
+            if barred := lane.group.shape.barred:
+                lane.blocked = Wait(WaitKind.POOL_LIMIT, barred)
+        self._funded = [lane for lane in lanes if not lane.blocked]
+        self._memory_fit = MemoryFit(self._hosts, self._funded)
         self._launches = LaunchPlanner(self._allowance, self._type_options)
         self._place: list[tuple[JobId, str]] = []
         self._warm: set[JobId] = set()
@@ -61,15 +68,10 @@ class _Pass:
         self._contested: set[Scope] = set()  # an earlier job is waiting for what these free
 
     def run(self) -> Plan:
-        for lane in self._lanes:
-            lane.blocked = self._allowance.over_budget(lane.group, lane.readiness is not Readiness.UNCLAIMED)
-            if barred := lane.group.shape.barred:
-                lane.blocked = Wait(WaitKind.POOL_LIMIT, barred)
-        funded = [lane for lane in self._lanes if not lane.blocked]
-        for lane in self._turns.over(funded):
+        for lane in self._turns.over(self._funded):
             lane.blocked = self._seat(lane)
         launch = self._launches.pack()
-        self._stage_ahead([lane for lane in funded if lane.blocked and lane.blocked is not NEXT_PASS])
+        self._stage_ahead([lane for lane in self._funded if lane.blocked and lane.blocked is not NEXT_PASS])
         claim: list[Entry] = []
         release: list[Entry] = []
         # A group has one wait reason. Where its lanes differ, that of the unclaimed jobs is used, since they
@@ -99,7 +101,7 @@ class _Pass:
         if limited := self._pool.refusal(group):
             return limited
         job = lane.entries[lane.taken][1]
-        if host := self._hosts[group.route].seat(group.shape):
+        if host := self._hosts[group.route].seat(group.shape, self._memory_fit.spared(lane)):
             self._promised.add(host.id)
             if host.state is not HostState.UP:
                 self._waits[group] = NEXT_PASS
@@ -137,7 +139,9 @@ class _Pass:
         first = bool(binding) and self._contested.isdisjoint(binding)
         if hosts.could_fit(group.shape):
             # A reservation leaves room unused, so only the first in line has one.
-            if group.route not in self._reserved and hosts.reserve(group.shape):
+            if group.route not in self._reserved and hosts.reserve(
+                group.shape, self._memory_fit.spared(lane)
+            ):
                 self._reserved.add(group.route)
                 lane.reserving = True
             if first:
