@@ -98,13 +98,13 @@ def test_a_spent_budget_stops_that_owner_alone_and_the_ledger_adds_up(rig):
     assert ad["JobStatus"] == IDLE
     rig.submit('+Route = "poor"', script="true", user=bob).finished()
     second.run("condor_rm")
-    wait_for(
-        lambda: (
-            not any(
-                i["route"] == "poor" for i in json.loads(rig.run("ec2e status --json").stdout)["instances"]
-            )
-        )
-    )
+
+    def routes_with_instances():
+        # The command exits with 1 until the broker has seen the waiting job's removal.
+        status = json.loads(rig.run("ec2e status --json", check=False).stdout)
+        return {instance["route"] for instance in status["instances"]}
+
+    wait_for(lambda: "poor" not in routes_with_instances())
 
     table = rig.run("ec2e cost --by route --by owner --by group --csv", alice).stdout.splitlines()
     rows = {
