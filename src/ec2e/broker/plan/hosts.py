@@ -13,13 +13,13 @@ from ec2e.protocol.source import Shape
 from ec2e.protocol.work import Resources
 
 
-class Size(NamedTuple):
+class CpusAndMemory(NamedTuple):
     cpus: int
     memory_mb: int
 
 
-def size_of(resources: Resources) -> Size:
-    return Size(resources.cpus or 1, resources.memory_mb)
+def size_of(resources: Resources) -> CpusAndMemory:
+    return CpusAndMemory(resources.cpus or 1, resources.memory_mb)
 
 
 @dataclass(slots=True)
@@ -71,8 +71,8 @@ class Hosts:
         up = [vacancy for vacancy in self._vacancies if vacancy.host.state is HostState.UP]
         self._choices = [(vacancy, Resources()) for vacancy in self._vacancies]
         self._choices[len(up) : len(up)] = [(v, v.host.ahead) for v in up if v.host.ahead.cpus]
-        self._searches: dict[tuple[Shape, frozenset[Size]], Iterator[Host]] = {}
-        self._sizes: dict[Shape, set[Size]] = {}
+        self._searches: dict[tuple[Shape, frozenset[CpusAndMemory]], Iterator[Host]] = {}
+        self._sizes: dict[Shape, set[CpusAndMemory]] = {}
 
     @cached_property
     def _kinds(self) -> list[Host]:
@@ -81,18 +81,18 @@ class Hosts:
         )
 
     @cached_property
-    def cpus_by_size(self) -> Counter[Size]:
+    def cpus_by_size(self) -> Counter[CpusAndMemory]:
         counts = Counter(size_of(host.room) for host in self._hosts)
         return Counter({size: count * size.cpus for size, count in counts.items()})
 
-    def seat(self, shape: Shape, spared: frozenset[Size] = frozenset()) -> Host | None:
+    def seat(self, shape: Shape, spared: frozenset[CpusAndMemory] = frozenset()) -> Host | None:
         """Takes room for one job, on a host that is not of a spared size."""
         search = self._searches.get((shape, spared))
         if search is None:
             search = self._searches[shape, spared] = self._search(shape, spared)
         return next(search, None)
 
-    def sizes_for(self, shape: Shape) -> set[Size]:
+    def sizes_for(self, shape: Shape) -> set[CpusAndMemory]:
         """Gives the sizes of the hosts that would take the job, once empty."""
         if shape not in self._sizes:
             self._sizes[shape] = {size_of(host.room) for host in self._kinds if self._suits(host, shape)}
@@ -101,7 +101,7 @@ class Hosts:
     def could_fit(self, shape: Shape) -> bool:
         return bool(self.sizes_for(shape))
 
-    def reserve(self, shape: Shape, spared: frozenset[Size] = frozenset()) -> bool:
+    def reserve(self, shape: Shape, spared: frozenset[CpusAndMemory] = frozenset()) -> bool:
         """Sets aside the host that is nearest to fitting the job, so that later jobs do not fill it."""
         with_room = (v for v in self._vacancies if v.cpus + v.host.ahead.cpus > 0)
         suited = (v for v in with_room if self._suits(v.host, shape, spared))
@@ -117,7 +117,7 @@ class Hosts:
             if vacancy.host is host:
                 vacancy.cpus = -host.ahead.cpus
 
-    def _search(self, shape: Shape, spared: frozenset[Size]) -> Iterator[Host]:
+    def _search(self, shape: Shape, spared: frozenset[CpusAndMemory]) -> Iterator[Host]:
         # Room only shrinks during a pass, so a host that has been passed over needs no second look.
         need = shape.need
         disk, gpus = need.disk_mb, need.gpus
@@ -130,7 +130,7 @@ class Hosts:
                     v.take(need)
                     yield v.host
 
-    def _suits(self, host: Host, shape: Shape, spared: frozenset[Size] = frozenset()) -> bool:
+    def _suits(self, host: Host, shape: Shape, spared: frozenset[CpusAndMemory] = frozenset()) -> bool:
         return (
             shape.need.fits_in(host.room)
             and not (spared and size_of(host.room) in spared)

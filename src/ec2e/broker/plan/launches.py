@@ -117,6 +117,7 @@ class LaunchPlanner:
     def _draft(self, first: Demand) -> Draft | Wait:
         route = first.lane.group.route
         fitting = [option for option in self._type_options[route].options if option in first.choice.options]
+        # The drafts before this one may have used up what there was when the job was admitted.
         if refusal := self._refusal(first.lane, fitting[0]):
             return refusal
         if self._drafted.total() >= MAX_DRAFTS:

@@ -7,19 +7,19 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from ec2e.broker.plan.hosts import Hosts, Size, size_of
+from ec2e.broker.plan.hosts import CpusAndMemory, Hosts, size_of
 from ec2e.broker.plan.turns import Lane
 
 # Memory for each cpu differs by a factor of two between EC2's families, and this is half way.
 FAR_MORE = 1.5
 
 
-def _has_far_more_memory(one: Size, other: Size) -> bool:
+def _has_far_more_memory(one: CpusAndMemory, other: CpusAndMemory) -> bool:
     """Compares the memory for each cpu."""
     return one.memory_mb * other.cpus > FAR_MORE * other.memory_mb * one.cpus
 
 
-def _is_better(one: Size, other: Size) -> bool:
+def _is_better(one: CpusAndMemory, other: CpusAndMemory) -> bool:
     """A small host is no better place, or its few cpus would have to run all the jobs that need memory."""
     return _has_far_more_memory(one, other) and one.memory_mb >= other.memory_mb
 
@@ -32,10 +32,10 @@ class MemoryFit:
         for lane in lanes:
             if not lane.group.shape.concurrency:  # its limit may keep such a job from taking the room
                 self._lanes[lane.group.route, lane.group.owner].append(lane)
-        self._spared: dict[Lane, frozenset[Size]] = {}
-        self._fillers: dict[tuple[str, str, int, Size], int] = {}
+        self._spared: dict[Lane, frozenset[CpusAndMemory]] = {}
+        self._fillers: dict[tuple[str, str, int, CpusAndMemory], int] = {}
 
-    def spared(self, lane: Lane) -> frozenset[Size]:
+    def spared(self, lane: Lane) -> frozenset[CpusAndMemory]:
         """Gives the sizes of host that the lane's jobs leave to their owner's other jobs."""
         if lane not in self._spared:
             hosts, shape = self._hosts[lane.group.route], lane.group.shape
@@ -49,7 +49,7 @@ class MemoryFit:
             )
         return self._spared[lane]
 
-    def _cpus_to_fill(self, size: Size, lane: Lane) -> int:
+    def _cpus_to_fill(self, size: CpusAndMemory, lane: Lane) -> int:
         """Counts the cpus of the owner's waiting jobs that suit this size and have no lower priority."""
         route, owner, (order, _) = lane.group.route, lane.group.owner, lane.entries[0]
         key = route, owner, order[0], size

@@ -4,8 +4,9 @@ import random
 
 import pytest
 
-from benchmarks import bills
+from benchmarks.bills import mixed_sizes
 from benchmarks.simulation import Simulation
+from benchmarks.yardsticks import VCPU_LIMIT, perfect_packing
 from ec2e.settings import Limits
 from tests.unit.broker.plan.world import host, placed
 
@@ -62,6 +63,6 @@ def test_it_takes_a_lean_host_when_the_fleet_has_no_better(jobs, other):
 
 
 def test_a_fleet_that_was_bought_for_unusually_lean_first_jobs_does_not_stay_half_idle():
-    jobs = bills.mixed_sizes(random.Random(14))
-    bill = Simulation(jobs, Limits(), bills.VCPU_LIMIT).run().dollars
-    assert bill < 1.16 * bills.perfect_packing(jobs).dollars
+    jobs = mixed_sizes(random.Random(14))
+    bill = Simulation(jobs, Limits(), VCPU_LIMIT).run().dollars
+    assert bill < 1.16 * perfect_packing(jobs).dollars
