@@ -37,6 +37,8 @@ class MemoryFit:
 
     def spared(self, lane: Lane) -> frozenset[CpusAndMemory]:
         """Gives the sizes of host that the lane's jobs leave to their owner's other jobs."""
+        if lane.group.shape.need.gpus:  # an idle GPU wastes more than idle cpus do
+            return frozenset()
         if lane not in self._spared:
             hosts, shape = self._hosts[lane.group.route], lane.group.shape
             sizes = hosts.sizes_for(shape)

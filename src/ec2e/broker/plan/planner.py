@@ -139,9 +139,8 @@ class _Pass:
         first = bool(binding) and self._contested.isdisjoint(binding)
         if hosts.could_fit(group.shape):
             # A reservation leaves room unused, so only the first in line has one.
-            if group.route not in self._reserved and hosts.reserve(
-                group.shape, self._memory_fit.spared(lane)
-            ):
+            spared = self._memory_fit.spared(lane)
+            if group.route not in self._reserved and hosts.reserve(group.shape, spared):
                 self._reserved.add(group.route)
                 lane.reserving = True
             if first:

@@ -7,8 +7,10 @@ import pytest
 from benchmarks.bills import mixed_sizes
 from benchmarks.simulation import Simulation
 from benchmarks.yardsticks import VCPU_LIMIT, perfect_packing
+from ec2e.protocol.structs import replace
+from ec2e.protocol.work import Resources
 from ec2e.settings import Limits
-from tests.unit.broker.plan.world import host, placed
+from tests.unit.broker.plan.world import GB, host, placed
 
 
 def on_fleet(jobs, *others):
@@ -60,6 +62,14 @@ def test_it_takes_a_lean_host_when_the_fleet_has_no_better(jobs, other):
     hungry = jobs.add(gb=4)
     jobs.add(30)
     assert hungry[0] in placed(on_fleet(jobs, host("other", other, used=2)))
+
+
+def test_a_job_that_needs_a_gpu_takes_any_that_is_free(jobs):
+    hungry = jobs.add(gb=10, gpus=1)
+    jobs.add(30)
+    room = Resources(8, 60 * GB, 64 * GB, gpus=1)
+    roomy = replace(host("roomy", "g.4"), room=room, free=Resources())
+    assert placed(jobs.plan(host("gpu", "g.4"), host("cpu", "m.4", used=4), roomy, max_instances=3)) == hungry
 
 
 def test_a_fleet_that_was_bought_for_unusually_lean_first_jobs_does_not_stay_half_idle():
