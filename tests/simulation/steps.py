@@ -2,10 +2,12 @@
 
 from ec2e.protocol import messages
 from ec2e.protocol.commands import AskCost
+from ec2e.protocol.failures import Cause, Failure
 from tests.fakes.machine import Script
 from tests.simulation.schedd import Job
 
 EVER = AskCost("2000", "3000")
+DENIED = Failure(Cause.SETTING, "the AWS credentials lack a permission")
 
 
 def submit(world, seconds=0.0, **details):
@@ -30,4 +32,10 @@ def alter_reports(world, alter):
 
 
 def billed(world):
+    """What AWS would charge for the instances, which must all have ended."""
     return sum(max(60, i.ended - i.info.launched) * i.price / 3600 for i in world.ec2.all.values())
+
+
+def booked(world):
+    """What the broker's ledger adds up to."""
+    return sum(row.dollars for row in world.ask(EVER).rows)

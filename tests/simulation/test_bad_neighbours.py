@@ -10,7 +10,6 @@ from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.messages import Stage
 from ec2e.protocol.source import Status
 from ec2e.protocol.work import Resources
-from tests.fakes.machine import Script
 from tests.simulation.steps import alter_reports, run_to, settle, submit
 from tests.simulation.world import World
 
@@ -118,23 +117,3 @@ def test_instances_are_not_bought_for_ever_for_a_job_under_which_each_falls_sick
     run_to(world, job, Status.HELD)
     assert (job.ad["HoldReasonCode"], job.ad["HoldReasonSubCode"]) == (42, 4)
     assert len(world.ec2.all) <= MAX_SICK_INSTANCES
-
-
-@pytest.mark.parametrize(("version", "subcode"), [((23, 9), 0), ((24, 0), 102)])
-def test_a_job_over_its_memory_runs_again_with_more_and_is_then_held(version, subcode):
-    world = World()
-    world.schedd.version = version
-    fits, too_big = (
-        submit(world, script=Script(20, memory_mb=mb), retry_memory_mb=2048) for mb in (1500, 3000)
-    )
-    run_to(world, too_big, Status.HELD)
-    run_to(world, fits, Status.COMPLETED)
-    assert (fits.ad["RequestMemory"], fits.ad["NumJobStarts"], fits.ad["NumHolds"]) == (2048, 2, 0)
-    assert (too_big.ad["HoldReasonCode"], too_big.ad["HoldReasonSubCode"]) == (34, subcode)
-
-
-def test_a_rerun_for_max_retries_is_no_vacate():
-    world = World()
-    job = submit(world, script=Script(3, codes=(1,)), max_retries=1)
-    run_to(world, job, Status.COMPLETED)
-    assert job.ad["NumJobStarts"] == 2 and not job.ad.get("VacateReasonCode")

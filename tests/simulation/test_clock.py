@@ -3,7 +3,7 @@
 import pytest
 
 from ec2e.protocol.source import Status
-from tests.simulation.steps import EVER, billed, run_to, settle, submit
+from tests.simulation.steps import billed, booked, run_to, settle, submit
 from tests.simulation.world import World
 
 
@@ -22,7 +22,7 @@ def test_a_clock_step_changes_the_dates_and_nothing_else(seconds, restarts):
     assert job.ad["CompletionDate"] == pytest.approx(world.now + seconds, abs=5)
     assert job.ad["RemoteWallClockTime"] == pytest.approx(100, abs=2)
     settle(world)
-    assert sum(row.dollars for row in world.ask(EVER).rows) == pytest.approx(billed(world), rel=0.05)
+    assert booked(world) == pytest.approx(billed(world), rel=0.05)
 
 
 def test_a_clock_that_was_set_back_while_the_broker_was_down_delays_no_timeout():

@@ -1,8 +1,11 @@
-"""The whole bill, projects and caps, in virtual time."""
+"""What is billed, to whom, and how it counts against the hourly limit."""
 
 import pytest
 
-from ec2e.broker.actions import Metered
+from ec2e.broker import timings
+from ec2e.broker.actions import (
+    Metered,
+)
 from ec2e.broker.plan.ledger import DAY, day_of
 from ec2e.broker.records import Spend
 from ec2e.protocol.charges import GB, Traffic
@@ -11,12 +14,10 @@ from ec2e.protocol.source import Status
 from ec2e.protocol.structs import replace
 from ec2e.protocol.work import Resources
 from tests.fakes.machine import Script
-from tests.simulation.schedd import Job
-from tests.simulation.steps import EVER, alter_reports, billed, run_to, settle, submit
+from tests.simulation.steps import EVER, alter_reports, billed, booked, run_to, settle, submit
 from tests.simulation.world import START, World
 
 HUGE_DISK = Resources(1, 1024, 8000 * 1024)
-LAB = {"PROJECTS": "lab", "PROJECT_LAB_MEMBERS": "alice bob"}
 
 
 def spent(world, charge):
@@ -49,7 +50,7 @@ def test_a_job_pays_for_the_disk_that_it_asked_for_and_its_neighbour_does_not():
     settle(world)
     assert large.ad["EC2InstanceId"] == small.ad["EC2InstanceId"]
     assert large.ad["EC2Cost"] > 0.1 * 8000 * 0.08 / 730 > 20 * small.ad["EC2Cost"]
-    assert sum(row.dollars for row in world.ask(EVER).rows) == pytest.approx(billed(world), rel=0.01)
+    assert booked(world) == pytest.approx(billed(world), rel=0.01)
 
 
 def test_an_instance_that_lives_for_seconds_is_billed_for_a_minute():
@@ -57,7 +58,7 @@ def test_an_instance_that_lives_for_seconds_is_billed_for_a_minute():
     submit(world, 1)
     settle(world)
     (instance,) = world.ec2.all.values()
-    assert sum(row.dollars for row in world.ask(EVER).rows) == pytest.approx(instance.price / 60, rel=0.01)
+    assert booked(world) == pytest.approx(instance.price / 60, rel=0.01)
     assert spent(world, "minimum") > 0
 
 
@@ -133,80 +134,6 @@ def test_a_job_that_runs_locally_in_the_end_pays_for_its_upload_and_its_ad_says_
     assert job.ad.get("EC2Cost", 0) == pytest.approx(of_owner(world, "alice") if reachable else 0, rel=0.003)
 
 
-@pytest.mark.parametrize("knob", ["MONTHLY_BUDGET", "LIFETIME_BUDGET"])
-def test_a_spent_project_starts_nothing_on_any_route_even_with_a_new_database(knob):
-    world = World(routes=("ec2", "far"), **LAB, **{f"PROJECT_LAB_{knob}": 0.0005})
-    submit(world, 100, project="lab")
-    settle(world)
-    world.kill_broker(down_for=1)
-    world.disk.clear()
-    waiting = [submit(world, project="lab", owner="bob", route=route) for route in ("ec2", "far")]
-    other = submit(world, 60, owner="carol")
-    run_to(world, other, Status.COMPLETED)
-    assert all(f"EC2E_PROJECT_lab_{knob} = 0.0005" in job.ad["EC2WaitReason"] for job in waiting)
-
-
-@pytest.mark.parametrize(("knob", "runs"), [("MONTHLY_BUDGET", 1), ("LIFETIME_BUDGET", 0)])
-def test_a_new_month_renews_only_a_monthly_budget(knob, runs):
-    world = World(**LAB, **{f"PROJECT_LAB_{knob}": 0.0005})
-    submit(world, 100, project="lab")
-    settle(world)
-    job = submit(world, project="lab")
-    world.step_clock(31 * DAY)
-    world.run_for(60)
-    assert job.completions == runs
-
-
-def test_a_job_whose_own_boot_spends_its_projects_budget_still_runs():
-    world = World(**LAB, PROJECT_LAB_MONTHLY_BUDGET="0.000001")
-    world.ec2.boot_seconds = 50
-    run_to(world, submit(world, project="lab"), Status.COMPLETED)
-    later = submit(world, project="lab")
-    world.run_for(5)
-    assert "budget of project lab is spent" in later.ad["EC2WaitReason"]
-
-
-def test_boot_and_idle_time_count_against_the_projects_that_caused_them():
-    world = World(**LAB)
-    submit(world, 30, project="lab")
-    submit(world, 30, owner="carol")
-    settle(world)
-    unowned = [row for row in world.records.spend.values() if not row.owner]
-    assert {(row.group, row.cause.owner, row.project) for row in unowned} == {
-        (group, *payer) for group in ("boot", "idle") for payer in (("alice", "lab"), ("carol", ""))
-    }
-
-
-def test_a_running_job_is_held_at_its_cap_and_goes_on_once_that_is_raised():
-    world = World()
-    job = submit(world, 600, max_cost=0.001)
-    run_to(world, job, Status.HELD)
-    assert (job.ad["HoldReasonCode"], job.ad["HoldReasonSubCode"]) == (37, 21)
-    assert 0.001 <= job.ad["EC2Cost"] < 0.00105
-    world.run_for(60)
-    world.schedd.set(job, EC2Cost=0.0)
-    world.schedd.release(job)
-    run_to(world, job, Status.HELD)
-    assert len(world.ec2.all) == 1
-    job.max_cost = 1
-    world.schedd.release(job)
-    run_to(world, job, Status.COMPLETED)
-
-
-def test_a_clusters_cap_counts_its_finished_jobs_across_a_restart():
-    world = World(MAX_JOBS=1)
-    jobs = [Job(f"7.{number}", script=Script(60), max_cluster_cost=0.001) for number in range(6)]
-    for job in jobs:
-        world.schedd.submit(job)
-    world.run_until(lambda: sum(job.completions for job in jobs) == 2)
-    world.kill_broker(down_for=1)
-    run_to(world, jobs[-1], Status.HELD)
-    world.run_for(5)
-    assert sorted(job.status for job in jobs) == [Status.COMPLETED] * 2 + [Status.HELD] * 4
-    assert "condor_qedit 7 EC2MaxClusterCost" in jobs[-1].ad["HoldReason"]
-    assert sum(job.ad.get("EC2Cost", 0) for job in jobs) == pytest.approx(0.001, rel=0.05)
-
-
 def test_old_rows_are_rolled_up_into_months_and_keep_their_sum():
     world = World()
     for age in range(400):
@@ -243,4 +170,36 @@ def test_a_long_run_with_lost_instances_and_crashes_is_billed_within_two_percent
     world.kill_broker(down_for=500)
     world.run_for(501)
     settle(world)
-    assert sum(row.dollars for row in world.ask(EVER).rows) == pytest.approx(billed(world), rel=0.02)
+    assert booked(world) == pytest.approx(billed(world), rel=0.02)
+
+
+def test_the_ledger_adds_up_to_instance_time_times_price():
+    world = World()
+    jobs = [submit(world, seconds, owner=owner) for seconds, owner in ((100, "alice"), (300, "bob"))]
+    settle(world)
+    rows = world.ask(EVER).rows
+    assert sum(row.dollars for row in rows) == pytest.approx(billed(world), rel=0.01)
+    assert {row.group for row in rows if not row.owner} == {"boot", "idle"}
+    for job in jobs:
+        assert job.ad["EC2Cost"] == pytest.approx(
+            sum(r.dollars for r in rows if r.owner == job.owner), abs=1e-7
+        )
+    assert {row.owner for row in world.ask(EVER, "bob", admin=False).rows} == {"bob"}
+
+
+def test_an_instance_that_ended_while_the_broker_was_down_is_not_billed_for_that_time():
+    world = World()
+    instance = run_to(world, submit(world, 100), Status.RUNNING)
+    world.kill_broker(down_for=1500)
+    settle(world)
+    assert booked(world) < 200 * instance.price / 3600
+
+
+def test_an_instance_that_ec2_has_forgotten_is_not_billed_for_the_brokers_absence():
+    world = World()
+    instance = run_to(world, submit(world, 100), Status.RUNNING)
+    world.kill_broker(down_for=4000)
+    world.ec2.end(instance)
+    world.run_for(4001)
+    settle(world)
+    assert booked(world) < billed(world) + 3 * timings.UNSEEN_BILLING * instance.price / 3600

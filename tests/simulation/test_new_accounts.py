@@ -89,3 +89,11 @@ def test_after_a_failed_boot_another_zone_is_tried():
     world.ec2.dead_boots = 1
     run_to(world, submit(world), Status.COMPLETED)
     assert {instance.info.pool.zone for instance in world.ec2.all.values()} == {"a", "b"}
+
+
+def test_a_small_quota_is_met_with_smaller_instances():
+    world = World(MAX_INSTANCES=1)
+    world.ec2.quotas = dict.fromkeys(world.ec2.quotas, 2)
+    jobs = [submit(world, 5) for _ in range(8)]
+    settle(world)
+    assert all(job.completions for job in jobs)

@@ -1,0 +1,53 @@
+"""While nothing changes, the broker makes few calls and keeps few timers."""
+
+from ec2e.broker import actions as act
+from ec2e.broker.jobs.wait_reasons import Reasons
+from ec2e.protocol.failures import Cause, Failure
+from ec2e.protocol.source import Act, Status, Verdict
+from tests.simulation.steps import run_to, settle, submit
+from tests.simulation.world import OUTAGE, World
+
+
+def test_with_no_jobs_the_broker_makes_few_requests():
+    world = World(HEARTBEAT_TIMEOUT=300)
+    submit(world)
+    settle(world)
+    world.calls.clear()
+    world.run_for(600)
+    assert len([call for call in world.calls if call != "Sync"]) <= 50
+
+
+def test_an_edit_that_the_schedd_keeps_refusing_is_not_sent_in_a_tight_loop(monkeypatch):
+    world, edits = World(), []
+    monkeypatch.setattr(world.schedd, "_edit", lambda job, edit: bool(edits.append(edit)))
+    submit(world)
+    world.run_for(30)
+    assert 1 < len(edits) <= 11
+
+
+def test_a_removal_that_the_schedd_keeps_refusing_is_not_sent_in_a_tight_loop(monkeypatch):
+    world, removals = World(), []
+    monkeypatch.setattr(world.schedd, "remove", removals.append)
+    run_to(world, submit(world, 100, policy=Verdict(Act.REMOVE, "too long")), Status.RUNNING)
+    world.run_for(30)
+    assert 1 < len(removals) <= 11
+
+
+def test_blocked_jobs_are_not_looked_at_every_second(monkeypatch):
+    world, looks, of = World(), [], Reasons.of
+    world.refused[act.Inspect] = OUTAGE
+    submit(world)
+    world.run_for(300)
+    monkeypatch.setattr(Reasons, "of", lambda self, job: looks.append(job) or of(self, job))
+    world.run_for(300)
+    assert len(looks) < 10
+
+
+def test_a_job_left_to_the_local_pool_keeps_one_timer_however_often_its_ad_changes():
+    world = World(OVERFLOW=True)
+    job = submit(world, input_failure=Failure(Cause.INPUT, "gone.dat", 2))
+    for priority in range(60):
+        world.schedd.set(job, JobPrio=priority)
+        world.run_for(1)
+    assert "Left to the local pool" in job.ad["EC2WaitReason"]
+    assert len(world.broker._c._timers) < 10
