@@ -1,6 +1,7 @@
 """Runs the admin's commands on a configuration that is given, in place of HTCondor's."""
 
 import os
+import re
 from subprocess import CompletedProcess
 from unittest import mock
 
@@ -28,3 +29,12 @@ def launch(cloud, image, broker="site", region="us-east-1"):
         ImageId=image, MinCount=1, MaxCount=1, TagSpecifications=tags
     )
     return reply["Instances"][0]["InstanceId"]
+
+
+def printed_knobs(result):
+    return dict(re.findall(r"^(EC2E_\w+) = (.*)$", result.output, re.M))
+
+
+def parameters(cloud):
+    (stack,) = cloud.client("cloudformation").describe_stacks(StackName="ec2e-site")["Stacks"]
+    return {entry["ParameterKey"]: entry["ParameterValue"] for entry in stack["Parameters"]}

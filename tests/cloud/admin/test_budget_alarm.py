@@ -1,7 +1,6 @@
 import pytest
 
-from tests.cloud.admin.commands import ec2e, prose
-from tests.cloud.admin.test_setup import parameters
+from tests.cloud.admin.commands import ec2e, parameters, prose
 
 
 def alarm(cloud):

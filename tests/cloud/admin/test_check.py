@@ -18,8 +18,12 @@ def furnished(cloud, image):
     ec2.create_route(RouteTableId=table["RouteTableId"], DestinationCidrBlock="0.0.0.0/0", GatewayId=gateway)
 
 
+def report(**knobs):
+    return json.loads(ec2e("check", "--json", **knobs).stdout)
+
+
 def faults(**knobs):
-    return {fault["knob"]: fault for fault in json.loads(ec2e("check", "--json", **knobs).stdout)["faults"]}
+    return {fault["knob"]: fault for fault in report(**knobs)["faults"]}
 
 
 def test_a_good_configuration_passes_names_other_brokers_and_leaves_nothing(cloud, account):
@@ -121,3 +125,36 @@ def test_the_brokers_credentials_file_must_exist_and_be_private(tmp_path):
 @pytest.mark.parametrize("text", ["\"TZ=UTC AWS_PROFILE='a b'\"", "TZ=UTC; AWS_PROFILE=a b"])
 def test_the_brokers_environment_is_read_in_both_of_htcondors_syntaxes(text):
     assert broker_environment({KNOB: text}) == {"AWS_PROFILE": "a b"}
+
+
+def test_check_warns_of_an_old_stack_and_still_passes(cloud):
+    cloud.answer("GetEbsDefaultKmsKeyId", refusal("UnauthorizedOperation"))
+    found = report()
+    assert found["ok"] and "Run ec2e setup again" in str(found["warnings"])
+
+
+def test_check_warns_of_nat_with_no_s3_endpoint(cloud):
+    ec2 = cloud.client("ec2")
+    vpc = ec2.create_vpc(CidrBlock="10.0.0.0/16")["Vpc"]["VpcId"]
+    subnet = ec2.create_subnet(VpcId=vpc, CidrBlock="10.0.0.0/24")["Subnet"]["SubnetId"]
+    assert report(SUBNETS=subnet, PROXY="proxy.example.edu:3128")["ok"]
+
+    (table,) = ec2.describe_route_tables(Filters=[{"Name": "vpc-id", "Values": [vpc]}])["RouteTables"]
+    nat = ec2.create_nat_gateway(SubnetId=subnet)["NatGateway"]["NatGatewayId"]
+    ec2.create_route(RouteTableId=table["RouteTableId"], DestinationCidrBlock="0.0.0.0/0", NatGatewayId=nat)
+    assert "through a NAT gateway" in str(report(SUBNETS=subnet)["warnings"])
+
+    s3 = "com.amazonaws.us-east-1.s3"
+    ec2.create_vpc_endpoint(VpcId=vpc, ServiceName=s3, RouteTableIds=[table["RouteTableId"]])
+    assert "NAT" not in str(report(SUBNETS=subnet)["warnings"])
+
+
+def test_check_names_a_public_image_of_another_system(cloud, image):
+    (found,) = cloud.client("ec2").describe_images(ImageIds=[image])["Images"]
+    ubuntu = {"Images": [found | {"Name": "ubuntu/images/ubuntu-noble-24.04-amd64-server", "Public": True}]}
+    cloud.answer("DescribeImages", ubuntu, ubuntu)
+    assert "provisioning would refuse it" in faults()["EC2E_IMAGE"]["message"]
+
+
+def test_check_names_a_bare_user_name_and_a_cap_that_leaves_no_room():
+    assert set(faults(ALLOW="alice", MAX_DISK_GB="10")) == {"EC2E_ALLOW", "EC2E_MAX_DISK_GB"}

@@ -1,5 +1,6 @@
 import configparser
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -53,3 +54,8 @@ def test_only_blank_instance_store_disks_are_striped_and_only_if_the_jobs_fit():
     assert [make[-1], "/var/lib/ec2e"] == [stripe[2], mount[-1]] == mount[-2:]
     assert instance_store.commands(disks[:1], 150_000, "/var/lib/ec2e") == []
     assert [step[0] for step in instance_store.commands(disks[:1], 1, "/x")] == ["mkfs.ext4", "mount"]
+
+
+def test_packer_builds_in_an_account_that_enforces_imdsv2():
+    template = (shipped.AMI / "worker.pkr.hcl").read_text()
+    assert re.search(r'metadata_options \{[^}]*http_tokens += "required"', template)

@@ -1,28 +1,22 @@
-"""Set-up and checks in an account that has rules of its own."""
+"""Set-up and teardown in an account that has rules of its own."""
 
-import json
 import re
 import tarfile
 
 import pytest
 
 from ec2e import settings
-from ec2e.aws.sqs import SqsQueues
-from tests.cloud.admin.commands import ec2e, launch, prose
-from tests.cloud.admin.test_check import faults, furnished  # noqa: F401
-from tests.cloud.admin.test_setup import parameters, printed_knobs
-from tests.cloud.aws.cloud import CONFIG, REGION, configured, refusal
+from tests.cloud.admin.commands import ec2e, launch, parameters, printed_knobs, prose
+from tests.cloud.aws.cloud import CONFIG, REGION
 from tests.first_release.source import ARCHIVE
+
+pytestmark = pytest.mark.usefixtures("image")
 
 FAR = "eu-west-1"
 
 
 def stacks(cloud, region=REGION):
     return cloud.client("cloudformation", region).describe_stacks()["Stacks"]
-
-
-def report(**knobs):
-    return json.loads(ec2e("check", "--json", **knobs).stdout)
 
 
 def test_tags_go_on_the_stack_and_are_printed_and_remembered(cloud):
@@ -53,20 +47,6 @@ def test_one_key_serves_the_disks_the_bucket_and_the_queues(cloud):
     assert "KMS_KEY = alias/typo" in prose(ec2e("setup", "--kms-key", "alias/typo"))
 
 
-def test_a_queue_is_made_with_its_key_and_tags_and_without_tags_only_under_an_old_stack(cloud, account):
-    site = configured(TAGS="CostCenter=12", QUEUE_KMS_KEY="alias/lab")
-    SqsQueues(account, site).create("ec2e_site_i-1")
-    (made,) = cloud.params("CreateQueue")
-    assert made["tags"] == {"CostCenter": "12", "ec2e:broker": "site", "ec2e:instance": "i-1"}
-    assert made["Attributes"]["KmsMasterKeyId"] == "alias/lab"
-
-    cloud.answer("CreateQueue", refusal("AccessDenied"), None, refusal("AccessDenied"))
-    SqsQueues(account, configured()).create("ec2e_site_i-2")
-    assert "tags" not in cloud.params("CreateQueue")[-1]
-    with pytest.raises(Exception, match="lack a permission"):
-        SqsQueues(account, site).create("ec2e_site_i-3")
-
-
 def test_a_second_region_joins_the_site_and_can_leave_it(cloud, image):
     ec2e("setup")
     added = ec2e("setup", "--region", FAR)
@@ -92,7 +72,7 @@ def test_a_second_region_joins_the_site_and_can_leave_it(cloud, image):
     assert stacks(cloud, FAR) == stacks(cloud) == []
 
 
-def test_a_stack_of_the_first_release_is_updated_in_place_and_keeps_what_its_routes_use(cloud, image):
+def test_a_stack_of_the_first_release_is_updated_in_place_and_keeps_what_its_routes_use(cloud):
     with tarfile.open(ARCHIVE) as archive:
         old = archive.extractfile("ami/stack.yaml").read().decode()
     bucket = re.search(r"ec2e-site-\w+", ec2e("setup", "--dry-run").output)[0]
@@ -123,36 +103,3 @@ def test_teardown_empties_a_versioned_bucket(cloud):
 
     assert ec2e("teardown", "--yes").exit_code == 0
     assert bucket not in str(s3.list_buckets())
-
-
-def test_check_warns_of_an_old_stack_and_still_passes(cloud):
-    cloud.answer("GetEbsDefaultKmsKeyId", refusal("UnauthorizedOperation"))
-    found = report()
-    assert found["ok"] and "Run ec2e setup again" in str(found["warnings"])
-
-
-def test_check_warns_of_nat_with_no_s3_endpoint(cloud):
-    ec2 = cloud.client("ec2")
-    vpc = ec2.create_vpc(CidrBlock="10.0.0.0/16")["Vpc"]["VpcId"]
-    subnet = ec2.create_subnet(VpcId=vpc, CidrBlock="10.0.0.0/24")["Subnet"]["SubnetId"]
-    assert report(SUBNETS=subnet, PROXY="proxy.example.edu:3128")["ok"]
-
-    (table,) = ec2.describe_route_tables(Filters=[{"Name": "vpc-id", "Values": [vpc]}])["RouteTables"]
-    nat = ec2.create_nat_gateway(SubnetId=subnet)["NatGateway"]["NatGatewayId"]
-    ec2.create_route(RouteTableId=table["RouteTableId"], DestinationCidrBlock="0.0.0.0/0", NatGatewayId=nat)
-    assert "through a NAT gateway" in str(report(SUBNETS=subnet)["warnings"])
-
-    s3 = "com.amazonaws.us-east-1.s3"
-    ec2.create_vpc_endpoint(VpcId=vpc, ServiceName=s3, RouteTableIds=[table["RouteTableId"]])
-    assert "NAT" not in str(report(SUBNETS=subnet)["warnings"])
-
-
-def test_check_names_a_public_image_of_another_system(cloud, image):
-    (found,) = cloud.client("ec2").describe_images(ImageIds=[image])["Images"]
-    ubuntu = {"Images": [found | {"Name": "ubuntu/images/ubuntu-noble-24.04-amd64-server", "Public": True}]}
-    cloud.answer("DescribeImages", ubuntu, ubuntu)
-    assert "provisioning would refuse it" in faults()["EC2E_IMAGE"]["message"]
-
-
-def test_check_names_a_bare_user_name_and_a_cap_that_leaves_no_room():
-    assert set(faults(ALLOW="alice", MAX_DISK_GB="10")) == {"EC2E_ALLOW", "EC2E_MAX_DISK_GB"}

@@ -1,19 +1,9 @@
 import json
-import re
 
 from ec2e import settings
 from ec2e.aws.sqs import SqsQueues
-from tests.cloud.admin.commands import ec2e, launch, prose
+from tests.cloud.admin.commands import ec2e, launch, parameters, printed_knobs, prose
 from tests.cloud.aws.cloud import CONFIG, refusal
-
-
-def printed_knobs(result):
-    return dict(re.findall(r"^(EC2E_\w+) = (.*)$", result.output, re.M))
-
-
-def parameters(cloud):
-    (stack,) = cloud.client("cloudformation").describe_stacks(StackName="ec2e-site")["Stacks"]
-    return {entry["ParameterKey"]: entry["ParameterValue"] for entry in stack["Parameters"]}
 
 
 def test_setup_prints_a_working_configuration_and_can_run_twice(cloud, account):

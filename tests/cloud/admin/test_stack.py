@@ -1,4 +1,3 @@
-import re
 import subprocess
 
 from cfnlint.decode import cfn_yaml
@@ -26,8 +25,3 @@ def test_the_template_agrees_with_the_code_and_never_expires_the_ledger_a_checkp
         assert key.startswith(expiring)
     for key in (names.checkpoint("a"), names.result("a"), names.changes("a"), names.ledger("2026-01")):
         assert not key.startswith(expiring)
-
-
-def test_packer_builds_in_an_account_that_enforces_imdsv2():
-    template = (shipped.AMI / "worker.pkr.hcl").read_text()
-    assert re.search(r'metadata_options \{[^}]*http_tokens += "required"', template)

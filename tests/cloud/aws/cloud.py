@@ -48,7 +48,6 @@ def _session():
 class Cloud:
     def __init__(self):
         self.calls = []
-        self.default_disk_key = "alias/aws/ebs"
         self._answers = {"GetServiceQuota": [{"Quota": {"Value": 1000}}] * 100}
 
     @staticmethod
@@ -86,7 +85,7 @@ def cloud(monkeypatch):
     cloud = Cloud()
     cloudformation.mend()
     # moto lacks this call.
-    default_key = lambda _: ActionResult({"KmsKeyId": cloud.default_disk_key})  # noqa: E731
+    default_key = lambda _: ActionResult({"KmsKeyId": "alias/aws/ebs"})  # noqa: E731
     monkeypatch.setattr(EC2Response, "get_ebs_default_kms_key_id", default_key, raising=False)
     hooks = [("provide-client-params", cloud.record), ("before-call", cloud.intercept)]
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")

@@ -2,7 +2,10 @@ import json
 
 import pytest
 
+from ec2e.aws import images
 from ec2e.aws.ec2 import Ec2Fleets
+from ec2e.aws.prices import OnDemandPrices
+from ec2e.aws.session import AwsAccount
 from ec2e.protocol.failures import Cause, Fault
 from tests.cloud.aws.cloud import configured, refusal
 
@@ -83,3 +86,35 @@ def test_a_failure_to_get_prices_only_says_so(account, cloud):
     catalog = catalog_of(account, PRICES="")
     assert catalog.types[0].on_demand_price is None
     assert "pricing:GetProducts" in catalog.price_problem
+
+
+def test_china_has_its_own_price_list_and_govcloud_has_none(cloud):
+    terms = {"OnDemand": {"t": {"priceDimensions": {"d": {"pricePerUnit": {"CNY": "0.7"}}}}}}
+    product = {"product": {"attributes": {"instanceType": "m5.large"}}, "terms": terms}
+    cloud.answer("GetProducts", {"PriceList": [json.dumps(product)]})
+    china = AwsAccount("cn-north-1")
+
+    assert OnDemandPrices(china).of("cn-north-1") == {"m5.large": 0.7}
+    assert set(china.answered) == {"cn-northwest-1"}
+    with pytest.raises(Fault, match="no Pricing API"):
+        OnDemandPrices(AwsAccount("us-gov-west-1")).of("us-gov-west-1")
+    assert len(cloud.params("GetProducts")) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "refused"),
+    [
+        ("debian-13-arm64-20260101-2345", False),
+        ("Rocky-9-EC2-Base-9.5-20241118.0.x86_64", False),
+        ("RHEL-9.4.0_HVM-20240605-x86_64", False),
+        ("AlmaLinux OS 9.5.20241122 x86_64", False),
+        ("lab-gpu-image", False),
+        ("debian-12-amd64-20260101", True),
+        ("al2023-ami-2023.6-kernel-6.1-x86_64", True),
+        ("RHEL-10.0.0_HVM-x86_64", True),
+        ("Rocky-8-EC2-Base-8.9", True),
+        ("Deep Learning Base OSS Nvidia Driver GPU AMI (Ubuntu 22.04)", True),
+    ],
+)
+def test_an_images_name_tells_whether_provisioning_would_refuse_it(name, refused):
+    assert images.of({"ImageId": "ami-1", "Name": name}).other_system == refused

@@ -3,6 +3,7 @@ import pytest
 from ec2e.aws.sqs import ATTRIBUTES, SqsQueues
 from ec2e.protocol.failures import Fault
 from ec2e.protocol.ports import NoSuchQueue
+from tests.cloud.aws.cloud import configured, refusal
 
 
 @pytest.fixture
@@ -70,3 +71,17 @@ def test_a_queue_keeps_messages_for_two_weeks(queues, cloud):
     url = sqs.get_queue_url(QueueName="q")["QueueUrl"]
     attributes = sqs.get_queue_attributes(QueueUrl=url, AttributeNames=["All"])["Attributes"]
     assert attributes["MessageRetentionPeriod"] == ATTRIBUTES["MessageRetentionPeriod"] == "1209600"
+
+
+def test_a_queue_is_made_with_its_key_and_tags_and_without_tags_only_under_an_old_stack(cloud, account):
+    site = configured(TAGS="CostCenter=12", QUEUE_KMS_KEY="alias/lab")
+    SqsQueues(account, site).create("ec2e_site_i-1")
+    (made,) = cloud.params("CreateQueue")
+    assert made["tags"] == {"CostCenter": "12", "ec2e:broker": "site", "ec2e:instance": "i-1"}
+    assert made["Attributes"]["KmsMasterKeyId"] == "alias/lab"
+
+    cloud.answer("CreateQueue", refusal("AccessDenied"), None, refusal("AccessDenied"))
+    SqsQueues(account, configured()).create("ec2e_site_i-2")
+    assert "tags" not in cloud.params("CreateQueue")[-1]
+    with pytest.raises(Fault, match="lack a permission"):
+        SqsQueues(account, site).create("ec2e_site_i-3")

@@ -1,7 +1,6 @@
-"""The AWS layer, where a real account or network differs from a plain one."""
+"""The AWS layer behind a proxy that answers for itself, or on a link that stalls."""
 
 import io
-import json
 import socket
 import threading
 import time
@@ -9,15 +8,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from ec2e.aws import boot_script, images, session
+from ec2e.aws import session
 from ec2e.aws.identity import identity
-from ec2e.aws.prices import OnDemandPrices
 from ec2e.aws.s3 import Bucket
 from ec2e.aws.session import AwsAccount
 from ec2e.aws.sqs import SqsQueues
 from ec2e.emulator.installation import NO_AWS_FILES
 from ec2e.protocol.failures import Cause, Fault
-from tests.cloud.aws.cloud import REGION, configured
+from tests.cloud.aws.cloud import REGION
 
 PAGE = b"\n<html><head><title>Blocked &amp; logged</title></head><body>LONG TEXT</body></html>"
 
@@ -79,55 +77,3 @@ def test_an_upload_outlasts_a_stall_that_is_longer_than_the_time_to_connect(serv
 
     Bucket(serve(stall), "bucket").put("key", io.BytesIO(bytes(8 * 2**20 - 1)))
     assert len(tries) == 1
-
-
-def test_china_has_its_own_price_list_and_govcloud_has_none(cloud):
-    terms = {"OnDemand": {"t": {"priceDimensions": {"d": {"pricePerUnit": {"CNY": "0.7"}}}}}}
-    product = {"product": {"attributes": {"instanceType": "m5.large"}}, "terms": terms}
-    cloud.answer("GetProducts", {"PriceList": [json.dumps(product)]})
-    china = AwsAccount("cn-north-1")
-
-    assert OnDemandPrices(china).of("cn-north-1") == {"m5.large": 0.7}
-    assert set(china.answered) == {"cn-northwest-1"}
-    with pytest.raises(Fault, match="no Pricing API"):
-        OnDemandPrices(AwsAccount("us-gov-west-1")).of("us-gov-west-1")
-    assert len(cloud.params("GetProducts")) == 1
-
-
-@pytest.mark.parametrize(
-    ("name", "refused"),
-    [
-        ("debian-13-arm64-20260101-2345", False),
-        ("Rocky-9-EC2-Base-9.5-20241118.0.x86_64", False),
-        ("RHEL-9.4.0_HVM-20240605-x86_64", False),
-        ("AlmaLinux OS 9.5.20241122 x86_64", False),
-        ("lab-gpu-image", False),
-        ("debian-12-amd64-20260101", True),
-        ("al2023-ami-2023.6-kernel-6.1-x86_64", True),
-        ("RHEL-10.0.0_HVM-x86_64", True),
-        ("Rocky-8-EC2-Base-8.9", True),
-        ("Deep Learning Base OSS Nvidia Driver GPU AMI (Ubuntu 22.04)", True),
-    ],
-)
-def test_an_images_name_tells_whether_provisioning_would_refuse_it(name, refused):
-    assert images.of({"ImageId": "ami-1", "Name": name}).other_system == refused
-
-
-def read_script(path):
-    return boot_script.read(configured(BOOT_SCRIPT=str(path)).routes["main"])
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("text", ["#!/bin/bash\r\necho é\r\n", "echo é\n", "\n#!/bin/bash\necho é\n"])
-def test_a_boot_script_is_the_same_however_it_was_saved(tmp_path, encoding, text):
-    (tmp_path / "boot.sh").write_bytes(text.encode(encoding))
-    assert read_script(tmp_path / "boot.sh").data.decode() == "#!/bin/bash\necho é\n"
-
-
-def test_a_boot_script_that_is_missing_or_that_anyone_can_change_is_refused(tmp_path):
-    with pytest.raises(Fault, match=r"EC2E_BOOT_SCRIPT = .*No such file"):
-        read_script(tmp_path / "boot.sh")
-    (tmp_path / "boot.sh").touch()
-    (tmp_path / "boot.sh").chmod(0o666)
-    with pytest.raises(Fault, match="every user can change it"):
-        read_script(tmp_path / "boot.sh")
