@@ -42,7 +42,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._refuse(400, "AuthorizationQueryParametersError")
         elif query["X-Amz-Signature"] != _signature(self.command, path, query, self.headers["Host"]):
             self._refuse(403, "SignatureDoesNotMatch")
-        elif time.time() + self.server.skew > signed + int(query["X-Amz-Expires"]):
+        elif time.time() > signed + int(query["X-Amz-Expires"]):
             self._refuse(403, "AccessDenied")
         elif self.command in ("GET", "HEAD"):
             self._read(path)
@@ -98,7 +98,7 @@ def serve(tls=None):
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
         server.objects, server.uploads, server.calls = {}, {}, []
-        server.region, server.skew, server.hook = "us-east-1", 0, lambda method, query: None
+        server.region, server.hook = "us-east-1", lambda method, query: None
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

@@ -1,6 +1,7 @@
 """What the first release stored still opens.
 
-It wrote the samples itself, in `stop_with_jobs_in_flight`. The job ids below are those of its jobs.
+That release wrote the samples, in `stop_with_jobs_in_flight` of tests/first_release/site.py.
+The job ids below are those of the jobs that it submits.
 """
 
 import json

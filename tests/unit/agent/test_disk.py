@@ -8,7 +8,7 @@ from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.messages import Exit, Usage
 from ec2e.protocol.work import Resources
 from tests.fakes.machine import Script
-from tests.unit.agent.test_core import Instance
+from tests.unit.agent.rig import Instance
 
 SHARE = Resources(1, 100, 1000)  # of the instance's 10,000 MB
 STATED = act.Terms(limit_disk=True)

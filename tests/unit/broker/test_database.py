@@ -8,6 +8,12 @@ from ec2e.broker.database import VERSION, CannotOpen, Database
 from ec2e.broker.records import Flag
 
 
+def write_format_1(path, change=""):
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript((Path(__file__).parent / "format-1.sql").read_text())
+        db.executescript(change)
+
+
 def test_what_was_saved_is_there_after_a_restart_and_only_for_the_broker(tmp_path):
     with closing(Database(tmp_path / "db")) as database:
         database.records.drained.put("kept", Flag(1))
@@ -22,8 +28,8 @@ def test_what_was_saved_is_there_after_a_restart_and_only_for_the_broker(tmp_pat
 
 
 def test_format_1_opens_whole(tmp_path):
+    write_format_1(tmp_path / "db")
     with closing(sqlite3.connect(tmp_path / "db")) as db:
-        db.executescript((Path(__file__).parent / "format-1.sql").read_text())
         stored = db.execute("SELECT kind, key FROM records").fetchall()
     with closing(Database(tmp_path / "db")) as database:
         tables = database.records.tables
@@ -53,12 +59,6 @@ def test_a_file_that_is_no_database_at_all_is_set_aside(tmp_path):
     assert aside.read_bytes() == b"not a database" * 100
 
 
-def write_format_1(path, change):
-    with closing(sqlite3.connect(path)) as db:
-        db.executescript((Path(__file__).parent / "format-1.sql").read_text())
-        db.executescript(change)
-
-
 @pytest.mark.parametrize("body", ["'{'", "'{}'", "'[1]'", "NULL", "7", "x'22ff22'"])
 def test_a_row_that_does_not_decode_is_named_and_nothing_is_touched(tmp_path, body):
     write_format_1(tmp_path / "db", f"INSERT INTO records VALUES ('claims', '99.0', {body})")
@@ -75,7 +75,7 @@ def test_a_row_of_an_unknown_kind_is_named(tmp_path):
 
 
 def test_a_damaged_page_is_refused_and_left_for_recovery(tmp_path):
-    write_format_1(tmp_path / "db", "")
+    write_format_1(tmp_path / "db")
     with (tmp_path / "db").open("r+b") as file:
         file.seek(4096)
         file.write(b"\xff" * 100)

@@ -40,3 +40,11 @@ def ad(**sources):
         "Iwd": '"/home/alice"',
     }
     return Ad.of({name: str(source) for name, source in (usual | sources).items()})
+
+
+def work(knobs=None, **sources):
+    return reader(**(knobs or {})).work("1.0", ad(**sources))
+
+
+def judged(knobs=None, **sources):
+    return reader(**(knobs or {})).source_job("1.0", ad(**sources), 0)

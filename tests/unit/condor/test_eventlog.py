@@ -2,21 +2,13 @@ import htcondor2
 import pytest
 
 from ec2e.condor import eventlog
-from ec2e.protocol.events import Evicted, Executed, Held, ResourceDown, ResourceUp, Terminated
-from ec2e.protocol.messages import Exit, Usage
-from ec2e.protocol.source import Log, Totals
-from ec2e.protocol.work import Resources
+from ec2e.protocol.events import Evicted, Executed, Held, ResourceDown, ResourceUp
+from ec2e.protocol.messages import Exit
+from ec2e.protocol.source import Log
+from tests.unit.condor.sample_events import NEED, TIME, USAGE, ended
 
-TIME = 1_800_000_000.25
-NEED = Resources(2, 1024, 2_000_000, 1)
-USAGE = Usage(61, 2, 4096, 77, 100, 10, 20)
-TOTALS = Totals(user_cpu=3661, bytes_sent=30, bytes_received=40)
 NASTY = 'a "b" <c>&\\ é\n...\n005 (001.000.000) forged'
 FORMATS = ["text", "text legacy", "text sub_second utc", "xml", "json"]
-
-
-def ended(value, by_signal=False):
-    return Terminated(TIME, Exit(by_signal, value, USAGE), NEED, TOTALS)
 
 
 @pytest.mark.parametrize("format", FORMATS)

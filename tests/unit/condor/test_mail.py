@@ -4,7 +4,7 @@ from ec2e.condor import mail
 from ec2e.protocol.events import Executed, Held
 from ec2e.protocol.source import Notify
 from ec2e.protocol.work import Resources
-from tests.unit.condor.test_eventlog import TIME, ended
+from tests.unit.condor.sample_events import TIME, ended
 
 CONFIG = {"MAIL": "/bin/mail", "UID_DOMAIN": "lab.org"}
 

@@ -8,21 +8,13 @@ from ec2e.condor.job_ad.reader import Reader
 from ec2e.protocol import abilities
 from ec2e.protocol.failures import Cause
 from ec2e.protocol.source import Status
-from tests.unit.condor.samples import CONFIG, ad, reader, rules
+from tests.unit.condor.samples import CONFIG, ad, judged, rules, work
 
 NEW_DISK = "MAX({1024, (TransferInputSizeMB+1) * 1.25}) * 1024"
 FROM_A_LIST = (
     "EVALSET RequestMemory RetryRequestMemory[RetryRequestMemoryIndex?:0]",
     "EVALSET RetryRequestMemoryIndex MIN({size(RetryRequestMemory)-1, (RetryRequestMemoryIndex?:0)+1})",
 )
-
-
-def work(knobs=None, **sources):
-    return reader(**(knobs or {})).work("1.0", ad(**sources))
-
-
-def source(**sources):
-    return reader().source_job("1.0", ad(**sources), 0)
 
 
 def transform(*steps, request="RequestMemory", subcode=102):
@@ -51,7 +43,7 @@ def test_a_site_can_do_without_home():
 def test_the_output_directory_and_the_group_are_described():
     sources = {"OutputDirectory": '"out.$$(OpSys)"', "PrimaryUnixGroup": '"lab"'}
     files = work(**sources).files
-    assert (files.output_directory, files.group, source(**sources).primary_group) == (
+    assert (files.output_directory, files.group, judged(**sources).primary_group) == (
         "out.LINUX",
         "lab",
         "lab",
@@ -68,8 +60,8 @@ def test_common_files_are_inputs(catalogs):
     sources = {catalogs: '"x, y"', "_x_catalog_x": '"c, a"', "_x_catalog_y": '"/images/d.sif"'}
     described = work(TransferInput='"a"', CommonInputFiles='"b"', **sources)
     assert described.files.inputs == ("a", "b", "c", "/images/d.sif")
-    assert source(**sources).fingerprint != source(**sources | {"_x_catalog_x": '"e"'}).fingerprint
-    assert source(**sources | {"_x_catalog_x": '"odd://h/f"'}).refusal.cause is Cause.INPUT
+    assert judged(**sources).fingerprint != judged(**sources | {"_x_catalog_x": '"e"'}).fingerprint
+    assert judged(**sources | {"_x_catalog_x": '"odd://h/f"'}).refusal.cause is Cause.INPUT
 
 
 def test_protected_urls_are_inputs():
@@ -84,9 +76,10 @@ def test_protected_urls_are_inputs():
 def test_only_a_container_with_scratch_mounts_needs_an_able_agent(image):
     sources = {"MountUnderScratch": '"/a, /b /c"', "Requirements": 'EC2InstanceType == "m7i.large"', **image}
     described = work(**sources)
-    assert source(**sources).shape.abilities == abilities.needed_by(described)
+    assert judged(**sources).shape.abilities == abilities.needed_by(described)
+    assert (abilities.MOUNT_UNDER_SCRATCH in abilities.needed_by(described)) == bool(image)
     assert not image or described.container.mount_under_scratch == ("/a", "/b", "/c")
-    assert not source(**image).shape.abilities
+    assert not judged(**image).shape.abilities
 
 
 @pytest.mark.parametrize(
@@ -137,20 +130,20 @@ def test_only_a_jobs_own_request_limits_its_disk(default, sources, limited):
 )
 def test_a_job_is_retried_with_each_larger_request_in_turn(sources, requests):
     sources, seen = sources | {"RequestMemory": 128}, []
-    while changes := source(**sources).retry_memory:
+    while changes := judged(**sources).retry_memory:
         sources |= changes
         seen.append(changes["RequestMemory"])
     assert seen == requests
 
 
 def test_a_job_over_its_disk_gets_more_disk_only():
-    job = source(RequestDisk=10, **transform("SET RequestDisk 99", request="RequestDisk", subcode=104))
+    job = judged(RequestDisk=10, **transform("SET RequestDisk 99", request="RequestDisk", subcode=104))
     assert (job.retry_disk, job.retry_memory) == ({"RequestDisk": 99}, {})
 
 
 @pytest.mark.parametrize("status", [Status.FAILED, Status.BLOCKED, Status.PREPARING])
 def test_the_new_statuses_are_neither_held_nor_claimable(status):
-    job = source(JobStatus=status.value)
+    job = judged(JobStatus=status.value)
     assert (job.status, job.hold, job.claimable) == (status, None, False)
 
 

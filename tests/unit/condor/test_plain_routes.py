@@ -21,7 +21,7 @@ def chosen(routes, **sources):
     return routes.choose(Ad.of({"JobStatus": "1", "JobUniverse": "5", "WantAWS": "true", **sources}))
 
 
-def test_a_job_gets_the_first_that_it_matches():
+def test_a_job_gets_the_first_route_that_it_matches():
     routes = plain_routes(route("first", "Big", "MaxJobs = 500"))
     assert (chosen(routes, Big="true"), chosen(routes), chosen(routes, WantAWS="false")) == (
         "first",

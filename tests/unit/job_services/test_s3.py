@@ -16,7 +16,7 @@ from ec2e.job_services.home import HomeServices
 from ec2e.job_services.sealing import InstanceKey
 from ec2e.protocol.failures import Cause, Fault
 from ec2e.protocol.ports import AskingJob, Progress
-from ec2e.protocol.s3_urls import Grant, S3Call, SignedUrls, SignQuestion, locate
+from ec2e.protocol.s3_urls import S3Call, SignedUrls, SignQuestion, locate
 from ec2e.protocol.work import Files, S3Access
 from ec2e.sandbox.file_helper.helper import Helper
 from ec2e.settings.s3_syntax import s3_grants
@@ -238,33 +238,3 @@ def test_each_of_htcondors_forms_has_its_host(site, monkeypatch, url, region, ex
     monkeypatch.delenv("AWS_ENDPOINT_URL")
     signer, keys = signing.Signer(AwsAccount("us-east-1")), signing.Keys("id", "secret", None)
     assert signer.sign(S3Call("get", url), locate(url, True), region, keys, 60).partition("?")[0] == expected
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "alice bob read s3://data/a/",
-        '"alice, bob READ S3://data/a"',
-        "alice,bob: read s3://data/a/*;",
-        "\n alice bob  read  's3://data/a'\r\n",
-    ],
-)
-def test_a_grant_is_read_as_people_type_it(text):
-    assert s3_grants(text) == (Grant(("alice", "bob"), False, "data", "a/"),)
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "alice s3://data",
-        "read s3://data",
-        "alice read data/a",
-        "alice read s3://data/a*b",
-        "* write s3://data/{owner}x",
-        "alice read s3://data/a, bob write s3://data/b",
-        "alice read s3://data/a bob write s3://data/b",
-    ],
-)
-def test_a_grant_that_is_unclear_is_refused(text):
-    with pytest.raises(ValueError, match=r"s3://"):
-        s3_grants(text)

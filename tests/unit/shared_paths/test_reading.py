@@ -96,7 +96,7 @@ def test_a_later_job_sees_a_change_that_keeps_the_size_and_the_time(site):
     assert site.run("md5sum data", job="6.1") == site.at_home("md5sum data")
 
 
-def test_a_pack_that_was_swept_from_s3_is_sent_again(site, instance):
+def test_a_pack_that_was_swept_from_s3_is_sent_again(site):
     site.at_home("head -c 200000 /dev/urandom > data")
     first = site.start(job="7.0")
     first.ask(limits.PathQuestion(limits.ReadPiece(bytes(site.share / "data"), 0)))

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 import zstandard
 
-from ec2e.protocol.failures import Cause
+from ec2e.protocol.failures import Cause, Fault
 from ec2e.protocol.shared_paths import (
     MAX_EFFORT,
     Content,
@@ -68,7 +68,7 @@ def forge(site, run, *records):
     site.store.put(key, io.BytesIO(b"".join(change_set.encode(records))))
 
 
-def test_a_job_has_its_owners_rights_and_sees_no_excluded_file(site, run):
+def test_a_job_has_its_owners_rights_and_sees_no_excluded_file(run):
     assert run.shell("cat theirs/open; ls -A . dotfiles | xargs") == (
         "open\n.: .bashrc .config dotfiles job.log keys link-out plain theirs way-out dotfiles: rc\n"
     )
@@ -136,7 +136,7 @@ def test_no_forged_change_reaches_what_the_job_may_not_write(site, run):
         forge(site, run, *records)
         try:
             run.deliver()
-        except Exception as error:
+        except Fault as error:
             assert error.failure.cause is Cause.OUTPUT, records
         site.home.forget(list(site.store.objects))
         assert everything() == before, records

@@ -6,11 +6,7 @@ from ec2e.condor.job_ad import unsupported
 from ec2e.protocol.failures import Cause
 from ec2e.protocol.source import Shape, Status
 from ec2e.protocol.work import Resources
-from tests.unit.condor.samples import ad, reader
-
-
-def judged(knobs=None, **sources):
-    return reader(**(knobs or {})).source_job("1.0", ad(**sources), 0)
+from tests.unit.condor.samples import ad, judged, reader
 
 
 @pytest.mark.parametrize(

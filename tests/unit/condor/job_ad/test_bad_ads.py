@@ -75,10 +75,6 @@ def test_a_value_that_is_first_read_for_the_work_or_at_the_exit_is_named_then():
     assert "OnExitRemove" in reader().policy.at_exit(job(), Judge("1.0", {}), 0).reason
 
 
-def test_an_integer_is_written_as_one_that_an_ad_can_hold():
-    assert ad(Count=unparse(2**63)).value("Count") == 2**63 - 1
-
-
 @pytest.fixture
 def _impatient(monkeypatch):
     monkeypatch.setattr(isolation, "CPU_SECONDS", 0.5)

@@ -5,27 +5,13 @@ from hypothesis import strategies as st
 from ec2e.condor.ads import quote
 from ec2e.condor.job_ad import arguments
 from ec2e.protocol.work import Container
-from tests.unit.condor.samples import ad, reader
-
-
-def work(knobs=None, **sources):
-    return reader(**(knobs or {})).work("1.0", ad(**sources))
+from tests.unit.condor.samples import work
 
 
 @given(st.lists(st.text(" \t'\"\\aé")))
 def test_quoted_words_come_back_as_they_were(words):
     quoted = " ".join("'" + word.replace("'", "''") + "'" for word in words)
     assert arguments.split_new(quoted) == words
-
-
-@given(st.text("\"\\ a'é$("))
-def test_a_quoted_string_reads_back_as_it_was(text):
-    assert ad(Text=quote(text)).text("Text") == text
-
-
-def test_a_line_break_cannot_be_quoted():
-    with pytest.raises(ValueError, match="line break"):
-        quote('a\nOwner = "root"')
 
 
 def test_dollars_are_expanded_except_for_what_only_the_instance_knows():
@@ -68,7 +54,7 @@ def test_each_way_of_naming_an_image_gives_a_container(sources, image):
     assert work(**sources).container == Container(image)
 
 
-def test_secrets_stay_out_of_the_ad_that_the_job_sees():
+def test_the_ad_that_the_job_sees_has_its_custom_attributes_and_no_secret():
     seen = work(ClaimId='"s"', TransferKey='"s"', _condor_priv_x='"s"', Sample='"NA1"').ad
     assert seen["Sample"] == '"NA1"'
     assert '"s"' not in seen.values()

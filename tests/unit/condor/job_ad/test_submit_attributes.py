@@ -89,7 +89,3 @@ def test_a_job_is_refused_by_name_for_what_is_held_and_for_nothing_that_is_harml
         if row.treatment is treatment:
             refusal = one.source_job("1.0", ad(**{attribute.replace("*", "x"): '"set"'}), 0).refusal
             assert refusal is None if treatment is Treatment.HARMLESS else row.commands[0] in refusal.detail
-
-
-def test_a_custom_attribute_passes_through():
-    assert reader().work("1.0", ad(MySample='"NA1"')).ad["MySample"] == '"NA1"'

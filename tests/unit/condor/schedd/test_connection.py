@@ -1,8 +1,12 @@
 from types import SimpleNamespace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from ec2e.condor.expressions import Ad, parse
 from ec2e.condor.schedd import connection
+from ec2e.condor.schedd.connection import among
 
 
 def failing(message):
@@ -21,3 +25,12 @@ def test_bindings_that_cannot_write_are_named_unless_the_schedd_is_down(monkeypa
     monkeypatch.setattr(connection, "local_schedd", lambda: schedd)
     with pytest.raises(connection.Refused, match=complaint):
         connection.Connection(lambda: None)
+
+
+@given(st.sets(st.tuples(st.integers(1, 4), st.integers(-1, 5))))
+def test_a_constraint_matches_exactly_its_jobs(jobs):
+    constraint = parse(among(f"{cluster}.{proc}" for cluster, proc in jobs))
+    for cluster in range(1, 5):
+        for proc in range(7):
+            matches = Ad.of({"ClusterId": str(cluster), "ProcId": str(proc)}).evaluate(constraint)
+            assert matches == bool({(cluster, proc), (cluster, -1)} & jobs)

@@ -1,8 +1,3 @@
-from hypothesis import given
-from hypothesis import strategies as st
-
-from ec2e.condor.expressions import Ad, parse
-from ec2e.condor.schedd.connection import among
 from ec2e.condor.schedd.queue_log import QueueLog
 
 
@@ -23,12 +18,3 @@ def test_only_known_jobs_new_ads_clusters_and_routing_count_as_changes(tmp_path)
     (tmp_path / "new").touch()
     (tmp_path / "new").rename(path)
     assert queue_log.replaced()
-
-
-@given(st.sets(st.tuples(st.integers(1, 4), st.integers(-1, 5))))
-def test_a_constraint_matches_exactly_its_jobs(jobs):
-    constraint = parse(among(f"{cluster}.{proc}" for cluster, proc in jobs))
-    for cluster in range(1, 5):
-        for proc in range(7):
-            matches = Ad.of({"ClusterId": str(cluster), "ProcId": str(proc)}).evaluate(constraint)
-            assert matches == bool({(cluster, proc), (cluster, -1)} & jobs)

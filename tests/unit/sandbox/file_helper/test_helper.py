@@ -179,32 +179,6 @@ def test_the_zygote_ends_with_a_daemon_that_is_killed():
     wait_for(lambda: has_ended(zygote.pid))
 
 
-def test_events_are_appended_once_when_they_may_be_there_already(rig):
-    log = rig.iwd / "log"
-    rig.submit.append(OWNER, str(log), [b"one\n"], True)
-    rig.submit.append(OWNER, str(log), [b"one\n", b"two\n"], True)
-    rig.submit.append(OWNER, str(log), [b"two\n"], False)
-    rig.submit.append(OWNER, os.devnull, [b"two\n"], True)
-    assert log.read_text() == "one\ntwo\ntwo\n"
-    assert log.owner() == OWNER
-
-
-@pytest.mark.parametrize(
-    ("user", "name", "subcode"),
-    [
-        (OWNER, "gone/log", errno.ENOENT),
-        (OWNER, "fifo", errno.ENXIO),
-        (OWNER, "full", errno.ENOSPC),
-        ("root", "log", 0),
-    ],
-)
-def test_every_failure_to_append_names_the_log(rig, user, name, subcode):
-    rig.setup("mkfifo fifo; ln -s /dev/full full")
-    failure = failure_of(rig.submit.append, user, f"{rig.iwd}/{name}", [b"x"], False)
-    assert (failure.cause, failure.subcode) == (Cause.USER_LOG, subcode)
-    assert name in failure.reason
-
-
 @pytest.mark.parametrize(
     ("sent", "complaint"),
     [

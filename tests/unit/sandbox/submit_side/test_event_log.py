@@ -61,3 +61,29 @@ def test_an_event_that_was_left_half_written_is_completed(tmp_path, before):
         log.write_bytes(before + event(2)[:size])
         event_log.append(str(log), [event(2), event(3)], True)
         assert log.read_bytes() == before + event(2) + event(3)
+
+
+def test_events_are_appended_once_when_they_may_be_there_already(rig):
+    log = rig.iwd / "log"
+    rig.submit.append(OWNER, str(log), [b"one\n"], True)
+    rig.submit.append(OWNER, str(log), [b"one\n", b"two\n"], True)
+    rig.submit.append(OWNER, str(log), [b"two\n"], False)
+    rig.submit.append(OWNER, os.devnull, [b"two\n"], True)
+    assert log.read_text() == "one\ntwo\ntwo\n"
+    assert log.owner() == OWNER
+
+
+@pytest.mark.parametrize(
+    ("user", "name", "subcode"),
+    [
+        (OWNER, "gone/log", errno.ENOENT),
+        (OWNER, "fifo", errno.ENXIO),
+        (OWNER, "full", errno.ENOSPC),
+        ("root", "log", 0),
+    ],
+)
+def test_every_failure_to_append_names_the_log(rig, user, name, subcode):
+    rig.setup("mkfifo fifo; ln -s /dev/full full")
+    failure = failure_of(rig.submit.append, user, f"{rig.iwd}/{name}", [b"x"], False)
+    assert (failure.cause, failure.subcode) == (Cause.USER_LOG, subcode)
+    assert name in failure.reason

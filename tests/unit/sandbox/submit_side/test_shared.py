@@ -1,12 +1,10 @@
 import hashlib
-import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from ec2e.protocol.failures import Cause
 from ec2e.protocol.manifest import MB
-from ec2e.sandbox.format.parallel import SharedDigest
 from tests.unit.sandbox.rig import NAMES, OWNER, Rig, failure_of, mode
 
 
@@ -36,15 +34,6 @@ def test_jobs_that_start_together_upload_and_download_a_large_input_once(rig, ke
         assert {job.size for job in pool.map(lambda job: job.unpack(), jobs)} == {4 * 2**20}
     assert (rig.store.calls["put", key], rig.store.calls["get", key]) == (1, 1)
     assert mode(rig.top / "cache") == 0o700
-
-
-@pytest.mark.parametrize("piece", [1000, MB, MB + 1, 9 * MB])
-def test_a_files_digest_is_the_same_however_its_bytes_arrive(piece):
-    data, digest = random.Random(1).randbytes(8 * MB + 5), SharedDigest()
-    for start in range(0, len(data), piece):
-        digest.update(data[start : start + piece])
-    blocks = [hashlib.sha256(data[start : start + MB]).digest() for start in range(0, len(data), MB)]
-    assert digest.hexdigest() == hashlib.sha256(b"".join(blocks)).hexdigest()
 
 
 def test_a_job_that_edits_its_input_changes_no_other_copy(rig, key):

@@ -27,7 +27,7 @@ def test_a_streamed_file_starts_afresh_and_grows(rig, job):
     assert follow(job.run("printf x >_condor_stdout")) == (True, {"out": "x"})
 
 
-def test_much_output_goes_in_several_chunks(rig, job):
+def test_much_output_goes_in_several_chunks(job):
     _, files = follow(job.run(f"yes | head -c {MAX_CHUNK_BYTES + 2}"))
     assert files == {"out": "y\n" * (MAX_CHUNK_BYTES // 2 + 1)}
 
