@@ -68,9 +68,12 @@ def stage_submit(root: Path, python: str) -> None:
     (daemons,) = (line for line in defaults.splitlines() if line.startswith("DAEMON_LIST"))
     text = (configs / "50-ec2e.conf").read_text()
     place(root, ADMINS_FILE).write_text(_GUARDED.format(daemons=daemons, text=text))
+    # The manual is laid out as in the checkout, so that its links work.
     manual = place(root, f"/usr/share/doc/{SUBMIT}")
-    shutil.copytree(CHECKOUT / "docs", manual)
+    shutil.copytree(CHECKOUT / "docs", manual / "docs")
+    shutil.copy(CHECKOUT / "README.md", manual)
     shutil.copytree(configs / "examples", manual / "examples")
+    shutil.copytree(CHECKOUT / "examples/monitoring", manual / "examples/monitoring")
 
 
 def set_modes(root: Path) -> None:

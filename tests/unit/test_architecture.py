@@ -34,9 +34,10 @@ def test_a_diagram_shows_exactly_the_legal_transitions(heading, transitions):
     assert drawn == legal
 
 
-def test_every_path_exists():
-    paths = re.findall(r"`([\w./-]+/[\w.-]*|\w+\.py)`", PAGE)
-    assert len(paths) > 50
+@pytest.mark.parametrize("page", ["architecture.md", "design.md"])
+def test_every_path_exists(page):
+    paths = re.findall(r"`([\w./-]+/[\w.-]*|\w+\.py)`", (PROJECT / "docs" / page).read_text())
+    assert len(paths) > 20
     assert [path for path in paths if not (SOURCE / path).exists() and not (PROJECT / path).exists()] == []
 
 
