@@ -86,7 +86,7 @@ def within(before, added, limit):
     return not added or before + added <= (math.inf if limit is None else limit + 1e-6)
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
+@settings(max_examples=150, derandomize=True)
 @given(worlds())
 def test_every_plan_is_sound_and_within_every_limit(world):
     jobs, situation = world
@@ -124,7 +124,7 @@ def test_every_plan_is_sound_and_within_every_limit(world):
         assert within(running, sum(by_id[id].route in names for _, id in decided.place), most.max_jobs)
 
 
-@settings(max_examples=50, deadline=None, derandomize=True)
+@settings(max_examples=50, derandomize=True)
 @given(worlds())
 def test_a_plan_does_not_depend_on_the_order_in_which_things_were_learnt(world):
     jobs, situation = world
@@ -138,7 +138,7 @@ needs = st.builds(
 tight_limits = st.builds(Limits, st.integers(1, 20), st.integers(1, 4), st.floats(0.5, 2))
 
 
-@settings(max_examples=60, deadline=None, derandomize=True)
+@settings(max_examples=60, derandomize=True)
 @given(st.lists(st.builds(Job, owners, needs, st.integers(1, 500)), min_size=1, max_size=25), tight_limits)
 def test_under_any_limits_that_allow_each_job_all_of_them_run_and_the_fleet_falls_to_zero(jobs, most):
     simulation = Simulation(jobs, most, None)

@@ -136,7 +136,7 @@ def test_a_stuck_task_can_be_cancelled_and_leaves_no_partial_file(rig):
 
 def test_a_task_that_nobody_can_cancel_is_given_up_along_with_its_programs(rig, monkeypatch):
     rig.submit.run(OWNER, ["true"], b"")
-    monkeypatch.setattr("ec2e.sandbox.file_helper.helper.PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr("ec2e.sandbox.file_helper.helper.PATIENCE_SECONDS", 3)
     failure = failure_of(rig.submit.run, OWNER, ["sh", "-c", f"sleep 99 & echo $! >{rig.iwd}/pid; wait"], b"")
     assert failure.errno == errno.ETIMEDOUT
     wait_for(lambda: has_ended(int((rig.iwd / "pid").read_text())))

@@ -17,6 +17,8 @@ from tests.unit.sandbox.rig import ACCOUNT, NAMES, OWNER, ROOT, Rig, failure_of,
 from tests.waiting import has_ended, wait_for
 
 needs_root = pytest.mark.skipif(not ROOT, reason="only root may mount")
+# For work that must not be taken for a stall. A busy machine can pause a worker for a second or two.
+PATIENCE = 3
 
 
 def impatient():
@@ -87,22 +89,22 @@ def test_workers_that_cannot_be_killed_do_not_pile_up(top, monkeypatch):
 
 def test_waiting_for_s3_is_no_stall(rig):
     def slowly(call):
-        return lambda *arguments: time.sleep(2) or call(*arguments)
+        return lambda *arguments: time.sleep(PATIENCE + 0.5) or call(*arguments)
 
     job = rig.job().start().run("printf a >a").upload()
     rig.store.put, rig.store.get = slowly(rig.store.put), slowly(rig.store.get)
-    rig.job().stage(impatient())
-    assert job.collect(impatient()).failure is None
+    rig.job().stage(Progress(patience=PATIENCE))
+    assert job.collect(Progress(patience=PATIENCE)).failure is None
 
 
 def test_work_that_is_slow_but_moves_is_no_stall(rig):
     """The whole result fits in the pipe, so no byte moves there while the worker waits for each FIFO."""
-    rig.setup("mkfifo 1 2 3 4 5 6")
-    job = rig.job().start().run("for n in 1 2 3 4 5 6; do printf $n >$n; done").upload()
+    rig.setup("mkfifo 1 2 3 4 5 6 7 8 9")
+    job = rig.job().start().run("for n in 1 2 3 4 5 6 7 8 9; do printf $n >$n; done").upload()
     with ThreadPoolExecutor() as pool:
-        delivery = pool.submit(job.collect, impatient())
-        for name in "123456":
-            time.sleep(0.4)
+        delivery = pool.submit(job.collect, Progress(patience=PATIENCE))
+        for name in "123456789":
+            time.sleep(PATIENCE / 6)
             assert not delivery.done()
             assert (rig.iwd / name).read_text() == name
         assert delivery.result().failure is None

@@ -16,7 +16,7 @@ from ec2e.sandbox.instance_side.account_tasks import PackResult, Unpack
 from ec2e.sandbox.submit_side.owner_tasks import Deliver, PackInput
 from tests.unit.sandbox.rig import OWNER, SUCCESS, mode, open_directory
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=20)
+seeded = settings(derandomize=True, database=None, max_examples=20)
 
 names = (
     (
