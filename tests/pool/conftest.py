@@ -4,6 +4,7 @@ import os
 import pytest
 
 from ec2e.emulator.installation import NO_AWS_FILES
+from tests.pool import schedd_driver
 from tests.pool.rig import Rig
 
 
@@ -29,6 +30,12 @@ def start_rig():
     """Starts a rig for this test alone, with Rig's arguments."""
     with contextlib.ExitStack() as stack:
         yield lambda *arguments, **options: stack.enter_context(Rig(*arguments, **options))
+
+
+@pytest.fixture(scope="module")
+def driver():
+    with schedd_driver.start() as started:
+        yield started
 
 
 @pytest.hookimpl(wrapper=True)

@@ -16,6 +16,7 @@ import itertools
 import re
 import tempfile
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import htcondor2
@@ -63,6 +64,13 @@ def submit_both(rig, case, server=""):
         text += f"should_transfer_files = YES\n{where}\n{case.get('submit', '')}"
         runs.append(rig.submit_many(text, directory=directory, count=case.get("jobs", 1)))
     return runs
+
+
+def submit_all(rig, cases, server=""):
+    """Gives `submit_both` of each case, by name."""
+    with ThreadPoolExecutor(4) as threads:
+        pairs = threads.map(lambda case: submit_both(rig, case, server), cases.values())
+    return dict(zip(cases, pairs, strict=True))
 
 
 def settle(rig, jobs, timeout=240):

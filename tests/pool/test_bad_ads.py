@@ -14,7 +14,6 @@ from ec2e.protocol.source import (
     Status,
 )
 from ec2e.protocol.work import Work
-from tests.pool.test_schedd import driver  # noqa: F401 (a fixture)
 from tests.unit.condor.job_ad import bad_values
 from tests.waiting import wait_for
 
@@ -60,7 +59,7 @@ def test_bad_jobs_are_held_by_name_while_another_users_job_completes(rig):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_any_values_leave_a_batch_answered_and_their_jobs_free_to_be_held_and_removed(driver, seed):  # noqa: F811
+def test_any_values_leave_a_batch_answered_and_their_jobs_free_to_be_held_and_removed(driver, seed):
     rng, names = random.Random(seed), [name for name in bad_values.attributes() if name not in FIXED]
     cluster = driver.submit(count=21).removesuffix(".0")
     jobs = [f"{cluster}.{proc}" for proc in range(21)]
@@ -79,7 +78,7 @@ def test_any_values_leave_a_batch_answered_and_their_jobs_free_to_be_held_and_re
     driver.until(lambda: driver.jobs.keys().isdisjoint(jobs))
 
 
-def test_an_ad_that_never_finishes_evaluating_is_no_outage(driver):  # noqa: F811
+def test_an_ad_that_never_finishes_evaluating_is_no_outage(driver):
     links = "".join(f"+{name} = {text}\n" for name, text in bad_values.doubling("KillSigTimeout").items())
     good, slow = driver.submit(), driver.submit(links)
     failure, work = driver.sync(Describe(slow), Describe(good))
@@ -88,7 +87,7 @@ def test_an_ad_that_never_finishes_evaluating_is_no_outage(driver):  # noqa: F81
     assert driver.sync(Describe(slow))[0].vacate_seconds == 5
 
 
-def test_a_request_that_kills_the_child_fails_alone_and_its_job_is_to_be_held(driver):  # noqa: F811
+def test_a_request_that_kills_the_child_fails_alone_and_its_job_is_to_be_held(driver):
     jobs = [driver.start() for _ in range(3)]
     edits = [driver.edit(job, Status.RUNNING, Note=1) for job in jobs]
     # This text cannot be encoded, and nothing looks for that beforehand.

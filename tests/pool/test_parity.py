@@ -1,7 +1,5 @@
 """Each case ends on EC2 as it does on a local slot. All are submitted at once."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
 from tests.fakes import web
@@ -31,9 +29,7 @@ def server():
 
 @pytest.fixture(scope="module")
 def runs(rig, server):
-    with ThreadPoolExecutor(4) as threads:
-        pairs = threads.map(lambda case: parity.submit_both(rig, case, server.url), CASES.values())
-    return dict(zip(CASES, pairs, strict=True))
+    return parity.submit_all(rig, CASES, server.url)
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,5 @@
 """With shared paths, each case ends on EC2 as it does on a local slot of the same file system."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
 from tests.pool import parity
@@ -14,9 +12,7 @@ RIG = {"slots": 8}
 
 @pytest.fixture(scope="module")
 def runs(rig):
-    with ThreadPoolExecutor(4) as threads:
-        pairs = threads.map(lambda case: parity.submit_both(rig, case), CASES.values())
-    return dict(zip(CASES, pairs, strict=True))
+    return parity.submit_all(rig, CASES)
 
 
 @pytest.fixture(scope="module")

@@ -72,6 +72,10 @@ class Machine:
         self.path(path).write_text(text)
         self.path(path).chmod(mode)
 
+    def forbid_service_starts(self):
+        """Packages start no service while /usr/sbin/policy-rc.d is there."""
+        self.write("/usr/sbin/policy-rc.d", "#!/bin/sh\nexit 101\n", 0o755)
+
     def use_environment(self, variables):
         """For every service."""
         words = " ".join(f"{name}={value}" for name, value in variables.items())
@@ -169,7 +173,7 @@ def _mirror(directory):
 
 def _condor(directory):
     with no_network(), contextlib.closing(Machine()) as machine:
-        machine.write("/usr/sbin/policy-rc.d", "#!/bin/sh\nexit 101\n", 0o755)
+        machine.forbid_service_starts()
         machine.run(f"{APT} update; {APT} install condor; rm /usr/sbin/policy-rc.d")
         subprocess.run(["cp", "--archive", machine.changes, directory], check=True)
 

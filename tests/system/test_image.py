@@ -44,7 +44,7 @@ def rig(layers):
 def start_machine(rig):
     def start(*layers):
         machine = stack.enter_context(contextlib.closing(Machine(*layers)))
-        machine.write("/usr/sbin/policy-rc.d", "#!/bin/sh\nexit 101\n", 0o755)
+        machine.forbid_service_starts()
         machine.use_environment({"AWS_ENDPOINT_URL": rig.endpoint})
         return machine
 
@@ -74,7 +74,7 @@ def runs_a_job_and_powers_off(rig, machine):
     job = rig.submit("transfer_input_files = sent", script=JOB, files={"sent": "there and back"})
     with booted_as_an_instance(rig, machine):
         wait_for(lambda: not machine.is_up(), "it to power off", 900)
-        assert job.finished(10)["ExitCode"] == 0
+        assert job.finished()["ExitCode"] == 0
     account, curl = job.read("out").splitlines()
     assert (account.rstrip("0123456789"), curl) == ("ec2e-job", COULD_NOT_CONNECT)
     assert job.read("returned") == "there and back"

@@ -100,7 +100,7 @@ def host(layers):
     ):
         host.write("/etc/condor/config.d/20-site.conf", SITE)
         host.write("/usr/local/bin/translate", TRANSLATE, 0o755)
-        host.write("/usr/sbin/policy-rc.d", "#!/bin/sh\nexit 101\n", 0o755)
+        host.forbid_service_starts()
         host.run(f"{APT} install minicondor; useradd --create-home alice; systemctl enable condor")
         host.boot()
         wait_for(lambda: host.run("condor_q", check=False).returncode == 0, host.logs)
