@@ -19,8 +19,8 @@ TAGS = "EC2E_TAGS = CostCenter=12\n"
 _POLICIES = dict.fromkeys(("BrokerPolicy", "LaunchPolicy", "GrantsPolicy"), "broker") | {
     "InstancePolicy": "instance"
 }
-# No broker runs in these: the test itself calls the emulator with the broker's key.
-_POSING = "tests/pool/test_emulator_cloud.py"
+# No broker runs in this file: the test itself calls the emulator with the broker's key.
+_NO_BROKER = "tests/pool/test_emulator_cloud.py"
 
 
 def policies_of(rig):
@@ -71,7 +71,7 @@ def _record_every_rig():
         try:
             asked = [question for question in rig.cloud.iam_questions() if question.who != "user"]
             test = os.environ.get("PYTEST_CURRENT_TEST", "")
-            if not test.startswith(_POSING):
+            if not test.startswith(_NO_BROKER):
                 # The first release has no EC2E_TAGS, so the SCP is not put to its requests.
                 allowed = (True, None) if isinstance(rig, Site) else (True, True)
                 write(test, policies_of(rig), [case(question, allowed) for question in asked])

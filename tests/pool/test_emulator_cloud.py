@@ -143,7 +143,7 @@ def test_a_mistake_comes_back_inside_a_successful_reply(ec2, mistake, code):
         ("throttle=ec2:CreateFleet", "RequestLimitExceeded"),
     ],
 )
-def test_so_does_a_shortage(rig, ec2, fault, code):
+def test_a_shortage_comes_back_inside_a_successful_reply(rig, ec2, fault, code):
     with rig.fault(fault):
         assert launch(ec2) == ([], [code])
 

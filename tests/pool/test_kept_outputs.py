@@ -48,7 +48,7 @@ def test_a_file_that_changes_at_home_in_between_is_read_as_it_is_now(rig, mode):
     assert run_chain(rig, MODES[mode], rewrite) == [1, 1]
 
 
-def test_a_node_can_do_without_it(rig):
+def test_a_node_that_keeps_no_outputs_has_them_uploaded_again(rig):
     assert run_chain(rig, f"{MODES['transfer lists']}\n+EC2KeepOutputs = false") == [1, 1]
 
 

@@ -1,4 +1,4 @@
-"""The stack's two policies allow every call that each side makes, and nothing that neither makes."""
+"""The stack's two policies allow every call that each side makes, and no other."""
 
 import os
 import re

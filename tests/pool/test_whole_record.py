@@ -70,7 +70,7 @@ def runs(rig):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_final_ad(runs, name):
+def test_the_final_ad_differs_only_as_the_manual_says(runs, name):
     (_, local), (_, on_ec2) = runs[name]
     assert "EC2InstanceId" in on_ec2
     found = differences(local, on_ec2, allowed("Ad", "Stopped") if "stop" in CASES[name] else allowed("Ad"))
@@ -78,7 +78,7 @@ def test_the_final_ad(runs, name):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_log(runs, name):
+def test_the_log_differs_only_as_the_manual_says(runs, name):
     # How often a job's size is logged depends on when it was measured.
     local, on_ec2 = (
         [event for event in job.events() if "IMAGE_SIZE" not in (event.type.name, _trigger(event))]
@@ -112,7 +112,7 @@ def _trigger(event):
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if "stop" not in case])
-def test_what_the_job_is_told_of_itself_and_its_slot(runs, name):
+def test_the_job_is_told_as_much_of_itself_and_its_slot(runs, name):
     def saved(file):
         return [dict(re.findall(r"(?m)^(\w+) = (.*)", job.read(file))) for job, _ in runs[name]]
 
