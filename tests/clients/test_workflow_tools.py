@@ -45,7 +45,9 @@ def install(rig, tool, *options):
 
 
 def assert_ran_on_ec2(rig, directory, at_least):
-    ads = [ad for ad in rig.pool.history() + rig.pool.queue() if ad["Iwd"] == str(directory)]
+    # The queue is read first, so a job that leaves it meanwhile is in the history.
+    by_id = {ad["GlobalJobId"]: ad for ad in rig.pool.queue() + rig.pool.history()}
+    ads = [ad for ad in by_id.values() if ad["Iwd"] == str(directory)]
     assert len(ads) >= at_least
     assert all(ad["EC2JobSuccessful"] and ad["ExitCode"] == 0 and ad["EC2SharedRoundTrips"] for ad in ads)
 

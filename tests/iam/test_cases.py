@@ -18,9 +18,9 @@ def test_a_site_that_setup_made_makes_each_request_whose_forbidden_twin_is_tried
     key = rig.client("kms").create_key()["KeyMetadata"]["Arn"]
     printed = rig.run(["ec2e", "setup", "--kms-key", key]).stdout
     knobs = re.findall(r"^EC2E_(?!BROKER_ENV|BUCKET ).*", printed, re.M)
-    rig.pool.reconfigure("\n".join(knobs))
+    rig.reconfigure("\n".join(knobs))
     sqs = rig.client("sqs")
-    sqs.delete_queue(QueueUrl=sqs.list_queues()["QueueUrls"][0])
+    sqs.delete_queue(QueueUrl=wait_for(lambda: sqs.list_queues().get("QueueUrls"), "the status queue")[0])
     wait_for(lambda: "QueueUrls" in sqs.list_queues(), "the broker to make its status queue again")
     assert "No faults" in rig.run(["ec2e", "check", "--run-job", "--user", rig.user.name]).stdout
     rig.wait_until_clean()

@@ -9,8 +9,11 @@ def test_a_job_runs(rig):
 import contextlib
 import functools
 import itertools
+import json
 import os
 import re
+import signal
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -30,6 +33,9 @@ DETAILS = ("FILE_TRANSFER", "IMAGE_SIZE", "REMOTE_ERROR")
 BRISK = "NEGOTIATOR_INTERVAL = 2\nNEGOTIATOR_CYCLE_DELAY = 1\nNEGOTIATOR_MIN_INTERVAL = 1\n"
 # Makes a shared path of the rig's directory, which holds the users' homes and working directories.
 SHARE_ALL = "EC2E_SHARED_PATHS = $Fp(LOCAL_DIR)\n"
+# A script that runs until `Job.stop`.
+UNTIL_STOPPED = "until [ -e stop ]; do sleep 0.1; done"
+BROKER_DOWN = 3  # the exit status of `ec2e`
 
 
 def routes(*names):
@@ -76,6 +82,10 @@ class Job:
             check, lambda: f"{self.id} to have {attributes or condition}: {self._state()}", timeout
         )
 
+    def waiting_for(self, words, **attributes):
+        """Returns the ad once its EC2WaitReason has these words."""
+        return self.wait(lambda ad: words in (ad.get("EC2WaitReason") or ""), **attributes)
+
     def running(self, timeout=60):
         return self._reach(RUNNING, timeout)
 
@@ -83,7 +93,7 @@ class Job:
         return self._reach(HELD, timeout)
 
     def finished(self, timeout=60):
-        """Returns its ad from history, once it has completed and left the queue."""
+        """Returns its ad from history, once it has completed and left the queue. Its log may be behind."""
         self._reach(COMPLETED, timeout)
         return self.gone(timeout)
 
@@ -103,6 +113,11 @@ class Job:
         """Like SUBMIT, EXECUTE, JOB_TERMINATED. It leaves out those that only give details."""
         return [event.type.name for event in self.events() if event.type.name not in DETAILS]
 
+    def logged(self, name):
+        """Returns `event_names` once it has this event, which the broker writes after the ad."""
+        wait_for(lambda: name in self.event_names(), lambda: f"{name} after {self.event_names()}")
+        return self.event_names()
+
     def read(self, name):
         return (self.directory / name).read_text()
 
@@ -115,6 +130,30 @@ class Job:
     def run(self, tool, *arguments, **options):
         """Runs condor_rm, condor_qedit or the like on this job, as its owner."""
         return self.rig.run([tool, self.id, *arguments], self.user, self.directory, **options)
+
+    def why(self):
+        return json.loads(self.rig.ec2e("why", self.id, "--json", user=self.user)[1])[0]
+
+    def asleep(self, program="sleep"):
+        """Returns its instance, once the script has reached `program`. No other job there may run that."""
+        instance = self.running()["EC2InstanceId"]
+        wait_for(lambda: self.rig.cloud.pids(instance, program), f"{self.id} to run {program}")
+        return instance
+
+    def wake(self, program="sleep"):
+        """Kills `program`, so that the script goes on."""
+        self.rig.cloud.kill(self.asleep(program), program)
+
+    def stop(self):
+        """Ends a job that runs UNTIL_STOPPED, and returns its ad from history."""
+
+        def told():
+            # The command fails if the job ends first, and also if a new broker has not yet read the job.
+            status, _ = self.rig.ec2e("exec", self.id, "touch", "stop", user=self.user)
+            return status == 0 or self.ad()["JobStatus"] != RUNNING
+
+        wait_for(told, f"{self.id} to be told to stop")
+        return self.finished()
 
     def _reach(self, status, timeout):
         ad = self.wait(lambda ad: ad["JobStatus"] in (status, HELD, COMPLETED, REMOVED), timeout)
@@ -185,6 +224,12 @@ class Rig(Emulator):
         (job,) = self.submit_many(description, **options)
         return job
 
+    def submit_spooled(self, description, files):
+        """The description is whole: it gets no defaults."""
+        directory = self.directory(files)
+        answer = self.run(["condor_submit", "-spool", "-terse", "-"], self.user, directory, input=description)
+        return Job(self, int(answer.stdout.partition(".")[0]), 0, directory, self.user)
+
     def submit_dag(self, files):
         """Returns DAGMan's job for `the.dag` among the files."""
         directory = self.directory(files)
@@ -197,8 +242,45 @@ class Rig(Emulator):
             ["sh", "-c", command] if isinstance(command, str) else command, user, cwd, **options
         )
 
+    def begin(self, *command, user=None):
+        """Starts a command with pipes, as the first user unless another is given, and does not wait."""
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        command = [*self.host.enter(user or self.user, "/"), *command]
+        return subprocess.Popen(command, env=self.pool.environment, text=True, **pipes)
+
+    def ec2e(self, *arguments, user=None, cwd="/"):
+        """Returns the exit status and all that it printed on 80 columns. The first user is the default."""
+        done = self.run(["env", "COLUMNS=80", "ec2e", *arguments], user or self.user, cwd, check=False)
+        print("$ ec2e", *arguments, f"\n{done.stdout}{done.stderr}")
+        return done.returncode, done.stdout + done.stderr
+
+    def reconfigure(self, config=""):
+        """Adds to the configuration, and returns once the broker has applied it."""
+
+        def applied():
+            return (self.pool.directory / "log" / "EC2EBrokerLog").read_text().count("new settings apply")
+
+        # A broker that is still starting ignores SIGHUP.
+        wait_for(lambda: self.ec2e("status")[0] != BROKER_DOWN, "the broker to answer")
+        before = applied()
+        self.pool.reconfigure(config)
+        wait_for(lambda: applied() > before, "the broker to apply the new settings")
+
     def broker_pid(self):
         return wait_for(self.broker, "the broker to run").pid
+
+    def kill_broker(self):
+        """Returns once the master has started another."""
+        os.kill(pid := self.broker_pid(), signal.SIGKILL)
+        wait_for(lambda: self.broker_pid() != pid, "a new broker")
+
+    @contextlib.contextmanager
+    def broker_suspended(self):
+        os.kill(pid := self.broker_pid(), signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(pid, signal.SIGCONT)
 
     def delete_database(self):
         database = Path(self.pool.knobs("EC2E_DATABASE")["EC2E_DATABASE"])
@@ -219,6 +301,12 @@ class Rig(Emulator):
 
     def live_instances(self):
         return [instance for instance in self.cloud.instances() if instance.state == "running"]
+
+    def instance_of(self, ad):
+        return next(instance for instance in self.cloud.instances() if instance.id == ad["EC2InstanceId"])
+
+    def wait_until_off(self, instance):
+        wait_for(lambda: instance not in [live.id for live in self.live_instances()], f"{instance} to go off")
 
     def instance_log(self, instance, name="Console"):
         return (self.host.directory / "cloud" / instance / "log" / name).read_text()

@@ -65,15 +65,14 @@ def test_a_passing_fault_leaves_the_job_idle_and_unclaimed_until_it_is_over(rig,
         job = rig.submit(script="true")
         ad = job.wait(lambda ad: ad.get("GridResourceUnavailableTime") and ad.get("Managed") != "External")
         assert ad["JobStatus"] == IDLE
-        job.wait(lambda ad: words in (ad.get("EC2WaitReason") or ""))
+        job.waiting_for(words)
     ad = job.finished(timeout=90)
     assert (ad["EC2RunAttempts"], ad.get("GridResourceUnavailableTime"), ad.get("EC2WaitReason")) == (
         1,
         None,
         None,
     )
-    wait_for(lambda: "JOB_TERMINATED" in job.event_names())
-    assert [name for name in job.event_names() if "GRID" in name] == [
+    assert [name for name in job.logged("JOB_TERMINATED") if "GRID" in name] == [
         "GRID_RESOURCE_DOWN",
         "GRID_RESOURCE_UP",
     ]

@@ -6,8 +6,7 @@ import signal
 
 import pytest
 
-from tests.pool.rig import routes
-from tests.waiting import wait_for
+from tests.pool.rig import RUNNING, routes
 
 CONFIG = f"""{routes("far")}
 EC2E_ROUTE_far_REGION = eu-west-1
@@ -41,10 +40,9 @@ def test_the_ledger_is_within_two_percent_of_the_meter_after_faults_and_a_crash(
         job.finished(timeout=120)
 
     rig.cloud.vanish(lost)
-    instance = gate.wait(lambda ad: ad["EC2InstanceId"] != lost, timeout=120, JobStatus=2)["EC2InstanceId"]
+    gate.wait(lambda ad: ad["EC2InstanceId"] != lost, timeout=120, JobStatus=RUNNING)
     os.kill(rig.broker_pid(), signal.SIGKILL)
-    wait_for(lambda: rig.cloud.pids(instance, "sleep"))
-    rig.cloud.kill(instance, "sleep")
+    gate.wake()
     gate.finished(timeout=120)
     rig.wait_until_clean(timeout=120)
     rig.run(["ec2e", "drain", "--wait"])

@@ -44,7 +44,7 @@ def test_a_job_goes_on_in_the_same_sandbox_and_its_usage_adds_up(rig):
     first, second = job.read("seen").splitlines()
     assert first == second
     assert ad["RemoteWallClockTime"] >= 2
-    assert job.event_names().count("EXECUTE") == 1
+    assert job.logged("JOB_TERMINATED").count("EXECUTE") == 1
 
 
 def test_a_held_job_resumes_from_its_last_whole_checkpoint(rig):
@@ -69,7 +69,7 @@ def test_an_evicted_job_keeps_its_files_though_its_output_does_not_exist_yet(rig
         trap 'echo saved > state; exit 0' TERM; echo ready; sleep 300 & wait"""
     job = rig.submit(description, script=script)
     job.streamed("ready")
-    getattr(rig.cloud, eviction)(job.ad()["EC2InstanceId"])
+    getattr(rig.cloud, eviction)(job.running()["EC2InstanceId"])
     assert job.finished()["EC2RunAttempts"] == 2
     assert job.read("final") == "saved\n"
 

@@ -7,21 +7,12 @@ import signal
 import subprocess
 import sys
 
-from tests.pool.rig import routes
+from tests.pool.rig import BROKER_DOWN, routes
 from tests.waiting import has_ended, wait_for
 
 CONFIG = (
     routes("full") + "EC2E_ROUTE_full_MAX_JOBS = 0\nMASTER_BACKOFF_CONSTANT = 1\nEC2E_WATCHDOG_TIMEOUT = 8"
 )
-
-
-def ec2e(rig, *arguments, user=None):
-    done = rig.run(["env", "COLUMNS=80", "ec2e", *arguments], user or rig.user, check=False)
-    return done.returncode, done.stdout + done.stderr
-
-
-def why(rig, job):
-    return json.loads(ec2e(rig, "why", job.id, "--json")[1])[0]
 
 
 def test_why_has_an_answer_for_every_job(rig):
@@ -39,53 +30,53 @@ def test_why_has_an_answer_for_every_job(rig):
         "done": "exit code 4",
     }
     for state, job in jobs.items():
-        wait_for(lambda job=job, state=state: why(rig, job)["state"] == state, lambda job=job: why(rig, job))
-        status, text = ec2e(rig, "why", job.id)
+        wait_for(lambda job=job, state=state: job.why()["state"] == state, lambda job=job: job.why())
+        status, text = rig.ec2e("why", job.id)
         assert words.get(state, "ec2e tail") in " ".join(text.split())
         assert status == (state in ("no route", "held"))
         assert max(map(len, text.splitlines())) <= 80
-    assert ec2e(rig, "why", "999")[0] == ec2e(rig, "why", "1 || true")[0] == 2
+    assert rig.ec2e("why", "999")[0] == rig.ec2e("why", "1 || true")[0] == 2
     rig.run(["condor_rm", "-all"], rig.user)
 
 
 def test_why_explains_a_dags_stuck_node(rig):
     node = "executable = /bin/true\n+WantAWS = True\nrequirements = TARGET.HasCVMFS\nqueue\n"
     cluster = str(rig.submit_dag({"node.sub": node, "the.dag": "JOB fit node.sub\n"}).cluster)
-    wait_for(lambda: "HasCVMFS" in ec2e(rig, "why", cluster)[1])
-    assert "(node fit)" in ec2e(rig, "why", cluster)[1]
+    wait_for(lambda: "HasCVMFS" in rig.ec2e("why", cluster)[1])
+    assert "(node fit)" in rig.ec2e("why", cluster)[1]
     rig.run(["condor_rm", cluster], rig.user)
 
 
-def test_status_logs_and_drain(rig):
+def test_anyone_sees_the_status_and_only_an_admin_reads_logs_or_drains(rig):
     admin, other = rig.users
-    job = rig.submit(script="sleep 600; exit 0", user=other)
-    instance = job.running()["EC2InstanceId"]
-    status, text = ec2e(rig, "status", user=other)
+    # Not `sleep`, which a job that an earlier test removed may still be running.
+    job = rig.submit(script="tail -f /dev/null; exit 0", user=other)
+    instance = job.asleep("tail")
+    status, text = rig.ec2e("status", user=other)
     assert status == 0 and instance in text and max(map(len, text.splitlines())) <= 80
-    assert json.loads(ec2e(rig, "status", "--json")[1])["dollars_per_hour"] > 0
-    assert "taken, for slot" in ec2e(rig, "logs", instance, user=admin)[1]
+    assert json.loads(rig.ec2e("status", "--json")[1])["dollars_per_hour"] > 0
+    assert "taken, for slot" in rig.ec2e("logs", instance, user=admin)[1]
     for command in (["logs", instance], ["drain"]):
-        assert ec2e(rig, *command, user=other) == (
+        assert rig.ec2e(*command, user=other) == (
             1,
             f"Error: only root and EC2E_ADMINS may do that, and you are {other.name}\n",
         )
-    assert "there are: full, ec2" in ec2e(rig, "drain", "nowhere")[1]
+    assert "there are: full, ec2" in rig.ec2e("drain", "nowhere")[1]
 
-    assert ec2e(rig, "drain", "ec2")[0] == 0
+    assert rig.ec2e("drain", "ec2")[0] == 0
     waiting = rig.submit(script="true")
-    wait_for(lambda: why(rig, waiting)["state"] == "drained")
-    rig.cloud.kill(instance, "sleep")
-    assert ec2e(rig, "drain", "ec2", "--wait")[0] == 0
+    wait_for(lambda: waiting.why()["state"] == "drained")
+    job.wake("tail")
+    assert rig.ec2e("drain", "ec2", "--wait")[0] == 0
     assert job.finished()["EC2RunAttempts"] == 1 and not rig.live_instances()
-    ec2e(rig, "drain", "--undo")
+    rig.ec2e("drain", "--undo")
     waiting.finished()
 
 
 def test_a_watched_status_shows_a_transfers_progress_until_it_is_interrupted(rig):
     shown = rig.directory() / "shown"
     watch = f"exec env --default-signal=INT COLUMNS=80 ec2e status --watch >{shown}"
-    command = [*rig.host.enter(rig.user, "/"), "sh", "-c", f"echo $$; {watch}"]
-    with subprocess.Popen(command, env=rig.pool.environment, stdout=subprocess.PIPE) as watching:
+    with rig.begin("sh", "-c", f"echo $$; {watch}") as watching:
         pid = int(watching.stdout.readline())
         try:
             with rig.fault("slow-link=10"):
@@ -102,13 +93,13 @@ def test_a_watched_status_shows_a_transfers_progress_until_it_is_interrupted(rig
 
 def test_a_waiting_drain_returns_only_once_the_broker_can_be_stopped(rig):
     job = rig.submit(script="echo done >made; sleep 600; exit 0")
-    instance = job.running()["EC2InstanceId"]
-    assert ec2e(rig, "drain")[0] == 0
-    with rig.fault("latency=0.5"):
+    instance = job.asleep()
+    with rig.fault("latency=0.5"), rig.begin("timeout", "120", "ec2e", "drain", "--wait") as draining:
+        text = draining.stderr.readline()
         rig.cloud.kill(instance, "sleep")
-        status, text = ec2e(rig, "drain", "--wait")
+        status = draining.wait()
         leftovers, events = rig.cloud.leftovers(), job.event_names()
-    ec2e(rig, "drain", "--undo")
+    rig.ec2e("drain", "--undo")
     assert (status, leftovers, events[-1]) == (0, [], "JOB_TERMINATED")
     assert (job.directory / "made").read_text() == "done\n"
     assert "Waiting for: instances" in text
@@ -117,12 +108,12 @@ def test_a_waiting_drain_returns_only_once_the_broker_can_be_stopped(rig):
 def test_reconfig_applies_a_good_setting_and_reports_a_bad_one(rig):
     job = rig.submit('+Route = "full"', script="true")
     rig.pool.reconfigure("EC2E_ROUTE_full_MAX_JOBS = 1\nEC2E_MAX_INSTANCES = many")
-    wait_for(lambda: ec2e(rig, "status")[0] == 1)
-    assert "Kept the old settings: EC2E_MAX_INSTANCES = many" in ec2e(rig, "status")[1]
-    wait_for(lambda: why(rig, job)["state"] == "fleet full")
+    wait_for(lambda: "Kept the old settings: EC2E_MAX_INSTANCES = many" in rig.ec2e("status")[1])
+    assert rig.ec2e("status")[0] == 1
+    wait_for(lambda: job.why()["state"] == "fleet full")
     rig.pool.reconfigure("EC2E_MAX_INSTANCES = 5")
     job.finished()
-    assert ec2e(rig, "status")[0] == 0
+    assert rig.ec2e("status")[0] == 0
 
 
 # It stops the loop's thread alone, as a dead file server under the database would, and waits for the end.
@@ -147,8 +138,8 @@ def test_drain_now_terminates_everything_with_the_broker_and_the_schedd_dead(rig
     for daemon in ("EC2E_BROKER", "SCHEDD"):
         rig.run(["condor_off", "-fast", "-daemon", daemon])
     wait_for(lambda: not rig.broker() and not rig.pool.daemons.find("condor_schedd"))
-    assert ec2e(rig, "status")[0] == 3
-    status, text = ec2e(rig, "drain", "--now")
+    assert rig.ec2e("status")[0] == BROKER_DOWN
+    status, text = rig.ec2e("drain", "--now")
     assert status == 0 and instance in text
     assert not rig.live_instances()
 

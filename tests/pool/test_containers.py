@@ -112,7 +112,7 @@ def test_a_damaged_image_holds_the_job_and_nothing_runs_outside(rig, images):
     )
     ad = job.held()
     assert (ad["HoldReasonCode"], "bad.sif" in ad["HoldReason"]) == (35, True)
-    assert "EXECUTE" not in job.event_names()
+    assert "EXECUTE" not in job.logged("JOB_HELD")
 
 
 def test_a_worker_with_no_runtime_holds_the_job_by_name(start_rig):

@@ -165,8 +165,8 @@ def test_credentials_reach_the_job_and_its_plugins_are_renewed_and_are_nowhere_e
     os.kill(int((site.top / "creds" / "pid").read_text()), signal.SIGHUP)
     wait_for(issued.exists, "the issuer to make another token")
     assert issued.read_text() != old
-    wait_for(lambda: inside("cat .condor_creds/scitokens.use") == issued.read_text(), "renewal", interval=1)
-    assert credentials()[:2] == [second, "bearer-two-secret"]
+    renewed = [second, "bearer-two-secret"]
+    wait_for(lambda: credentials() == [*renewed, issued.read_text()], "renewal", interval=1)
 
     inside("touch stop")
     instance = job.finished()["EC2InstanceId"]

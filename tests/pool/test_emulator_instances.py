@@ -2,7 +2,7 @@
 
 import os
 
-from tests.waiting import has_ended, wait_for
+from tests.waiting import has_ended
 
 CONFIG = "EC2E_INSTANCE_TYPES = c6i.large"
 AS_ROOT = os.geteuid() == 0
@@ -26,16 +26,15 @@ def test_a_shutdown_lets_the_agent_stop_its_job_first(rig):
     job = rig.submit(script="sleep 600")
     instance = job.running()["EC2InstanceId"]
     rig.cloud.shut_down(instance)
-    wait_for(lambda: "JOB_EVICTED" in job.event_names(), "an evict event")
+    job.logged("JOB_EVICTED")
     job.run("condor_rm")
-    wait_for(lambda: instance not in [live.id for live in rig.live_instances()], "the power-off")
+    rig.wait_until_off(instance)
     assert "powering off" in rig.instance_log(instance, "EC2EAgentLog")
 
 
 def test_termination_kills_even_a_frozen_instance(rig):
     job = rig.submit(script="sleep 600")
-    instance = job.running()["EC2InstanceId"]
-    wait_for(lambda: rig.cloud.pids(instance, "sleep"), "the job's process")
+    instance = job.asleep()
     pids = rig.cloud.pids(instance)
     rig.cloud.freeze(instance)
     job.run("condor_rm")

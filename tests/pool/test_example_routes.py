@@ -42,7 +42,7 @@ def jobs(rig):
 )
 def test_each_route_runs_its_job_on_its_kind_of_instance(rig, jobs, route, families, market):
     ad = jobs[route].finished(120)
-    (instance,) = (found for found in rig.cloud.instances() if found.id == ad["EC2InstanceId"])
+    instance = rig.instance_of(ad)
     assert (ad["EC2Route"], ad["ExitCode"], instance.market) == (route, 0, market)
     assert instance.type.startswith(families)
 

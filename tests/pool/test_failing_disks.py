@@ -24,7 +24,7 @@ def test_three_users_on_a_hung_mount_are_told_why_they_wait_and_a_fourth_runs(ri
     with hung(rig, share) as unmount:
         rig.run(["condor_release", "-all"])
         for first, *_ in clusters[:3]:
-            first.wait(lambda ad: f"{share}/data" in (ad.get("EC2WaitReason") or ""))
+            first.waiting_for(f"{share}/data")
         assert rig.submit(script="true", user=fourth).finished()["ExitCode"] == 0
         survivor = clusters[0][0]
         rig.run(["condor_rm", "-constraint", f"ClusterId != {survivor.cluster} || ProcId != 0"])
@@ -39,7 +39,7 @@ def test_a_delivery_to_a_hung_mount_waits_and_arrives_without_a_second_run(rig):
     job = rig.submit(lines, script="echo a > a; echo z > z")
     with hung(rig, share) as unmount:
         job.run("condor_release")
-        job.wait(lambda ad: str(share) in (ad.get("EC2WaitReason") or ""))
+        job.waiting_for(str(share))
         unmount()
         ad = job.finished()
     assert (ad["EC2RunAttempts"], job.read("a"), (share / "z").read_text()) == (1, "a\n", "z\n")
@@ -66,13 +66,13 @@ def test_a_job_outlasts_a_full_disk_under_its_log_which_stays_readable(rig):
     with small_disk(rig, logs) as disk:
         job = rig.submit(f"log = {logs}/log", script="/bin/sleep 600; exit 0")
         wait_for(lambda: "Job executing" in (disk / "log").read_text())
-        wait_for(lambda: rig.cloud.pids(job.ad()["EC2InstanceId"], "sleep"))
+        job.asleep()
         with contextlib.suppress(OSError), open(disk / "filler", "wb", buffering=0) as filler:
             while True:
                 filler.write(bytes(4096))
         with open(disk / "log", "ab", buffering=0) as log:  # its last block has room for half an event
             log.write(note(-log.tell() % 4096 - 40))
-        rig.cloud.kill(job.ad()["EC2InstanceId"], "sleep")
+        job.wake()
         assert job.finished()["NumJobStarts"] == 1
         wait_for(lambda: "No space left" in rig.logs(lines=200), "the broker to meet the full disk")
         (disk / "filler").unlink()

@@ -22,10 +22,6 @@ EC2E_ROUTE_poor_IDLE_TIMEOUT = 0
 """
 
 
-def instance_of(rig, ad):
-    return next(instance for instance in rig.cloud.instances() if instance.id == ad["EC2InstanceId"])
-
-
 def test_jobs_of_three_two_and_one_gigabytes_in_turn_share_one_instance(rig):
     ads = [
         rig.submit(f'+Route = "sizes"\nrequest_memory = {gb}GB', script="true").finished() for gb in (3, 2, 1)
@@ -66,10 +62,10 @@ def test_a_job_over_its_memory_is_held_and_runs_again_when_its_request_grows(rig
 
 def test_spot_first_falls_back_and_a_job_can_insist_on_on_demand(rig):
     insists = rig.submit('+Route = "market"\n+EC2Market = "on-demand"', script="true")
-    assert instance_of(rig, insists.finished()).market == "on-demand"
+    assert rig.instance_of(insists.finished()).market == "on-demand"
     with rig.fault("no-capacity=spot"):
         ad = rig.submit('+Route = "market"\nrequest_cpus = 4', script="true").finished()
-    assert instance_of(rig, ad).market == "on-demand"
+    assert rig.instance_of(ad).market == "on-demand"
 
 
 def test_another_owners_job_and_then_the_highest_priority_take_the_next_free_slot(rig):
@@ -80,7 +76,7 @@ def test_another_owners_job_and_then_the_highest_priority_take_the_next_free_slo
     urgent = crowd[150]
     rig.run(["condor_prio", "-p", "5", urgent.id], alice)
     newcomer = rig.submit('+Route = "full"', script="sleep 600", user=bob)
-    newcomer.wait(lambda ad: "MAX_JOBS" in (ad.get("EC2WaitReason") or ""))
+    newcomer.waiting_for("MAX_JOBS")
     assert newcomer.ad().get("Managed") != "External"
     blocker.run("condor_rm")
     newcomer.running()
@@ -94,7 +90,7 @@ def test_a_spent_budget_stops_that_owner_alone_and_the_ledger_adds_up(rig):
     alice, bob = rig.users
     first = rig.submit('+Route = "poor"\naccounting_group = physics', script="sleep 1").finished()
     second = rig.submit('+Route = "poor"', script="true", user=alice)
-    ad = second.wait(lambda ad: "OWNER_MONTHLY_BUDGET" in (ad.get("EC2WaitReason") or ""))
+    ad = second.waiting_for("OWNER_MONTHLY_BUDGET")
     assert ad["JobStatus"] == IDLE
     rig.submit('+Route = "poor"', script="true", user=bob).finished()
     second.run("condor_rm")
@@ -142,8 +138,8 @@ def test_beside_local_slots_a_job_runs_in_one_place_and_overflow_is_never_held(s
     refused = rig.submit(nowhere, script="true")
     for job in racing:
         assert job.finished()["NumJobStarts"] == 1
-        wait_for(lambda job=job: job.event_names().count("JOB_TERMINATED") == 1)
-        assert job.event_names().count("EXECUTE") == 1
+        names = job.logged("JOB_TERMINATED")
+        assert (names.count("EXECUTE"), names.count("JOB_TERMINATED")) == (1, 1)
     assert "EC2InstanceId" not in waiting.finished()
     with rig.fault("outage=ec2:CreateFleet"):
         returned = rig.submit(
@@ -151,5 +147,5 @@ def test_beside_local_slots_a_job_runs_in_one_place_and_overflow_is_never_held(s
             script="true",
         )
         assert "EC2InstanceId" not in returned.finished()
-    ad = refused.wait(lambda ad: "HasCVMFS" in (ad.get("EC2WaitReason") or ""))
+    ad = refused.waiting_for("HasCVMFS")
     assert ad["JobStatus"] != HELD

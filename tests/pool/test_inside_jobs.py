@@ -3,11 +3,10 @@
 import hashlib
 import re
 import signal
-import subprocess
 
 import pytest
 
-from tests.pool.rig import routes
+from tests.pool.rig import UNTIL_STOPPED, routes
 from tests.waiting import wait_for
 
 CONFIG = f"""{routes("closed")}
@@ -18,14 +17,15 @@ PROTECTED_JOB_ATTRS = Guarded
 RIG = {"slots": 2}
 ON_EC2 = "requirements = TARGET.IsEC2 is true\nshould_transfer_files = YES\n"
 LOCAL = "+WantAWS = False\nshould_transfer_files = YES\n"
-WAIT = "until [ -e stop ]; do sleep 0.1; done"
 VIEW = "id -u; pwd; echo $WORD $_CONDOR_SLOT; readlink /proc/self/ns/pid /proc/self/ns/mnt /proc/self/ns/ipc"
 CHIRP = 'chirp() { /usr/libexec/condor/condor_chirp "$@" 2>/dev/null; echo "[$1 $?]"; }\n'
 
 
 @pytest.fixture(scope="module")
 def job(rig):
-    job = rig.submit(f"{ON_EC2}environment = WORD=mine", script=f"({VIEW}) > view; echo said; {WAIT}")
+    job = rig.submit(
+        f"{ON_EC2}environment = WORD=mine", script=f"({VIEW}) > view; echo said; {UNTIL_STOPPED}"
+    )
     job.running()
     wait_for(lambda: tail(job).stdout, "the job to have written its view")
     return job
@@ -37,14 +37,6 @@ def inside(job, *command, user=None, **options):
 
 def tail(job, *arguments):
     return job.rig.run(["ec2e", "tail", job.id, *arguments], job.user, check=False)
-
-
-def begin(job, *arguments):
-    rig = job.rig
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    return subprocess.Popen(
-        [*rig.host.enter(job.user, "/"), *arguments], env=rig.pool.environment, text=True, **pipes
-    )
 
 
 def test_a_command_runs_as_the_job_does_and_is_logged(rig, job):
@@ -70,7 +62,7 @@ def test_only_the_owner_may_and_a_route_can_forbid_it(rig, job):
     assert "only its owner" in inside(job, "touch", "theirs", user=rig.users[1]).stderr
     assert rig.run(["ec2e", "exec", job.id, "touch", "theirs"], check=False).returncode == 255
     assert tail(job, "theirs").returncode == 1
-    closed = rig.submit(f'{ON_EC2}+Route = "closed"', script=WAIT)
+    closed = rig.submit(f'{ON_EC2}+Route = "closed"', script=UNTIL_STOPPED)
     closed.running()
     refused = inside(closed, "true")
     assert refused.returncode == 255 and "EC2E_ROUTE_closed_ALLOW_EXEC = false" in refused.stderr
@@ -78,8 +70,7 @@ def test_only_the_owner_may_and_a_route_can_forbid_it(rig, job):
 
 
 def test_ctrl_c_ends_the_command_and_not_the_job(job):
-    with begin(
-        job,
+    with job.rig.begin(
         "sh",
         "-c",
         'echo $$; exec env --default-signal=INT "$@"',  # a test run in the background ignores it
@@ -95,7 +86,7 @@ def test_ctrl_c_ends_the_command_and_not_the_job(job):
 
 def test_any_file_in_the_sandbox_can_be_followed_and_none_outside(job):
     assert tail(job, "out").stdout == "said\n"
-    with begin(job, "ec2e", "tail", "-f", job.id, "logs/later.log") as follower:
+    with job.rig.begin("ec2e", "tail", "-f", job.id, "logs/later.log") as follower:
         assert "waiting" in follower.stderr.readline()
         inside(job, "sh", "-c", "mkdir logs; echo one > logs/later.log; ln -s /etc/passwd link; mkfifo pipe")
         assert follower.stdout.readline() == "one\n"
@@ -107,7 +98,7 @@ def test_any_file_in_the_sandbox_can_be_followed_and_none_outside(job):
         ]:
             refused = tail(job, path)
             assert (refused.returncode, refused.stdout) == (1, "") and why in refused.stderr
-        with begin(job, "ec2e", "exec", job.id, "sh", "-c", "echo up; touch stop; sleep 600") as last:
+        with job.rig.begin("ec2e", "exec", job.id, "sh", "-c", "echo up; touch stop; sleep 600") as last:
             assert (last.stdout.readline(), last.wait(30)) == ("up\n", 255)
             assert "ended" in last.stderr.read()
         assert follower.wait(30) == 0
@@ -115,7 +106,7 @@ def test_any_file_in_the_sandbox_can_be_followed_and_none_outside(job):
 
 
 def test_a_command_is_within_the_jobs_limit_of_memory(rig):
-    job = rig.submit(f"{ON_EC2}request_memory = 200", script=WAIT)
+    job = rig.submit(f"{ON_EC2}request_memory = 200", script=UNTIL_STOPPED)
     job.running()
     hog = "import time; held = b'x' * 400 * 2**20; time.sleep(600)"
     assert inside(job, "/usr/bin/python3", "-c", hog).returncode == 255
@@ -141,7 +132,7 @@ def test_delayed_attributes_need_no_proxy_and_decide_the_exit_policy(rig):
 
 def test_a_delayed_attribute_arrives_while_the_job_runs(rig):
     script = "chirp set_job_attr_delayed ChirpBad '1 +'; chirp set_job_attr_delayed ChirpDone 50"
-    job = rig.submit(ON_EC2, script=f"{CHIRP}{script}; {WAIT}")
+    job = rig.submit(ON_EC2, script=f"{CHIRP}{script}; {UNTIL_STOPPED}")
     assert "ChirpBad" not in job.wait(ChirpDone=50, JobStatus=2)
     job.run("condor_rm")
 
@@ -185,4 +176,4 @@ def test_chirp_keeps_away_from_secrets_and_from_the_brokers_attributes_and_acts_
         job = rig.submit(f"{ON_EC2}want_io_proxy = true", script=CHIRP + script, files={".ssh/key": "secret"})
         job.finished()
     assert [code == "0" for code in re.findall(r"(\d+)\]", job.read("out"))] == [False] * 4 + [True] * 2
-    assert (job.read("notes"), job.event_names().count("GENERIC")) == ("line\n", 1)
+    assert (job.read("notes"), job.logged("JOB_TERMINATED").count("GENERIC")) == ("line\n", 1)

@@ -6,7 +6,6 @@ import os
 import pytest
 
 from ec2e.emulator import EmulatorError
-from tests.waiting import wait_for
 
 CONFIG = """
 EC2E_INSTANCE_TYPES = m7i.large
@@ -27,7 +26,7 @@ FILLERS = {
 
 
 def on_instance(rig, instance, command):
-    (agent,) = rig.cloud.pids(instance, "ec2e.agent")
+    agent, *_ = rig.cloud.pids(instance, "ec2e.agent")  # a child that it has just forked matches too
     rig.run(["nsenter", f"--target={agent}", "--mount", "sh", "-ec", command])
 
 
@@ -42,11 +41,7 @@ def small(rig):
     # If the agent stopped the job just before the disk was full, the instance is still in service.
     with contextlib.suppress(EmulatorError):
         rig.cloud.shut_down(instance)
-    wait_until_off(rig, instance)
-
-
-def wait_until_off(rig, instance):
-    wait_for(lambda: instance not in [live.id for live in rig.live_instances()], f"{instance} to power off")
+    rig.wait_until_off(instance)
 
 
 def assert_ran_elsewhere_uncharged(job, instance):
@@ -102,15 +97,14 @@ def test_an_instance_whose_disk_fails_goes_and_no_job_pays(rig, small, harm):
     later = rig.submit(script="echo whole >result")
     for job in (running, later):
         assert_ran_elsewhere_uncharged(job, small)
-    wait_until_off(rig, small)
+    rig.wait_until_off(small)
     assert "taken out of service" in running.read("log")
 
 
 def test_an_instance_that_cannot_clear_a_sandbox_delivers_its_result_and_goes(rig, small):
     job = rig.submit("stream_output = true", script="mkdir stuck; pwd; /bin/sleep 300; echo whole >result")
     on_instance(rig, small, f"{SMALL} {job.streamed().strip()}/stuck")
-    wait_for(lambda: rig.cloud.pids(small, "sleep"))
-    rig.cloud.kill(small, "sleep")
+    job.wake()
     assert (job.finished()["EC2InstanceId"], job.read("result")) == (small, "whole\n")
-    wait_until_off(rig, small)
+    rig.wait_until_off(small)
     assert "a job's files cannot be removed" in rig.instance_log(small, "EC2EAgentLog")

@@ -40,9 +40,8 @@ echo second > result
 """
 
 
-def start(rig, route, description=""):
-    job = rig.submit(f'+Route = "{route}"\nkill_sig = SIGUSR1\n{description}', script=FIRST_TRY_WAITS)
-    return job, job.running()["EC2InstanceId"]
+def submit(rig, route, description=""):
+    return rig.submit(f'+Route = "{route}"\nkill_sig = SIGUSR1\n{description}', script=FIRST_TRY_WAITS)
 
 
 def wait_until_terminated(rig, instance):
@@ -62,7 +61,8 @@ def assert_ran_again(rig, job, first_instance, cause):
 
 
 def test_a_spot_notice_signals_the_job_and_uses_up_no_attempt(rig):
-    job, instance = start(rig, "notice", "stream_output = true")
+    job = submit(rig, "notice", "stream_output = true")
+    instance = job.running()["EC2InstanceId"]
     job.streamed("waiting")
     rig.cloud.spot_notice(instance)
     wait_for(lambda: "signalled" in job.read("out"), interval=0.02)
@@ -82,19 +82,15 @@ FAULTS = {
 @pytest.fixture(scope="module")
 def struck(rig):
     """All at once, since most of the time goes in waiting."""
-    jobs = {
-        route: rig.submit(f'+Route = "{route}"\nkill_sig = SIGUSR1', script=FIRST_TRY_WAITS)
-        for route in FAULTS
-    }
-    instances = {route: job.running()["EC2InstanceId"] for route, job in jobs.items()}
+    jobs = {route: submit(rig, route) for route in FAULTS}
+    instances = {route: job.asleep() for route, job in jobs.items()}
     for route, (strike, _) in FAULTS.items():
-        wait_for(lambda route=route: rig.cloud.pids(instances[route], "sleep"))
         strike(rig.cloud, instances[route])
     return jobs, instances
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_job_runs_again_elsewhere_after(rig, struck, fault):
+def test_a_job_runs_again_elsewhere_after_a_fault_of_its_instance(rig, struck, fault):
     jobs, instances = struck
     assert_ran_again(rig, jobs[fault], instances[fault], FAULTS[fault][1])
 
@@ -106,7 +102,7 @@ def test_a_job_whose_every_try_is_lost_is_held_with_the_last_cause(rig):
     ad = job.wait(JobStatus=HELD)
     assert (ad["HoldReasonCode"], ad["EC2RunAttempts"], ad["EC2JobSuccessful"]) == (42, 2, False)
     assert "EC2E_MAX_ATTEMPTS" in ad["HoldReason"] and "shut down" in ad["HoldReason"]
-    assert "Agent" in rig.run(["ec2e", "logs", ad["EC2InstanceId"]], rig.user).stdout
+    wait_for(lambda: "Agent" in rig.ec2e("logs", ad["EC2InstanceId"])[1], "the instance's logs")
 
 
 def test_runtime_ends_a_job_but_the_lifetime_and_a_rebalance_end_only_new_work(rig):
@@ -118,7 +114,7 @@ def test_runtime_ends_a_job_but_the_lifetime_and_a_rebalance_end_only_new_work(r
     assert ad["HoldReasonCode"] == 37 and "EC2E_MAX_RUNTIME" in ad["HoldReason"]
     for job, instance in zip(jobs, instances, strict=True):
         wait_for(lambda id=instance: "taking no more jobs" in rig.instance_log(id, "EC2EAgentLog"))
-        rig.cloud.kill(instance, "sleep")
+        job.wake()
         ad = job.finished()
         assert (ad["ExitCode"], ad["EC2RunAttempts"]) == (0, 1)
         wait_until_terminated(rig, instance)

@@ -30,10 +30,6 @@ def check(rig, *options, environment=()):
     return json.loads(done.stdout)
 
 
-def instance_of(rig, ad):
-    return next(found for found in rig.cloud.instances() if found.id == ad["EC2InstanceId"])
-
-
 def test_fifty_jobs_run_within_five_on_demand_vcpus_and_check_shows_the_quotas(rig):
     with rig.fault("spot-quota=0"), rig.fault("on-demand-quota=5"):
         jobs = rig.submit_many(script="true", count=50)
@@ -47,18 +43,19 @@ def test_fifty_jobs_run_within_five_on_demand_vcpus_and_check_shows_the_quotas(r
 
 @pytest.mark.parametrize("fault", ["rebalance", "no-spot-role"])
 def test_a_job_falls_back_to_on_demand_when_spot_is_of_no_use(rig, fault):
-    rig.pool.reconfigure("")  # so that the broker forgets the last test's refusals
+    rig.reconfigure()  # so that the broker forgets the last test's refusals
     with rig.fault(fault):
-        assert instance_of(rig, rig.submit(script="true").finished(120)).market == "on-demand"
+        assert rig.instance_of(rig.submit(script="true").finished(120)).market == "on-demand"
 
 
 def test_a_job_waits_while_the_account_is_verified_and_then_runs_on_the_free_plan(rig):
-    rig.pool.reconfigure("")
+    rig.reconfigure()
     with rig.fault("free-plan"):
         with rig.fault("unverified"):
             job = rig.submit(script="true")
-            job.wait(lambda ad: "still verifying" in ad.get("EC2WaitReason", ""), JobStatus=IDLE)
-        assert instance_of(rig, job.finished()).type in ("c7i-flex.large", "m7i-flex.large")
+            job.waiting_for("still verifying", JobStatus=IDLE)
+        assert rig.instance_of(job.finished()).type in ("c7i-flex.large", "m7i-flex.large")
+    rig.kill_broker()  # It would keep later tests to the free plan for ten minutes, even if reconfigured.
 
 
 def test_check_finds_what_a_rule_on_tags_refuses(rig):
@@ -101,13 +98,13 @@ def test_the_examples_for_arm_and_a_second_region_run_their_jobs_there(rig):
     printed = rig.run(["ec2e", "setup", "--region", "us-west-2"]).stdout
     example = (EXAMPLES / "second-region.conf").read_text()
     assert re.search(r"JOB_ROUTER_ROUTE_NAMES = .*@end", printed, re.S)[0] in example
-    rig.pool.reconfigure(example + "\n".join(re.findall("^EC2E_ROUTE_.*", printed, re.M)))
+    rig.reconfigure(example + "\n".join(re.findall("^EC2E_ROUTE_.*", printed, re.M)))
     assert "us_west_2" in check(rig)["routes"]
 
     far = rig.submit('+WantRegion = "us-west-2"', script="true")
     arm = rig.submit('+WantArch = "aarch64"\nrequirements = Arch == "aarch64"', script="true")
-    assert instance_of(rig, far.finished()).zone.startswith("us-west-2")
-    assert re.match(r"[cmr]7g\.", instance_of(rig, arm.finished()).type)
+    assert rig.instance_of(far.finished()).zone.startswith("us-west-2")
+    assert re.match(r"[cmr]7g\.", rig.instance_of(arm.finished()).type)
 
 
 def test_check_names_a_gpu_route_on_the_stock_image_and_bindings_that_cannot_write(rig):
@@ -124,14 +121,14 @@ def test_a_boot_script_prepares_instances_and_not_this_machine(rig):
     script = rig.host.directory / "boot.sh"
     escapes = "for path in /proc/sys/kernel /sys/kernel /opt/ec2e/checkout; do test ! -w $path; done"
     script.write_text(f"set -e\nmkdir /ec2e-test\necho $(id -u) first >/ec2e-test/made\n{escapes}\n")
-    rig.pool.reconfigure(f"EC2E_BOOT_SCRIPT = {script}\nEC2E_IDLE_TIMEOUT = 600")
+    rig.reconfigure(f"EC2E_BOOT_SCRIPT = {script}\nEC2E_IDLE_TIMEOUT = 600")
     job = rig.submit(script="cat /ec2e-test/made")
     job.finished()
     assert job.read("out") == "0 first\n"
     assert not Path("/ec2e-test").exists()
 
     script.write_text("echo mounting; echo no such share >&2; exit 32\n")
-    rig.pool.reconfigure("")
+    rig.reconfigure()
     wait_for(lambda: not rig.live_instances(), "the instance of the old script to go")
     job = rig.submit(script="true")
     assert "status 32. Its last lines: mounting | no such share" in job.held(120)["HoldReason"]

@@ -1,6 +1,7 @@
-"""What keeps EC2E quick beside other jobs: it waits for no pass of the router's or the schedd's."""
+"""No job waits for the router or the schedd to pass over the queue, which is slow when it is long."""
 
 from ec2e.condor.schedd.mirror import NEW_JOBS
+from tests.pool.rig import UNTIL_STOPPED
 from tests.waiting import wait_for
 
 CONFIG = """
@@ -28,20 +29,17 @@ def test_a_job_is_routed_when_it_is_released_or_edited_to_match(rig):
 
 
 def test_a_restart_before_a_long_queue_disturbs_no_job_and_forgets_none(rig):
-    running = rig.submit_many(script="until [ -e stop ]; do sleep 0.1; done", count=2)
+    running = rig.submit_many(script=UNTIL_STOPPED, count=2)
     for job in running:
         job.running()
     waiting = rig.submit_many(script="true", count=3 * NEW_JOBS)
     waiting[-1].wait(lambda ad: "EC2WaitReason" in ad)
-    old = rig.broker_pid()
-    rig.broker().kill()
-    wait_for(lambda: rig.broker_pid() != old, "a new broker")
+    rig.kill_broker()
     waiting[-1].run("condor_qedit", "RequestMemory", "99999999")
     waiting[-1].held()
     rig.run(["condor_rm", str(waiting[0].cluster)])
     for job in running:
-        rig.run(["ec2e", "exec", job.id, "touch", "stop"], job.user, check=False)
-        assert job.finished()["NumJobStarts"] == 1
+        assert job.stop()["NumJobStarts"] == 1
 
 
 def test_nothing_is_routed_while_the_router_is_off(start_rig):

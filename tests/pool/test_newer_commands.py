@@ -73,7 +73,7 @@ def test_mail_for_the_start_is_sent_then_and_not_at_the_end(rig):
 def test_a_jobs_files_belong_to_the_generic_account_that_the_schedd_gave_its_user(rig):
     """A schedd before 25.6 ignores the knob."""
     newcomer, generic = rig.users[1:]
-    rig.pool.reconfigure(f"AP_GENERIC_OS_USERS = {generic.name}")
+    rig.reconfigure(f"AP_GENERIC_OS_USERS = {generic.name}")
     wait_for(
         lambda: generic.name in rig.run("condor_config_val -schedd AP_GENERIC_OS_USERS", check=False).stdout
     )

@@ -1,7 +1,6 @@
 """What becomes of the owner's files on the submit host."""
 
 import contextlib
-import json
 
 import psutil
 import pytest
@@ -12,17 +11,13 @@ CONFIG = "MASTER_BACKOFF_CONSTANT = 1\nMASTER_BACKOFF_FACTOR = 1.01\n"
 NO_SHARE = "no shared file system"
 
 
-def why(rig, job):
-    return json.loads(rig.run(["ec2e", "why", job.id, "--json"], job.user, check=False).stdout)[0]["text"]
-
-
 def test_jobs_that_append_to_a_file_that_they_were_not_sent_lose_no_line(rig):
     old = "".join(f"{number}\n" for number in range(1000))
     jobs = rig.submit_many(script="echo run >> results.csv", files={"results.csv": old}, count=3)
     backups = sorted(job.finished()["EC2OutputBackups"] for job in jobs)
     assert backups == [f"results.csv.~{number}~" for number in (1, 2, 3)]
     assert "".join(map(jobs[0].read, [*backups, "results.csv"])) == old + "run\n" * 3
-    assert NO_SHARE in why(rig, jobs[0]) and "results.csv.~" in why(rig, jobs[0])
+    assert NO_SHARE in jobs[0].why()["text"] and "results.csv.~" in jobs[0].why()["text"]
 
 
 def test_the_hold_for_a_program_or_an_interpreter_in_a_home_names_the_missing_share(rig):
@@ -41,13 +36,13 @@ def test_a_job_that_asks_for_transfer_overwrites_as_it_does_locally(rig):
     job = rig.submit("should_transfer_files = YES", script="echo new > r; exit 1", files={"r": "old\n"})
     assert "EC2OutputBackups" not in job.finished()
     assert [path.read_text() for path in job.directory.glob("r*")] == ["new\n"]
-    assert NO_SHARE not in why(rig, job)
+    assert NO_SHARE not in job.why()["text"]
 
 
 def test_why_suspects_the_missing_share_when_a_job_with_no_transfer_lines_fails(rig):
     job = rig.submit(script="cat data", files={"data": "here\n"})
     assert job.finished()["ExitCode"] == 1
-    assert NO_SHARE in why(rig, job)
+    assert NO_SHARE in job.why()["text"]
 
 
 def test_each_job_has_its_own_output_directory(rig):

@@ -2,12 +2,13 @@
 
 import os
 import re
+from pathlib import Path
 
 import pytest
 
 from tests.fakes import web
 from tests.pool import parity
-from tests.pool.rig import COMPLETED, Job
+from tests.pool.rig import COMPLETED
 from tests.waiting import wait_for
 
 CONFIG = """
@@ -95,11 +96,10 @@ def test_a_spooled_jobs_output_waits_for_condor_transfer_data(rig, outputs):
         text = "executable = job.sh\noutput = sub/out\nerror = err\nlog = log\nshould_transfer_files = YES\n"
         text += f"transfer_input_files = sub/in\n{outputs}\n{where}\nqueue\n"
         script = "#!/bin/sh\ncat in; echo 1 >made; mkdir d; echo 2 >d/deep\n"
-        directory = rig.directory({"job.sh": script, "sub/in": "fed"})
-        answer = rig.run(["condor_submit", "-spool", "-terse", "-"], rig.user, directory, input=text).stdout
-        jobs.append(Job(rig, int(answer.partition(".")[0]), 0, directory, rig.user))
+        jobs.append(rig.submit_spooled(text, {"job.sh": script, "sub/in": "fed"}))
     for job in jobs:
-        job.wait(JobStatus=COMPLETED)
+        log = Path(job.wait(JobStatus=COMPLETED)["Iwd"], "log")
+        wait_for(lambda log=log: "Job terminated" in log.read_text(), "the last event to reach the spool")
         assert not (job.directory / "made").exists()
         job.run("condor_transfer_data")
     local, on_ec2 = jobs
@@ -131,12 +131,14 @@ def test_mail_is_sent_when_a_local_run_sends_it(rig):
         local, on_ec2 = (wait_for(lambda job=job: mail_about(job), f"mail on {job.id}") for (job,) in pair)
         assert essence(on_ec2) == essence(local)
     silent.finished()
+    silent.logged("JOB_TERMINATED")
     assert not mail_about(silent)
 
 
 def test_an_edit_of_a_running_jobs_policy_takes_effect_and_its_usage_adds_up(rig):
     script = 'trap "echo stopped; exit" USR1; echo started; while sleep 0.1; do :; done'
     job = rig.submit(f"{ON_EC2}\nkill_sig = SIGUSR1\nstream_output = true", script=script)
+    job.streamed("started")
     job.wait(lambda ad: ad.get("ResidentSetSize") and ad["JobStatus"] == 2)
     job.run("condor_qedit", "PeriodicHold", "NumJobStarts == 1 && JobStatus == 2")
     first = job.held()
@@ -153,8 +155,7 @@ def test_periodic_remove_spares_a_job_that_completes(rig):
     job = rig.submit("periodic_remove = JobStatus == 4", script="exit 6")
     ad = job.finished()
     assert (ad["JobStatus"], ad["ExitCode"]) == (COMPLETED, 6)
-    wait_for(lambda: "JOB_TERMINATED" in job.event_names())
-    assert "JOB_ABORTED" not in job.event_names()
+    assert "JOB_ABORTED" not in job.logged("JOB_TERMINATED")
 
 
 def test_condor_wait_and_condor_watch_q_return_once_the_files_are_there(rig):

@@ -69,7 +69,7 @@ def test_a_job_that_names_its_route_keeps_it(rig):
 
 
 def test_a_route_that_is_added_later_keeps_its_jobs_under_round_robin(rig):
-    rig.pool.reconfigure(route("new", "MaxJobs = 5") + "JOB_ROUTER_ROUND_ROBIN_SELECTION = true")
+    rig.reconfigure(route("new", "MaxJobs = 5") + "JOB_ROUTER_ROUND_ROBIN_SELECTION = true")
     log = rig.pool.directory / "log" / "JobRouterLog"
     wait_for(lambda: "in this order: new," in log.read_text(), "the router to read the new route")
     assert routed(rig, "new big", 12) == {("new", "new"): 12}

@@ -76,10 +76,12 @@ def test_a_granted_object_is_fetched_once_for_each_owner_and_again_when_it_chang
 def test_a_job_that_outlasts_its_signatures_and_the_broker_delivers_under_a_grant(rig, s3):
     key = f"home/{rig.user.name}/result"
     job = rig.submit(
-        f'transfer_output_remaps = "result = s3://data/{key}"', script="sleep 3; echo late > result"
+        f'transfer_output_remaps = "result = s3://data/{key}"',
+        script="sleep 3; tail -f /dev/null; echo late > result",
     )
     job.running()
     os.kill(rig.broker_pid(), signal.SIGKILL)
+    job.wake("tail")
     assert (job.finished()["NumJobStarts"], read(s3, key)) == (1, b"late\n")
 
 

@@ -19,17 +19,6 @@ MASTER_BACKOFF_CONSTANT = 1
 """
 
 
-def asleep(rig, job):
-    """Gives the job's instance, once the job has reached its `sleep`."""
-    instance = job.running()["EC2InstanceId"]
-    wait_for(lambda: rig.cloud.pids(instance, "sleep"), "the job to sleep")
-    return instance
-
-
-def wake(rig, job):
-    rig.cloud.kill(asleep(rig, job), "sleep")
-
-
 def test_a_job_that_touches_no_shared_path_costs_no_request_for_them(rig):
     start = len(rig.cloud.calls())
     ad = rig.submit("should_transfer_files = YES", script="echo hi").finished()
@@ -67,7 +56,7 @@ def test_writes_to_the_shared_paths_do_not_count_against_request_disk(rig):
 
 def test_a_held_job_can_be_read_and_its_writes_are_delivered(rig):
     job = rig.submit(script="echo hello; echo half > partial; exec sleep 600")
-    asleep(rig, job)
+    job.asleep()
     assert rig.run(["ec2e", "tail", job.id], job.user).stdout == "hello\n"
     assert not (job.directory / "partial").exists()
     job.run("condor_hold")
@@ -97,7 +86,7 @@ def test_a_job_that_waits_for_the_broker_says_so_and_one_that_has_its_files_runs
 def test_a_job_that_waits_for_a_file_names_it_and_can_be_removed(rig):
     data = rig.directory({"large": os.urandom(200_000)})
     job = rig.submit(script=f"sleep 600; cat {data}/large")
-    instance = asleep(rig, job)
+    instance = job.asleep()
     with rig.fault("outage=s3:PutObject"):
         rig.cloud.kill(instance, "sleep")
         job.wait(EC2WaitReason=f"Waiting for the submit host to send {data}/large")
@@ -110,9 +99,9 @@ def test_a_write_that_cannot_be_applied_is_kept_until_the_job_is_released(rig):
     job = rig.submit(
         script="echo run >> runs; echo made > results/made; sleep 600; :", files={"results/a": ""}
     )
-    asleep(rig, job)
+    job.asleep()
     (job.directory / "results").chmod(0o555)
-    wake(rig, job)
+    job.wake()
     ad = job.held()
     assert (ad["HoldReasonCode"], ad["HoldReasonSubCode"]) == (12, errno.EACCES)
     assert f"{job.directory}/results/made" in ad["HoldReason"]
@@ -124,9 +113,9 @@ def test_a_write_that_cannot_be_applied_is_kept_until_the_job_is_released(rig):
 
 def test_an_edit_of_a_file_that_changed_at_home_keeps_both(rig):
     job = rig.submit(script="printf X 1<> table; sleep 600; :", files={"table": "old\n"})
-    asleep(rig, job)
+    job.asleep()
     (job.directory / "table").write_text("new\n")
-    wake(rig, job)
+    job.wake()
     ad = job.held()
     (kept,) = job.directory.glob("table.ec2e-*")
     assert (ad["HoldReasonCode"], kept.name in ad["HoldReason"]) == (12, True)
@@ -186,13 +175,13 @@ def test_a_job_gets_nothing_of_anothers_files_even_from_the_cache(rig):
 def test_a_job_that_saves_its_state_on_sigterm_resumes_after_a_spot_notice(rig):
     script = "test -e state && exec cat state\ntrap 'echo saved > state; exit 1' TERM; sleep 600 & wait"
     job = rig.submit(script=script)
-    rig.cloud.spot_notice(asleep(rig, job))
+    rig.cloud.spot_notice(job.asleep())
     assert (job.finished()["EC2RunAttempts"], job.read("out")) == (2, "saved\n")
 
 
 def test_a_lost_attempt_changes_nothing(rig):
     job = rig.submit(script="echo try >> tries; test -e go || sleep 600")
-    instance = asleep(rig, job)
+    instance = job.asleep()
     (job.directory / "go").touch()
     rig.cloud.kill(instance, "condor_startd")
     assert (job.finished()["EC2RunAttempts"], job.read("tries")) == (2, "try\n")

@@ -20,7 +20,7 @@ def site(rig):
     """A directory with the admin's mail and the metrics file."""
     directory = rig.directory({"mailer": MAILER})
     alice, bob = rig.users
-    rig.pool.reconfigure(f"""
+    rig.reconfigure(f"""
 CONDOR_ADMIN = admin@example.org
 MAIL = {directory}/mailer
 SENDMAIL =
@@ -32,19 +32,13 @@ EC2E_PROJECT_NSF_24_1_MONTHLY_BUDGET = $50
 EC2E_PROJECT_tiny_MEMBERS = {alice.name}, {bob.name}
 EC2E_PROJECT_tiny_LIFETIME_BUDGET = 0.000001
 """)
-    wait_for(lambda: "project tiny" in ec2e(rig, "status")[1] and "starting" not in ec2e(rig, "status")[1])
+    wait_for(lambda: "starting" not in rig.ec2e("status")[1])
     return directory
-
-
-def ec2e(rig, *arguments, user=None, cwd="/"):
-    done = rig.run(["env", "COLUMNS=80", "ec2e", *arguments], user or rig.user, cwd, check=False)
-    print("$ ec2e", *arguments, f"\n{done.stdout}{done.stderr}")
-    return done.returncode, done.stdout + done.stderr
 
 
 def estimate(rig, description, *options):
     directory = rig.directory({"job.sub": SUBMIT + description, "job.sh": "#!/bin/sh\n"})
-    status, text = ec2e(rig, "estimate", "job.sub", "--json", *options, cwd=directory)
+    status, text = rig.ec2e("estimate", "job.sub", "--json", *options, cwd=directory)
     assert sorted(path.name for path in directory.iterdir()) == ["job.sh", "job.sub"]
     return status, json.loads(text)
 
@@ -86,10 +80,10 @@ def test_an_estimate_says_what_would_hold_the_job(rig, site, line, words):
 def test_a_finished_job_has_a_timeline_and_gives_later_estimates_their_run_time(rig, site):
     job = rig.submit("request_cpus = 4\nrequest_memory = 4GB", script="sleep 2")
     ad = job.finished()
-    text = " ".join(ec2e(rig, "why", job.id)[1].split())
+    text = " ".join(rig.ec2e("why", job.id)[1].split())
     assert f"Try 1 on {ad['EC2InstanceId']} ({ad['EC2InstanceType']}, spot, $" in text
     assert "far less than it asked for" in text and "request_cpus = 1" in text
-    timeline = json.loads(ec2e(rig, "why", job.id, "--json")[1])[0]["timeline"]
+    timeline = job.why()["timeline"]
     (only,) = timeline["tries"]
     steps = timeline["route"] + sum(only[step] for step in ("fleet", "boot", "input", "ran", "delivery"))
     assert steps == pytest.approx(ad["CompletionDate"] - ad["QDate"], abs=1.5) and only["ran"] >= 2
@@ -97,12 +91,12 @@ def test_a_finished_job_has_a_timeline_and_gives_later_estimates_their_run_time(
     rig.run("ec2e drain")
     first = rig.submit_many("executable = job.sh\nmax_materialize = 2\nqueue 9", directory=job.directory)[0]
     wait_for(lambda: rig.pool.queue(first.id))
-    _, text = ec2e(rig, "estimate", str(first.cluster))
+    _, text = rig.ec2e("estimate", str(first.cluster))
     assert "9, each with" in text and "the median of 1 earlier run" in text
     rig.run(["condor_rm", str(first.cluster)], rig.user)
     wait_for(lambda: not rig.pool.queue(), "the cluster to go")
     rig.run("ec2e drain --undo")
-    assert ec2e(rig, "estimate", "999")[0] == ec2e(rig, "estimate", "absent.sub")[0] == 2
+    assert rig.ec2e("estimate", "999")[0] == rig.ec2e("estimate", "absent.sub")[0] == 2
 
 
 def test_a_running_job_is_held_at_its_owners_cap(rig, site):
@@ -112,20 +106,22 @@ def test_a_running_job_is_held_at_its_owners_cap(rig, site):
 
 def test_a_spent_project_runs_nothing_however_the_ad_is_edited_and_raises_the_alarm(rig, site):
     bob = rig.users[1]
-    rig.submit(script="true", user=bob).finished()
+    # While an instance boots, staging alone spends this budget, and the job never runs.
+    spender = rig.submit(script="true", user=bob)
+    spender.wait(lambda ad: ad.get("EC2Cost"))
+    spender.run("condor_rm", check=False)
+    spender.gone()
     job = rig.submit('+EC2Route = "other"', script="true", user=bob)
-    job.wait(
-        lambda ad: "EC2E_PROJECT_tiny_LIFETIME_BUDGET" in (ad.get("EC2WaitReason") or ""), JobStatus=IDLE
-    )
-    status, text = ec2e(rig, "status")
+    job.waiting_for("EC2E_PROJECT_tiny_LIFETIME_BUDGET", JobStatus=IDLE)
+    status, text = rig.ec2e("status")
     assert status == 1 and "project tiny is spent, and 1 job waits" in " ".join(text.split())
     assert max(map(len, text.splitlines())) <= 80
-    assert 'ec2e_jobs_waiting{reason="budget",route="other"} 1.0' in ec2e(rig, "metrics")[1]
+    assert 'ec2e_jobs_waiting{reason="budget",route="other"} 1.0' in rig.ec2e("metrics")[1]
 
     job.run("condor_qedit", "ProjectName", '"NSF-24.1"')
     ad = job.held()
     assert ad["HoldReasonSubCode"] == 20 and not ad.get("EC2RunAttempts")
-    assert ec2e(rig, "status")[0] == 0
+    wait_for(lambda: rig.ec2e("status")[0] == 0, "the alarm to end")
 
     mail = site / "mail"
     wait_for(lambda: mail.exists() and mail.read_text().count("to admin@example.org") == 2)
@@ -136,13 +132,13 @@ def test_a_spent_project_runs_nothing_however_the_ad_is_edited_and_raises_the_al
 
 def test_cost_breaks_spend_down_and_keeps_the_first_releases_csv(rig, site):
     rig.submit(script="true").finished()
-    assert ec2e(rig, "cost", "--csv")[1].startswith("owner,dollars\n")
-    rows = list(csv.DictReader(ec2e(rig, "cost", "--by=project", "--by=kind", "--csv")[1].splitlines()))
+    assert rig.ec2e("cost", "--csv")[1].startswith("owner,dollars\n")
+    rows = list(csv.DictReader(rig.ec2e("cost", "--by=project", "--by=kind", "--csv")[1].splitlines()))
     own = {row["kind"]: row for row in rows if row["project"] == "NSF-24.1"}
     assert float(own["instance"]["hours"]) > 0 and own["disk"]["unit"] == "GB-months"
-    assert "#" * 30 in ec2e(rig, "cost", "--by", "day")[1]
+    assert "#" * 30 in rig.ec2e("cost", "--by", "day")[1]
     for key in ("owner", "job", "instance", "kind"):
-        status, text = ec2e(rig, "cost", "--by", key)
+        status, text = rig.ec2e("cost", "--by", key)
         assert status == 0 and max(map(len, text.splitlines())) <= 80
 
 
@@ -158,13 +154,13 @@ def test_status_check_and_metrics_notice_a_job_router_that_is_stopped_or_off(rig
     (router,) = rig.pool.daemons.find("condor_job_router")
     os.kill(router.pid, signal.SIGSTOP)
     try:
-        wait_for(lambda: "stopped by a signal" in ec2e(rig, "status")[1])
+        wait_for(lambda: "stopped by a signal" in rig.ec2e("status")[1])
     finally:
         os.kill(router.pid, signal.SIGCONT)
     rig.run(["condor_off", "-daemon", "JOB_ROUTER"])
-    wait_for(lambda: "The Job Router is off" in ec2e(rig, "status")[1])
-    assert ec2e(rig, "status")[0] == 1 and "ec2e_job_router_up 0.0" in ec2e(rig, "metrics")[1]
-    status, text = ec2e(rig, "check")
+    wait_for(lambda: "The Job Router is off" in rig.ec2e("status")[1])
+    assert rig.ec2e("status")[0] == 1 and "ec2e_job_router_up 0.0" in rig.ec2e("metrics")[1]
+    status, text = rig.ec2e("check")
     assert status == 1 and "The Job Router is off" in text
     rig.run(["condor_on", "-daemon", "JOB_ROUTER"])
-    wait_for(lambda: ec2e(rig, "status")[0] == 0)
+    wait_for(lambda: rig.ec2e("status")[0] == 0)

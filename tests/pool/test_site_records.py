@@ -1,12 +1,9 @@
 """What a site's own records and tools show of a job on EC2."""
 
-import os
-import signal
-from pathlib import Path
-
 import htcondor2
 
 from tests.pool.parity import LOCAL, ON_EC2
+from tests.pool.rig import UNTIL_STOPPED
 from tests.waiting import wait_for
 
 CONFIG = """
@@ -17,17 +14,11 @@ EVENT_LOG_LOCKING = true
 JOB_EPOCH_HISTORY = $(SPOOL)/epoch_history
 """
 RIG = {"slots": 2}
-WAIT = "until [ -e stop ]; do sleep 0.1; done"
 
 
 def slots(rig, *attributes):
     answer = rig.run(["condor_status", "-constraint", "IsEC2", "-af", *attributes]).stdout
     return [line.split() for line in answer.splitlines()]
-
-
-def end(job):
-    job.rig.run(["ec2e", "exec", job.id, "touch", "stop"], job.user, check=False)
-    return job.finished()
 
 
 def test_the_event_log_has_each_jobs_events_in_order_though_shadows_rotate_it_too(rig):
@@ -46,14 +37,14 @@ def test_the_event_log_has_each_jobs_events_in_order_though_shadows_rotate_it_to
 
     wait_for(lambda: all("JOB_TERMINATED" in job.event_names() for job in jobs), "the jobs to end", 120)
     own = {job.id: [event.type.name for event in job.events()] for job in jobs}
-    wait_for(lambda: in_site_log()[1] == own, lambda: f"{in_site_log()} to be {own}", 10)
+    wait_for(lambda: in_site_log()[1] == own, lambda: f"{in_site_log()} to be {own}")
     assert in_site_log()[0] > 2
 
 
 def test_each_attempt_leaves_an_epoch_and_the_sites_tools_read_the_record(rig):
     job = rig.submit(f"{ON_EC2}\nmax_retries = 1", script="exit 7")
     instance = job.finished()["EC2InstanceId"]
-    wait_for(lambda: "JOB_TERMINATED" in job.event_names(), "the terminate event")
+    job.logged("JOB_TERMINATED")
 
     epochs = rig.pool.history("-epochs", job.id)
     assert sorted((ad["NumShadowStarts"], ad["ExitCode"], ad["RemoteHost"]) for ad in epochs) == [
@@ -80,7 +71,7 @@ def test_a_running_job_is_a_claimed_slot_that_costs_its_owner_no_priority_until_
         answer = rig.run("condor_userprio -negotiator -allusers -af Name WeightedResourcesUsed").stdout
         return {name.partition("@")[0]: float(cpus) for name, cpus in map(str.split, answer.splitlines())}
 
-    job = rig.submit(f"{ON_EC2}\nrequest_cpus = 2", script=WAIT, user=user)
+    job = rig.submit(f"{ON_EC2}\nrequest_cpus = 2", script=UNTIL_STOPPED, user=user)
     instance = job.running()["EC2InstanceId"]
     shown = [[job.id, instance, "Claimed", "2", "false"]]
     wait_for(lambda: slots(rig, "JobId", "Machine", "State", "Cpus", "Requirements") == shown, "its slot")
@@ -88,24 +79,21 @@ def test_a_running_job_is_a_claimed_slot_that_costs_its_owner_no_priority_until_
     assert slots(rig, "Name") == [logged]
     wait_for(lambda: "ec2e" in charged(), "a negotiation cycle")
     assert not charged().get(user.name)
-    end(job)
+    job.stop()
     wait_for(lambda: not slots(rig, "Name"), "its slot to go")
 
-    rig.pool.reconfigure("EC2E_COUNT_IN_USERPRIO = true")
-    job = rig.submit(f"{ON_EC2}\nrequest_cpus = 2", script=WAIT, user=user)
+    rig.reconfigure("EC2E_COUNT_IN_USERPRIO = true")
+    job = rig.submit(f"{ON_EC2}\nrequest_cpus = 2", script=UNTIL_STOPPED, user=user)
     wait_for(lambda: charged().get(user.name) == 2, "its owner to be charged", 120)
-    end(job)
+    job.stop()
 
 
 def test_the_ads_of_a_dead_broker_expire(start_rig):
     rig = start_rig("CLASSAD_LIFETIME = 6\n")
-    rig.submit(script=WAIT).running()
+    rig.submit(script=UNTIL_STOPPED).running()
     wait_for(lambda: slots(rig, "Name"), "its slot")
-    os.kill(pid := rig.broker_pid(), signal.SIGSTOP)
-    try:
+    with rig.broker_suspended():
         wait_for(lambda: not slots(rig, "Name"), "its slot to expire")
-    finally:
-        os.kill(pid, signal.SIGCONT)
     wait_for(lambda: slots(rig, "Name"), "its slot to come back")
 
 
@@ -117,11 +105,12 @@ def test_a_collector_that_hangs_or_refuses_stops_no_job_and_check_says_so(start_
     assert "USER_JOB_WRAPPER does not apply" in said
 
     # They are submitted first, since a submission makes the schedd itself wait for the collector.
-    jobs = rig.submit_many(script="sleep 3", count=3)
-    jobs[0].running()
+    jobs = rig.submit_many("arguments = $(Process)", script="sleep $(($1 ? 3 : 600)); :", count=3)
+    instance = jobs[0].asleep()
     (collector,) = rig.pool.daemons.find("condor_collector")
     collector.suspend()
     try:
+        rig.cloud.kill(instance, "sleep")
         wait_for(lambda: all("JOB_TERMINATED" in job.event_names() for job in jobs), "the jobs to end")
     finally:
         collector.resume()
@@ -131,9 +120,9 @@ def test_mail_has_the_attributes_that_the_job_names(start_rig):
     rig = start_rig()
     box = rig.host.make_directory("mail")
     box.chmod(0o777)
-    Path(box, "mail").write_text(f"#!/bin/sh\ncat >{box}/new.$$ && mv {box}/new.$$ {box}/sent\n")
-    Path(box, "mail").chmod(0o755)
-    rig.pool.reconfigure(f"MAIL = {box}/mail\nSENDMAIL =")
+    (box / "mail").write_text(f"#!/bin/sh\ncat >{box}/new.$$ && mv {box}/new.$$ {box}/sent\n")
+    (box / "mail").chmod(0o755)
+    rig.reconfigure(f"MAIL = {box}/mail\nSENDMAIL =")
     rig.submit('notification = always\nemail_attributes = Sample\n+Sample = "s17"', script="true").finished()
     wait_for((box / "sent").exists, "the mail")
     assert 'Sample = "s17"' in (box / "sent").read_text()

@@ -6,7 +6,7 @@ import pytest
 
 from ec2e.condor import releases
 from tests.pool.parity import LOCAL, ON_EC2
-from tests.pool.rig import SHARE_ALL, routes
+from tests.pool.rig import IDLE, SHARE_ALL, routes
 from tests.waiting import wait_for
 
 CONFIG = f"""
@@ -21,28 +21,25 @@ SLEEP = "exec sleep 600"
 
 
 @pytest.fixture
-def pool(rig):
+def site(rig):
+    """The rig, whose queue is emptied after the test."""
     yield rig
     rig.run("condor_rm -all", check=False)
     wait_for(lambda: not rig.pool.queue(), "the queue to empty")
 
 
-def waits_for(job, words):
-    return job.wait(lambda ad: words.lower() in (ad.get("EC2WaitReason") or "").lower(), JobStatus=1)
-
-
-def test_a_concurrency_limit_counts_local_and_ec2_jobs_together(pool):
+def test_a_concurrency_limit_counts_local_and_ec2_jobs_together(site):
     limited = "\nconcurrency_limits = licence"
-    local = pool.submit(LOCAL + limited, script=SLEEP)
+    local = site.submit(LOCAL + limited, script=SLEEP)
     local.running()
     holders = ["condor_status", "-constraint", "ConcurrencyLimits =!= undefined", "-af", "Name"]
-    wait_for(lambda: pool.run(holders).stdout, "the collector to know")
-    first, second = pool.submit_many(ON_EC2 + limited, script=SLEEP, count=2)
+    wait_for(lambda: site.run(holders).stdout, "the collector to know")
+    first, second = site.submit_many(ON_EC2 + limited, script=SLEEP, count=2)
     first.running()
-    waits_for(second, "licence")
+    second.waiting_for("licence", JobStatus=IDLE)
 
-    wait_for(lambda: len(pool.run(holders).stdout.split()) == 2, "the EC2 job's slot")
-    other = pool.submit(LOCAL + limited, script=SLEEP, user=pool.users[1])
+    wait_for(lambda: len(site.run(holders).stdout.split()) == 2, "the EC2 job's slot")
+    other = site.submit(LOCAL + limited, script=SLEEP, user=site.users[1])
     other.wait(lambda ad: "concurrency" in ad.get("LastRejMatchReason", ""), JobStatus=1)
     other.run("condor_rm")
 
@@ -50,14 +47,14 @@ def test_a_concurrency_limit_counts_local_and_ec2_jobs_together(pool):
     second.running()
 
 
-def test_ec2_gets_what_local_jobs_leave_of_max_jobs_running(pool):
-    local = pool.submit(LOCAL, script=SLEEP)
+def test_ec2_gets_what_local_jobs_leave_of_max_jobs_running(site):
+    local = site.submit(LOCAL, script=SLEEP)
     local.running()
     wait_for(lambda: "EXECUTE" in local.event_names(), "its shadow")
-    jobs = pool.submit_many(ON_EC2, script=SLEEP, count=3)
+    jobs = site.submit_many(ON_EC2, script=SLEEP, count=3)
     wait_for(lambda: sorted(job.ad()["JobStatus"] for job in jobs) == [1, 2, 2], "two of them to run")
     (last,) = (job for job in jobs if job.ad()["JobStatus"] == 1)
-    waits_for(last, "MAX_JOBS_RUNNING")
+    last.waiting_for("MAX_JOBS_RUNNING", JobStatus=IDLE)
     local.run("condor_rm")
     last.running()
 
@@ -67,33 +64,33 @@ def test_a_user_records_limit_holds_where_the_schedd_has_such_limits(start_rig):
     rig.submit(script="true").finished()  # which gives its owner a record
     has_limits = releases.of(rig.run("condor_version").stdout) >= releases.LIMITS_USERS
     rig.run(["condor_qusers", "-edit", rig.user.name, "MaxJobsRunning=0"], check=has_limits)
-    rig.pool.reconfigure("")
+    rig.reconfigure()
     limited = rig.submit(script="true")
     if has_limits:
-        waits_for(limited, "MaxJobsRunning")
+        limited.waiting_for("MaxJobsRunning", JobStatus=IDLE)
         rig.submit(script="true", user=rig.users[1]).finished()
         assert limited.ad()["JobStatus"] == 1
         rig.run(["condor_qusers", "-edit", rig.user.name, "MaxJobsRunning=1"])
     assert limited.finished()["ExitCode"] == 0
 
 
-def test_a_job_that_the_schedd_would_not_start_waits(pool):
-    job = pool.submit(f"{ON_EC2}\n+Barred = true", script="true")
-    waits_for(job, "START_VANILLA_UNIVERSE")
+def test_a_job_that_the_schedd_would_not_start_waits(site):
+    job = site.submit(f"{ON_EC2}\n+Barred = true", script="true")
+    job.waiting_for("START_VANILLA_UNIVERSE", JobStatus=IDLE)
     job.run("condor_qedit", "Barred", "false")
     assert job.finished()["ExitCode"] == 0
 
 
-def test_a_routes_wrapper_runs_the_job_and_can_refuse_to(pool):
-    wrapper = pool.host.directory / "wrapper"
+def test_a_routes_wrapper_runs_the_job_and_can_refuse_to(site):
+    wrapper = site.host.directory / "wrapper"
     wrapper.write_text(
         '#!/bin/sh\n[ "$2" != bad ] || { echo no licence > "$_CONDOR_WRAPPER_ERROR_FILE"; exit 1; }\n'
         'WRAPPED=yes exec "$@"\n'
     )
     wrapper.chmod(0o755)
-    pool.pool.reconfigure("")
+    site.reconfigure()
     good, bad = (
-        pool.submit(f'{ON_EC2}\n+Route = "wrapped"\narguments = {word}', script="echo $WRAPPED $1")
+        site.submit(f'{ON_EC2}\n+Route = "wrapped"\narguments = {word}', script="echo $WRAPPED $1")
         for word in ("good", "bad")
     )
     good.finished()

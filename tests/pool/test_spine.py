@@ -40,6 +40,7 @@ def test_a_missing_program_is_held_after_one_attempt_and_tried_again_on_release(
     assert (ad["EC2RunAttempts"], ad["EC2JobSuccessful"]) == (1, False)
     rig.wait_until_clean()
     assert len(rig.cloud.instances()) == 1
+    job.logged("JOB_HELD")
     assert [event["HoldReason"] for event in job.events() if event.type.name == "JOB_HELD"] == [
         ad["HoldReason"]
     ]
@@ -62,7 +63,7 @@ def test_condor_rm_and_condor_hold_stop_a_running_job(rig):
     held.run("condor_hold")
     wait_for(lambda: not is_running("removed") and not is_running("held"), "both jobs to stop", timeout=10)
     assert removed.gone()["JobStatus"] == REMOVED
-    assert removed.event_names() == ["SUBMIT", "EXECUTE", "JOB_EVICTED", "JOB_ABORTED"]
+    assert removed.logged("JOB_ABORTED") == ["SUBMIT", "EXECUTE", "JOB_EVICTED", "JOB_ABORTED"]
     assert held.wait(Managed="Schedd")["HoldReasonCode"] == 1
     assert held.event_names() == ["SUBMIT", "EXECUTE", "JOB_EVICTED", "JOB_HELD"]
     rig.wait_until_clean()

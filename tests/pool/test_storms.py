@@ -1,9 +1,7 @@
-"""Users hold, release and remove many jobs at once, and each job's log must still tell its story."""
+"""Users hold, release and remove many jobs at once, and each job's log must still be right."""
 
 import collections
-import os
 import re
-import signal
 
 from ec2e.condor.job_ad.reader import CLAIM
 from tests.waiting import wait_for
@@ -11,7 +9,7 @@ from tests.waiting import wait_for
 CONFIG = "EC2E_INSTANCE_TYPES = m7i.2xlarge\nEC2E_MAX_INSTANCES = 1\n"
 
 
-def stories(job):
+def numbered(job):
     """The numbers of the events of each job in the log."""
     numbers = collections.defaultdict(list)
     for number, id in re.findall(r"^(\d+) \((\d+\.\d+)\.", job.read("log"), re.M):
@@ -24,7 +22,7 @@ def test_each_job_of_a_large_removal_gets_one_abort_event(rig):
     wait_for(lambda: len(rig.pool.queue("-constraint", "JobStatus == 2")) == 8, timeout=120)
     rig.run(f"condor_rm {first.cluster}", first.user)
     wait_for(lambda: not rig.run("condor_q -all -af ProcId").stdout, "the queue to empty", 180)
-    assert collections.Counter(story.count(9) for story in stories(first).values()) == {1: 2000}
+    assert collections.Counter(log.count(9) for log in numbered(first).values()) == {1: 2000}
 
 
 def test_the_schedd_logs_the_hold_of_a_claimed_job_that_waits_however_soon_it_is_released(rig):
@@ -33,35 +31,27 @@ def test_the_schedd_logs_the_hold_of_a_claimed_job_that_waits_however_soon_it_is
         jobs = rig.submit_many(script="true", count=4)
         for job in jobs:
             job.wait(lambda ad: ad.get("ManagedManager") == "EC2E")
-        broker = rig.broker_pid()
-        os.kill(broker, signal.SIGSTOP)
-        try:
+        with rig.broker_suspended():
             # Only a claim that reads back as it was written is tested within a transaction.
             assert set(rig.run(f"condor_q -all {job.cluster} -af:r Managed").stdout.splitlines()) == {CLAIM}
             rig.run(f"condor_hold {job.cluster}", job.user)
             wait_for(lambda: job.read("log").count("Job was held") == 4)
             rig.run(f"condor_release {job.cluster}", job.user)
-        finally:
-            os.kill(broker, signal.SIGCONT)
     for job in jobs:
         job.finished()
     wait_for(lambda: job.read("log").count("Job terminated.") == 4)
-    assert {tuple(n for n in story if n in (12, 13)) for story in stories(job).values()} == {(12, 13)}
+    assert {tuple(n for n in log if n in (12, 13)) for log in numbered(job).values()} == {(12, 13)}
 
 
 def test_a_running_job_that_is_held_released_and_held_unseen_has_its_last_hold_logged(rig):
     job = rig.submit(script="sleep 600")
     wait_for(lambda: "Job executing" in job.read("log"))
-    broker = rig.broker_pid()
-    os.kill(broker, signal.SIGSTOP)
-    try:
+    with rig.broker_suspended():
         rig.run(f"condor_hold {job.cluster}; condor_release {job.cluster}", job.user)
         wait_for(lambda: "Job was released" in job.read("log"))
         rig.run(f"condor_hold {job.cluster}", job.user)
-    finally:
-        os.kill(broker, signal.SIGCONT)
     job.wait(Managed="Schedd")
-    assert [[n for n in story if n in (1, 12, 13)] for story in stories(job).values()] == [[1, 13, 12]]
+    assert [[n for n in log if n in (1, 12, 13)] for log in numbered(job).values()] == [[1, 13, 12]]
     rig.run(f"condor_rm {job.cluster}", job.user)
 
 
@@ -74,6 +64,6 @@ def test_a_storm_of_holds_and_releases_leaves_no_hold_after_its_release(rig):
             first.user,
         )
     wait_for(lambda: first.read("log").count("Job terminated.") == 60, timeout=180)
-    for story in stories(first).values():
-        told = " ".join(str(number) for number in story if number in (1, 5, 12, 13))
+    for log in numbered(first).values():
+        told = " ".join(str(number) for number in log if number in (1, 5, 12, 13))
         assert not re.search(r"12 (?!13)", told), told

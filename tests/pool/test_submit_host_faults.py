@@ -2,8 +2,6 @@
 
 import contextlib
 import json
-import os
-import signal
 import sqlite3
 
 from tests.pool.rig import COMPLETED, RUNNING, routes
@@ -15,19 +13,6 @@ EC2E_HEARTBEAT_TIMEOUT = 8
 MASTER_BACKOFF_CONSTANT = 1
 MASTER_BACKOFF_FACTOR = 1.01
 """
-
-
-def kill_broker(rig):
-    pid = rig.broker_pid()
-    os.kill(pid, signal.SIGKILL)
-    wait_for(lambda: rig.broker_pid() != pid, "a new broker")
-
-
-def let_finish(rig, job):
-    """Ends the job's `sleep`, after which it exits 0."""
-    instance = job.ad()["EC2InstanceId"]
-    wait_for(lambda: rig.cloud.pids(instance, "sleep"))
-    rig.cloud.kill(instance, "sleep")
 
 
 def assert_ran_once(job):
@@ -43,7 +28,7 @@ def test_every_job_completes_once_however_often_the_broker_is_killed(rig):
         wait_for(
             lambda calls=calls: len(rig.cloud.calls()) > calls + 12 or not rig.pool.queue(), interval=0.02
         )
-        kill_broker(rig)
+        rig.kill_broker()
     for job in jobs:
         assert_ran_once(job)
         assert job.read(f"out.{job.proc}") == "done\n"
@@ -53,24 +38,21 @@ def test_every_job_completes_once_however_often_the_broker_is_killed(rig):
 def test_a_running_job_outlasts_a_deaf_broker_and_a_restart_of_schedd_and_router(rig):
     job = rig.submit(script="sleep 600; exit 0")
     instance = job.running()["EC2InstanceId"]
-    pid, start = rig.broker_pid(), len(rig.cloud.calls())
+    start = len(rig.cloud.calls())
 
     def heartbeats():
         return sum(
             call.who == instance and "SendMessage" in call.operation for call in rig.cloud.calls(start)
         )
 
-    os.kill(pid, signal.SIGSTOP)
-    try:
+    with rig.broker_suspended():
         wait_for(lambda: heartbeats() >= 7, "longer than the heartbeat timeout")
-    finally:
-        os.kill(pid, signal.SIGCONT)
     for daemon in ("condor_schedd", "condor_job_router"):
         old = rig.pool.daemons.find(daemon)[0]
         old.kill()
         wait_for(lambda daemon=daemon, old=old: set(rig.pool.daemons.find(daemon)) - {old})
     wait_for(lambda: rig.run(["condor_q"], check=False).returncode == 0)
-    let_finish(rig, job)
+    job.wake()
     assert_ran_once(job)
 
 
@@ -81,7 +63,7 @@ def test_instances_finish_and_power_off_with_no_broker_and_results_wait_for_its_
     rig.run(["condor_off", "-daemon", "EC2E_BROKER"])
     wait_for(lambda: not rig.broker())
     assert "broker is down" in rig.run(["ec2e", "why", job.id], rig.user, check=False).stdout
-    let_finish(rig, job)
+    job.wake()
     wait_for(lambda: not rig.live_instances(), "the instance to power off")
     rig.run(["condor_on", "-daemon", "EC2E_BROKER"])
     assert_ran_once(job)
@@ -93,7 +75,7 @@ def test_with_its_database_lost_the_broker_finds_its_instances_and_the_job_runs_
     job = rig.submit(script="""grep -q '^NumJobStarts = 0' "$_CONDOR_JOB_AD" && sleep 600; echo done""")
     first = job.running()["EC2InstanceId"]
     rig.delete_database()
-    kill_broker(rig)
+    rig.kill_broker()
     assert job.finished()["EC2InstanceId"] != first
     assert job.read("out") == "done\n"
     rig.wait_until_clean()
@@ -115,8 +97,7 @@ def test_a_row_that_does_not_decode_stops_the_broker_and_no_job(rig):
     rig.run("condor_off -daemon EC2E_BROKER")
     change_database("DELETE FROM records WHERE key = '77.7'")
     rig.run("condor_on -daemon EC2E_BROKER")
-    wait_for(lambda: rig.cloud.pids(instance, "sleep"))
-    rig.cloud.kill(instance, "sleep")
+    job.wake()
     ad = job.finished()
     assert (ad["NumJobStarts"], ad["EC2InstanceId"], job.read("out")) == (1, instance, "done\n")
 
@@ -142,8 +123,8 @@ def test_a_quick_hold_and_release_wins_and_the_job_runs_afresh(rig):
     job.running()
     rig.run(f"condor_hold {job.id} && condor_release {job.id}", job.user)
     assert job.finished()["EC2RunAttempts"] == 2
-    wait_for(lambda: job.event_names().count("JOB_TERMINATED") == 1)
-    names = job.event_names()
+    names = job.logged("JOB_TERMINATED")
+    assert names.count("JOB_TERMINATED") == 1
     assert "JOB_HELD" not in names[names.index("JOB_RELEASED") :]
 
 
@@ -154,9 +135,9 @@ def test_a_job_finishes_when_its_route_is_deleted_under_it(start_rig):
     rig.pool.reconfigure("JOB_ROUTER_ROUTE_NAMES = ec2")
 
     def listed():
-        return [route["name"] for route in json.loads(rig.run("ec2e status --json").stdout)["routes"]]
+        return [route["name"] for route in json.loads(rig.ec2e("status", "--json")[1])["routes"]]
 
     wait_for(lambda: listed() == ["ec2"], listed)
-    let_finish(rig, job)
+    job.wake()
     assert_ran_once(job)
     rig.wait_until_clean()

@@ -64,7 +64,7 @@ def test_no_ad_gets_round_ec2e_allow(rig, forged):
 def test_taking_the_claim_away_stops_the_attempt(rig):
     job = rig.submit("arguments = unclaimed", script="sleep 600")
     instance = job.running()["EC2InstanceId"]
-    (first,) = wait_for(lambda: rig.cloud.pids(instance, "unclaimed"))
+    first, *_ = wait_for(lambda: rig.cloud.pids(instance, "unclaimed"))  # a child just forked matches too
     job.run("condor_qedit", "Managed", '"Schedd"')
     wait_for(lambda: first not in rig.cloud.pids(instance, "unclaimed"))
     job.wait(JobStatus=2, Managed="External")
@@ -75,8 +75,7 @@ def test_a_users_text_stays_text_in_the_ad_and_the_log(rig):
     reason = r"a \"quote\" \\ `id` \n...\n005 (001.000.000) forged"
     job = rig.submit(f'on_exit_hold = true\non_exit_hold_reason = "{reason}"', script="true")
     assert job.held()["HoldReason"].startswith('a "quote"')
-    wait_for(lambda: job.event_names()[-1] == "JOB_HELD")
-    assert job.event_names() == ["SUBMIT", "EXECUTE", "JOB_HELD"]
+    assert job.logged("JOB_HELD") == ["SUBMIT", "EXECUTE", "JOB_HELD"]
 
 
 def test_no_secret_is_in_a_job_its_ad_user_data_or_a_log(rig):
