@@ -260,7 +260,7 @@ class Rig(Emulator):
         def applied():
             return (self.pool.directory / "log" / "EC2EBrokerLog").read_text().count("new settings apply")
 
-        # A broker that is still starting ignores SIGHUP.
+        # A broker that has not yet read its settings would have no change to log.
         wait_for(lambda: self.ec2e("status")[0] != BROKER_DOWN, "the broker to answer")
         before = applied()
         self.pool.reconfigure(config)

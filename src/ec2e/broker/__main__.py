@@ -39,9 +39,11 @@ log = logging.getLogger("ec2e.broker")
 
 class Daemon:
     def __init__(self) -> None:
+        self._hangups: queue.SimpleQueue[None] = queue.SimpleQueue()  # its put is safe in a signal handler
+        # The handler comes before the first reading, or a condor_reconfig during the start would be lost.
+        signal.signal(signal.SIGHUP, lambda *_: self._hangups.put(None))
         self._config = config.read()
         self._rearm_at = 0.0
-        self._hangups: queue.SimpleQueue[None] = queue.SimpleQueue()  # its put is safe in a signal handler
 
     def _settings(self) -> settings.Settings:
         loaded = settings.load(self._config)
@@ -86,7 +88,6 @@ class Daemon:
         self._core = Broker(start, self._database.records, lambda: secrets.token_hex(12), steady_time())
         self._loop = Loop(self._core, perform, LANES)
         threading.Thread(target=self._serve_hangups, name="config", daemon=True).start()
-        signal.signal(signal.SIGHUP, lambda *_: self._hangups.put(None))
         for number in (signal.SIGTERM, signal.SIGQUIT, signal.SIGINT):
             signal.signal(number, lambda *_: self._loop.post(Stop()))
         CommandServer(start.socket, self._loop.post, lambda: self._core.settings.admins)
@@ -124,7 +125,6 @@ class Daemon:
 
 
 def main() -> None:
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     status = 0
     try:
         Daemon().run()
