@@ -4,8 +4,9 @@ import contextlib
 import os
 import re
 import subprocess
+import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -15,6 +16,7 @@ from ec2e.protocol.failures import Cause, fault
 
 _KILL_TRIES = 3
 _KILL_TIMEOUT = 20.0
+_STOP_TIMEOUT = 5.0
 
 
 def census() -> dict[int, list[int]]:
@@ -102,10 +104,28 @@ def shm_bytes(members: Iterable[psutil.Process]) -> int:
 
 
 def kill_tree(root: psutil.Process) -> None:
+    """Stops every process before it kills any, or one could fork a child that is not on the list."""
+    tree, found = {root}, {root}
+    deadline = time.monotonic() + _STOP_TIMEOUT
     with contextlib.suppress(psutil.Error):
-        for process in [root, *root.children(recursive=True)]:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+        while found and time.monotonic() < deadline:
+            _stop(found, deadline)
+            found = set(root.children(recursive=True)) - tree
+            tree |= found
+    for process in tree:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def _stop(members: Collection[psutil.Process], deadline: float) -> None:
+    for process in members:
+        with contextlib.suppress(psutil.Error):
+            process.suspend()
+    for process in members:
+        with contextlib.suppress(psutil.Error):
+            # A fork that has begun is finished first.
+            while process.status() == psutil.STATUS_RUNNING and time.monotonic() < deadline:
+                time.sleep(0.001)
 
 
 def kill_account(account: JobAccount) -> None:

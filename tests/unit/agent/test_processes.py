@@ -1,13 +1,16 @@
+import contextlib
 import os
 import signal
 import subprocess
 from unittest import mock
 
+import psutil
 import pytest
 
 from ec2e.agent import processes
 from ec2e.agent.accounts import JobAccount
 from ec2e.protocol.failures import Fault
+from tests.waiting import wait_for
 
 JOB = JobAccount("job1", os.getuid() + 1, 1)
 DONE = subprocess.CompletedProcess([], 0)
@@ -27,3 +30,16 @@ def test_an_account_that_cannot_be_cleared_is_a_fault():
         pytest.raises(Fault, match="job1 cannot be"),
     ):
         processes.kill_account(JOB)
+
+
+def test_a_tree_that_is_forking_leaves_no_process_behind():
+    # Each process holds the pipe open, so it ends only when the last of them has gone.
+    script = "while :; do sleep 600 & sleep 0.001; done"
+    with subprocess.Popen(["sh", "-c", script], stdout=subprocess.PIPE, start_new_session=True) as root:
+        try:
+            wait_for(lambda: len(psutil.Process(root.pid).children()) > 100)
+            processes.kill_tree(psutil.Process(root.pid))
+            assert root.communicate(timeout=30)[0] == b""
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(root.pid, signal.SIGKILL)
