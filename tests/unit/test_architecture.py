@@ -34,10 +34,10 @@ def test_a_diagram_shows_exactly_the_legal_transitions(heading, transitions):
     assert drawn == legal
 
 
-@pytest.mark.parametrize("page", ["architecture.md", "design.md"])
-def test_every_path_exists(page):
-    paths = re.findall(r"`([\w./-]+/[\w.-]*|\w+\.py)`", (PROJECT / "docs" / page).read_text())
-    assert len(paths) > 20
+def test_every_path_exists():
+    pages = PAGE + (PROJECT / "docs" / "design.md").read_text()
+    paths = re.findall(r"`([\w./-]+/[\w.-]*|\w+\.py)`", pages)
+    assert len(paths) > 50
     assert [path for path in paths if not (SOURCE / path).exists() and not (PROJECT / path).exists()] == []
 
 
