@@ -60,11 +60,6 @@ class Site(Rig):
         listed = self.client("s3").list_objects_v2(Bucket=records.BUCKET, Prefix=f"test/{prefix}")
         return [item["Key"] for item in listed.get("Contents", [])]
 
-    def end_program(self, job, program):
-        instance = job.ad()["EC2InstanceId"]
-        wait_for(lambda: self.cloud.pids(instance, program), f"{job.id} to run {program}")
-        self.cloud.kill(instance, program)
-
 
 def hold_at_checkpoint(job):
     job.streamed("ready")
@@ -104,6 +99,6 @@ def stop_with_jobs_in_flight(site):
     jobs.waiting.wait(lambda ad: "EC2E_MAX_INSTANCES" in (ad.get("EC2WaitReason") or ""))
     site.stop_broker()
     results = len(site.keys("jobs/out/"))
-    site.end_program(jobs.ended_meanwhile, "sleep")
+    jobs.ended_meanwhile.wake()
     wait_for(lambda: len(site.keys("jobs/out/")) > results, "the result to be in S3")
     return jobs

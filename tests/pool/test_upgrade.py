@@ -37,7 +37,7 @@ def test_jobs_at_every_stage_finish_after_an_upgrade(site):
     assert_ran_once(jobs.ended_meanwhile, old)
     assert (jobs.ended_meanwhile.read("out"), jobs.ended_meanwhile.read("result")) == ("done\n", "made\n")
 
-    site.end_program(jobs.running, "tail")
+    jobs.running.wake("tail")
     assert_ran_once(jobs.running, old)
     assert jobs.running.read("out") == f"before\n{len(LARGE_INPUT)}\nsmall\n"
 
