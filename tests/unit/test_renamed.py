@@ -14,8 +14,6 @@ from ec2e.renamed import PARAMETERS
 from tests.first_release.source import ARCHIVE
 
 RUN_ON_IMPORT = ("ec2e.cli.__main__", "ec2e.emulator.cloud.__main__")
-# A part that only the broker's core constructs. It takes one method of the dispatcher, in place of all of it.
-CHANGED = {"Sweeper.__init__"}
 
 
 def released_modules():
@@ -34,7 +32,7 @@ def public(body, kind):
 
 
 def assert_takes_the_same_arguments(released, function):
-    if not inspect.isfunction(function) or function.__qualname__ in CHANGED:
+    if not inspect.isfunction(function):
         return  # A property and a command of the CLI are not called with arguments.
     renamed = PARAMETERS.get(function.__module__.removeprefix("ec2e."), {}).get(function.__qualname__)
     new_name = dict([renamed]) if renamed else {}

@@ -58,7 +58,7 @@ class Broker:
         reasons = Reasons(c, fleet, transfers, dispatcher)
         self._wait_publisher = WaitPublisher(c, link, event_writer, claims, reasons)
         self._slot_ads = SlotAds(c)
-        self._sweeper = Sweeper(c, dispatcher.waiting_owners, fleet.billing.traffic.listed)
+        self._sweeper = Sweeper(c, dispatcher, fleet.billing.traffic.listed)
         self._cap_watch = CapWatch(c, fleet)
         self._answers = Answers(c, link, fleet, transfers, reasons, self._sweeper)
         self._monitor = Monitor(c, link, reasons, self._answers.overview)

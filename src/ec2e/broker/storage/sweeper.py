@@ -1,6 +1,7 @@
 """Deletes from S3 whatever no record needs, however it came to be left there."""
 
 from collections.abc import Callable
+from typing import Protocol
 
 from ec2e.broker import timings
 from ec2e.broker.actions import DeleteObjects, ListObjects, StageInput
@@ -13,16 +14,20 @@ from ec2e.protocol.ports import Stored
 KEYS_PER_SECOND = 500  # a long listing is repeated less often
 
 
+class KnowsWhoWaits(Protocol):
+    def waiting_owners(self) -> set[str]: ...
+
+
 class Sweeper:
     def __init__(
         self,
         context: Context,
-        waiting_owners: Callable[[], set[str]],
-        bill_storage: Callable[[dict[str, Stored]], None],
+        dispatcher: KnowsWhoWaits,
+        bill_storage: Callable[[dict[str, Stored]], None] = lambda listing: None,
     ) -> None:
         self._bill_storage = bill_storage
         self._c = context
-        self._waiting_owners = waiting_owners
+        self._dispatcher = dispatcher
         self._busy = self._failed = False
         self._not_before = 0.0
         self._due = 0.0
@@ -134,7 +139,7 @@ class Sweeper:
         used |= {key for attempt in c.records.attempts.values() for key in attempt.shared}
         self._last_needed = {key: c.now if key in used else self._last_needed.get(key, c.now) for key in keys}
         # Which shared inputs a waiting job uses is not known until it is staged.
-        waiting = self._waiting_owners() | self._expected_owners()
+        waiting = self._dispatcher.waiting_owners() | self._expected_owners()
 
         def may_go(key: str) -> bool:
             # Any instance may yet run a job that asks for a pack, such as a workflow's next step.
