@@ -4,7 +4,7 @@ import dataclasses
 import errno
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from random import Random
 
 from ec2e.agent.actions import DiskSurvey, Notices, StartdDied, Terms, ToldToStop
@@ -20,6 +20,7 @@ from ec2e.protocol.work import Resources
 from tests.fakes.machine import Script
 from tests.simulation.cloud import MISFIRES
 from tests.simulation.schedd import Job
+from tests.simulation.steps import EVER
 from tests.simulation.world import OUTAGE, World, configured
 
 STORM = 70.0  # seconds in which jobs arrive and things go wrong
@@ -394,14 +395,18 @@ class Scenario:
     def _check_costs(self):
         world = self.world
         world.run_for(3)  # for the last edit of a held job's cost
-        jobs = world.schedd.all.values()
-        # A job that leaves the queue with no word from the broker cannot be told its last cost.
-        if self.lost_database or any(job.stolen or job.status is Status.REMOVED for job in jobs):
+        if self.lost_database:
             return
-        booked = sum(row.dollars for row in world.records.spend.values() if row.owner)
-        in_ads = sum(job.ad.get("EC2Cost", 0) for job in jobs)
-        error = in_ads - booked if self.ran_unseen else abs(in_ads - booked)
-        assert error <= booked * 0.002 + 1e-8, f"ads have ${in_ads}, and the ledger ${booked}"
+        by_job = Counter()
+        for row in world.ask(replace(EVER, detail=("job",))).rows:
+            by_job[row.job] += row.dollars if row.owner else 0
+        assert by_job[""] < 1e-8, f"the ledger has ${by_job['']} for owners that is on no job's bill"
+        for job in world.schedd.all.values():
+            in_ad, booked = job.ad.get("EC2Cost", 0), by_job[job.id]
+            # A job that leaves the queue with no word from the broker cannot be told its last cost.
+            untold = job.stolen or job.status is Status.REMOVED or job.id in self.ran_unseen
+            error = in_ad - booked if untold else abs(in_ad - booked)
+            assert error <= booked * 0.002 + 1e-8, f"job {job.id}'s ad has ${in_ad}, and its bills ${booked}"
 
     def fault_owner_caps_a_job(self):
         if job := self._some_job(claimed=self.random.choice([False, True])):
