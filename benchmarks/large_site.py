@@ -113,12 +113,11 @@ def beside_running_jobs(scale: float) -> Iterator[Figure]:
 
 
 def _restart(pool: Pool, jobs: int) -> Iterator[Figure]:
-    """The job is submitted while the broker is down, and needs three edits to end."""
+    """The job is submitted while the broker is down, and needs four edits to end."""
     (old,) = pool.daemons.find("instant_broker.py")
     old.suspend()
     job = Batch(pool)
     job.submit()
-    wait_for(lambda: "EC2Route" in pool.queue(str(job.cluster))[0], "the router", 1)
     old.kill()
     job.wait()
     (new,) = pool.daemons.find("instant_broker.py")

@@ -1,5 +1,7 @@
 """No job waits for the router or the schedd to pass over the queue, which is slow when it is long."""
 
+import psutil
+
 from ec2e.condor.schedd.mirror import NEW_JOBS
 from tests.pool.rig import UNTIL_STOPPED
 from tests.waiting import wait_for
@@ -13,8 +15,6 @@ EC2E_MAX_JOBS = 2
 
 
 def test_a_job_is_routed_run_and_in_the_history_with_no_pass_of_either(rig):
-    # A job that is submitted before the broker is up is the router's to find.
-    rig.submit('+EC2Route = "ec2"', script="true").finished()
     job = rig.submit(script="echo hi")
     assert (job.finished()["EC2Route"], job.read("out")) == ("ec2", "hi\n")
 
@@ -26,6 +26,14 @@ def test_a_job_is_routed_when_it_is_released_or_edited_to_match(rig):
     held.run("condor_release")
     rig.run(["condor_qedit", str(unwilling.cluster), "WantAWS", "true"], rig.user)
     assert [job.finished()["EC2Route"] for job in (held, unwilling)] == ["ec2", "ec2"]
+
+
+def test_a_job_that_came_while_the_broker_was_away_is_routed_when_it_is_back(rig):
+    broker = psutil.Process(rig.broker_pid())
+    broker.suspend()
+    job = rig.submit(script="true")
+    broker.kill()
+    assert job.finished()["EC2Route"] == "ec2"
 
 
 def test_a_restart_before_a_long_queue_disturbs_no_job_and_forgets_none(rig):

@@ -2,7 +2,7 @@
 
 The router finds new jobs by trying every job in the queue at each poll. So the broker, which learns of a
 new job at once, applies a plain route itself: one whose only edit is to set EC2Route. Then the router can
-poll at HTCondor's usual pace. Any other route, and any doubt, is left to the router.
+poll less often. Any other route, and any doubt, is left to the router.
 """
 
 import re
@@ -30,6 +30,8 @@ _PLAIN_LINE = re.compile(
 )
 # The router may give these a value that another process would not.
 _UNCERTAIN = re.compile(r"\b(target|other|parent)\s*\.|\b(user(Map|Home)|random)\s*\(|\$", re.I)
+# A job may come to match these with no change to its ad, which only a poll of the router's finds.
+_CLOCK = re.compile(r"\b(time\s*\(|CurrentTime\b)", re.I)
 
 
 class _Candidate(NamedTuple):
@@ -43,6 +45,9 @@ class PlainRoutes:
         plain = [route for route in self._routes if route.stamp]
         self.cover_all = bool(plain) and len(plain) == len(settings.route_names(config))
         wanted = " || ".join(f"({route.requirements})" for route in plain) or "false"
+        self.leave_router_idle = (
+            self.cover_all and len(plain) == len(routes.listed(config)) and not _CLOCK.search(wanted)
+        )
         self.constraint = f"({_ROUTABLE} && ({wanted}))"  # is true of every job that `choose` gives a route
         self.attributes = {name.encode() for name in re.findall(r"[a-z_]\w*", self.constraint.lower())}
 

@@ -15,7 +15,8 @@ from ec2e.condor import routes
 from ec2e.condor.plain_routes import PlainRoutes
 
 _ROUTE = "JOB_ROUTER_ROUTE_"
-_USUAL_PERIOD = 10
+# Each poll tries every job in the queue: with 100,000, HTCondor's usual period takes 2% of a core.
+_USUAL_PERIOD, _IDLE_PERIOD = 10, 30
 _FOR_THE_ROUTER = "JOB_ROUTER."
 # An edit fails when its job was just removed. A few of those would make the router throttle the route for
 # ten minutes, and with it every user's jobs. A line of the admin's own comes later, and so wins.
@@ -75,8 +76,9 @@ def warnings(config: Mapping[str, str]) -> list[str]:
 
 def main() -> None:
     config = condor_config.read()
-    if PlainRoutes(config).cover_all:  # The broker applies them, so the router need not hurry.
-        print(f"JOB_ROUTER_POLLING_PERIOD = {_USUAL_PERIOD}")
+    plain = PlainRoutes(config)
+    if plain.cover_all:  # The broker applies them, so the router need not hurry.
+        print(f"JOB_ROUTER_POLLING_PERIOD = {_IDLE_PERIOD if plain.leave_router_idle else _USUAL_PERIOD}")
     texts = ordered_routes(config, condor_config.read_unexpanded(), routes.dropped())
     print("\n".join(f"{_FOR_THE_ROUTER}{_ROUTE}{name} @=ec2e\n{text}\n@ec2e" for name, text in texts.items()))
 

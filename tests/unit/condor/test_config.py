@@ -94,5 +94,19 @@ def test_there_is_a_warning_if_the_router_cannot_put_the_routes_in_order(read):
     assert "/bin/false -m ec2e.condor.route_order" in warning
 
 
+@pytest.mark.parametrize(
+    ("text", "examples", "period"),
+    [
+        ("", [], "30"),
+        ("", ["overflow.conf"], "10"),
+        ("JOB_ROUTER_SOURCE_JOB_CONSTRAINT = true", [], "1"),
+        ("JOB_ROUTER_POLLING_PERIOD = 5", [], "5"),
+    ],
+)
+def test_the_router_polls_as_often_as_the_routes_need_unless_the_admin_says(read, text, examples, period):
+    read(f"EC2E_PYTHON = {sys.executable}\n{text}", *(file for file in EXAMPLES if file.name in examples))
+    assert config.read_unexpanded("JOB_ROUTER")["JOB_ROUTER_POLLING_PERIOD"] == period
+
+
 def test_htcondor_states_its_version(read):
     assert int(read()["CONDOR_VERSION"].partition(".")[0]) >= 23

@@ -32,6 +32,20 @@ def test_a_job_gets_the_first_route_that_it_matches():
 
 
 @pytest.mark.parametrize(
+    ("first", "is_idle"),
+    [
+        (route("first", "Big"), True),
+        (route("first", "time() - QDate > 600"), False),
+        (route("first", "currenttime - QDate > 600"), False),
+        (route("first", "Big", "SET Extra 1"), False),
+        ("REQUIREMENTS Big\nSET Mine 1", False),
+    ],
+)
+def test_the_router_is_idle_only_if_every_route_is_plain_and_none_reads_the_clock(first, is_idle):
+    assert plain_routes(first).leave_router_idle == is_idle
+
+
+@pytest.mark.parametrize(
     "sources", [{"JobStatus": "5"}, {"StageInStart": "1"}, {"Managed": '"External"'}, {"EC2Route": '"x"'}]
 )
 def test_a_job_that_the_router_would_pass_over_gets_none(sources):

@@ -63,6 +63,7 @@ class Mirror:
         self._unread_claims = dict.fromkeys(ordered(schedd.ids(f'ManagedManager =?= "{MANAGER}"')))
         self._announced = {*self._unread_claims, *schedd.ids(OURS)}
         self._newcomers.add(ordered(self._announced.difference(self._unread_claims)))
+        self._newcomers.add_routable()
 
     @property
     def not_yet_read(self) -> tuple[JobId, ...]:
@@ -93,6 +94,7 @@ class Mirror:
             self._newcomers.add(
                 job for job in ordered(listed - self.jobs.keys()) if job not in self._unread_claims
             )
+            self._newcomers.add_routable()
             known = [self.jobs[job] for job in ordered(self.jobs)]
             self._unreviewed = _in_turns(job for job in known if not job.claimed)
             self._unreviewed += (job.id for job in known if job.claimed)

@@ -37,6 +37,10 @@ class Newcomers:
         for job in jobs:
             self._lines.setdefault(cluster_key(job), {})[job] = None
 
+    def add_routable(self) -> None:
+        """Finds the jobs that matched a plain route before the broker was there, or the route was."""
+        self.add(ordered(self._schedd.ids(self.routes.constraint)))
+
     def discard(self, job: JobId) -> None:
         if job in self:
             del self._lines[cluster := cluster_key(job)][job]
