@@ -1,4 +1,8 @@
-"""The commands that owners run in their jobs with `ec2e exec`, and their input and output."""
+"""The commands that owners run in their jobs with `ec2e exec`, and their input and output.
+
+The owner's side polls, and each step names a position in the input or the output. So a lost message or a
+restart of the broker loses nothing.
+"""
 
 import contextlib
 import logging

@@ -1,4 +1,7 @@
-"""The broker's two times: a steady one for timers and records, and the date for ads, logs and the ledger."""
+"""The broker's two times: a steady one for timers and records, and the date for ads, logs and the ledger.
+
+So setting the system's clock expires no timeout and changes no bill.
+"""
 
 from ec2e.broker.records import Flag, Records
 

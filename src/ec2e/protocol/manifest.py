@@ -68,7 +68,7 @@ class Shared(Struct, frozen=True):
 
     file: File
     size: Count
-    digest: Digest  # the SHA-256 of the SHA-256s of its pieces of BLOCK_BYTES
+    digest: Digest  # the SHA-256 of the SHA-256s of its pieces of BLOCK_BYTES, which cores can share
     precedes: bytes = b""  # the next file in the job's list that is in the archive, and must not look older
 
 

@@ -2,6 +2,8 @@
 
 It avoids each one's pool, and launches one at a time. After a few in a row it rests the whole market, for
 longer each time, so that jobs go to the other market or else wait with the cause.
+
+The cause does not matter, so a fault that nobody foresaw cannot buy instances for ever.
 """
 
 from msgspec.structs import replace

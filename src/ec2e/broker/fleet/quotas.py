@@ -1,4 +1,7 @@
-"""What EC2's refusals have shown of the account's quotas. Routes of one region share them."""
+"""What EC2's refusals have shown of the account's quotas. Routes of one region share them.
+
+Service Quotas cannot say how much the account's other users leave, so only `ec2e check` reads it.
+"""
 
 from collections import Counter
 from dataclasses import dataclass

@@ -1,4 +1,9 @@
-"""Answers running jobs' chirp commands: attributes, log events and files."""
+"""Answers running jobs' chirp commands: attributes, log events and files.
+
+Commands are numbered, since an append or a log event is not safe to repeat. An attempt asks one at a time,
+and the number is recorded before the act. Delayed attributes that are unsent when a job ends travel in its
+result, so no job's end waits for the broker.
+"""
 
 import errno
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""Keeps track of the pool's concurrency limits, and of the pace at which the schedd lets jobs start."""
+"""Keeps track of the pool's concurrency limits, and of the pace at which the schedd lets jobs start.
+
+Concurrency limits are read from the negotiator, and their local use from the collector.
+"""
 
 import logging
 from collections.abc import Iterable, Mapping

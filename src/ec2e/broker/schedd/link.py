@@ -1,4 +1,8 @@
-"""The conversation with the schedd: one batch of requests at a time, so that its news comes in order."""
+"""The conversation with the schedd: one batch of requests at a time, so that its news comes in order.
+
+Of a running job's figures, only the latest are kept. They are written when there is nothing else to ask of
+the schedd, and take at most half of the time.
+"""
 
 import itertools
 import logging

@@ -1,4 +1,8 @@
-"""Keeps an ad in the collector for each running job's slot. No job ever waits for this."""
+"""Keeps an ad in the collector for each running job's slot. No job ever waits for this.
+
+The ads go in batches, on a worker of their own. They also tell the negotiator what EC2 jobs use of
+concurrency limits.
+"""
 
 import logging
 from functools import partial

@@ -1,4 +1,8 @@
-"""Two ways to write to jobs' ads: by transactions, and by HTCondor's public interfaces alone."""
+"""Two ways to write to jobs' ads: by transactions, and by HTCondor's public interfaces alone.
+
+Transactions go through the C++ library that the bindings load. If that library has changed, condor_qedit is
+used.
+"""
 
 import collections
 import contextlib

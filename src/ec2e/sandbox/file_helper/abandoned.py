@@ -1,4 +1,8 @@
-"""Workers that were killed and have not ended, as happens inside a call to a hung file system."""
+"""Workers that were killed and have not ended, as happens inside a call to a hung file system.
+
+A stalled transfer is killed, so that it does not tie up a worker. The process may still be inside a write, so
+nothing else works on the same files until it has ended.
+"""
 
 import os
 import select

@@ -1,4 +1,7 @@
-"""The process that forks the workers. It sees user names and pipes, and never what goes through them."""
+"""The process that forks the workers. It sees user names and pipes, and never what goes through them.
+
+It never holds AWS credentials, so a worker that acts as a user has none to leak.
+"""
 
 import contextlib
 import gc

@@ -2,6 +2,8 @@
 
 The instance has put a second copy of each beside the result, named by its digest. Whoever downloads one
 checks that digest, and all of this only saves time: without it the file is uploaded like any other.
+
+The next job's file is still read and hashed on the submit host, so nothing stale is served.
 """
 
 import logging
