@@ -3,6 +3,7 @@
 import pytest
 
 from ec2e.agent.actions import Terms
+from ec2e.broker.fleet.actions import Receive
 from ec2e.broker.records.costs import OVERHEAD
 from ec2e.broker.site.shares import VIEW
 from ec2e.protocol.charges import GB, MONTH_HOURS
@@ -10,11 +11,12 @@ from ec2e.protocol.image import ImageFeatures
 from ec2e.protocol.path_steps import MAX_WRITE_BYTES
 from ec2e.protocol.source import Status
 from ec2e.protocol.structs import replace
+from ec2e.protocol.work import Resources
 from tests.simulation.billed_calls import BusyScript, bill_calls
 from tests.simulation.meter import check_ceilings
 from tests.simulation.spending import DEFAULT_TIMES, FOR_EVER, GBIT, judged_site, judged_world
-from tests.simulation.steps import submit
-from tests.simulation.world import run_together, site_of
+from tests.simulation.steps import run_to, submit
+from tests.simulation.world import OUTAGE, run_together, site_of
 
 SHARES = Terms(shared_paths=True)
 SMALL_WRITES = BusyScript(FOR_EVER, terms=SHARES, write_sizes=(150_000,), write_pause=0.25)
@@ -66,6 +68,27 @@ def test_streamed_output_and_requests_do_not_both_spend_what_is_left_for_stoppin
     world.run_for(300)
     check_ceilings(world)
     assert job.status is Status.IDLE and world.meter.dollars > 5.25
+
+
+def test_a_stopping_jobs_connection_leaves_room_for_what_it_may_send_unheard():
+    world = judged_world(MONTHLY_BUDGET=2)
+    bill_calls(world)
+    job = submit(world, script=BusyScript(FOR_EVER, ignores_signal=True, connection_rate=GBIT))
+    world.run_until(lambda: job.ran and job.status is Status.IDLE and not world.records.attempts, 400)
+    assert 1.075 < world.meter.dollars / 2 < 1.081  # the margin of 5%, and 3% more
+
+
+def test_a_connection_waits_while_the_broker_cannot_hear_what_other_jobs_send():
+    world = judged_world(MONTHLY_BUDGET=1)
+    bill_calls(world)
+    scripts = BusyScript(FOR_EVER, connection_rate=GBIT), BusyScript(FOR_EVER, internet_rate=GBIT)
+    jobs = [submit(world, script=script, need=Resources(8, 1000, 100)) for script in scripts]
+    for job in jobs:
+        run_to(world, job, Status.RUNNING)
+    world.refused = {Receive: OUTAGE}
+    world.run_for(120)
+    check_ceilings(world)
+    assert all(sum(each.dollars for each in world.meter.items() if each.job is job) > 0.1 for job in jobs)
 
 
 def test_the_meter_catches_calls_that_are_booked_as_overhead(monkeypatch):

@@ -232,11 +232,6 @@ def test_the_meter_catches_brokers_that_share_no_bucket():
         check_ceilings(*worlds)
 
 
-@pytest.mark.parametrize("seed", [931257, 931335], ids=["while they stop", "while they run"])
-def test_downloads_leave_room_for_what_jobs_send_unheard(seed):
-    assert Spending(seed).run()
-
-
 @pytest.mark.parametrize("seed", seeds(60, usual=3))
 def test_every_limit_holds_under_seeded_faults(seed):
     assert all(world.schedd.all for world in Spending(seed).run())

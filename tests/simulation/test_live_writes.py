@@ -6,18 +6,19 @@ import pytest
 
 from ec2e.agent.actions import StartdDied, Terms
 from ec2e.broker import timings
-from ec2e.broker.records import Attempt
+from ec2e.broker.records import Attempt, Life
 from ec2e.broker.shared_paths.actions import ApplySteps
 from ec2e.channel.frames import MAX_INLINE_BYTES
 from ec2e.protocol.commands import AskWhy
 from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.image import ImageFeatures
+from ec2e.protocol.messages import VERSION, Orders, encode
 from ec2e.protocol.path_steps import Batch, Mkdir, Upload, Write
 from ec2e.protocol.shared_paths import Find, PathQuestion
 from ec2e.protocol.source import Status
 from ec2e.shared_paths import uploads
 from tests.fakes.machine import Script
-from tests.simulation.scenario import Scenario, check_promises
+from tests.simulation.scenario import check_promises
 from tests.simulation.shared_paths import FILE
 from tests.simulation.steps import run_to, settle, submit
 from tests.simulation.world import World
@@ -104,9 +105,20 @@ def test_a_lost_attempt_keeps_what_had_landed_and_frees_its_lock(world, loss):
     assert before and landed(world, job.ran[0])[: len(before)] == before
 
 
-def test_an_instance_that_is_first_heard_when_it_has_closed_gets_answers_to_its_last_writes():
-    world = Scenario(9474).run()
-    assert world.is_restored and not world.ec2.alive
+def test_an_instance_that_is_first_heard_when_it_has_closed_gets_answers_to_its_last_writes(world):
+    job = writing(world, 200)
+    world.run_until(lambda: world.records.instances)
+    backup, machine = dict(world.disk), machine_of(world, job)
+    world.run_for(10)
+    machine.deliver(encode(Orders(version=VERSION, drain=True)))
+    world.run_until(lambda: world.records.instances[machine.instance].life is Life.CLOSED)
+    world.run_for(2)  # Its earlier reports leave SQS.
+    world.kill_broker(down_for=1)
+    world.disk, world.is_restored = backup, True
+    world.run_until(lambda: machine.powered_off, limit=120)
+    assert not world.shared_files.journals[job.ran[0]].calls
+    settle(world)
+    assert (job.completions, job.delivered) == (1, job.ran[1:])
 
 
 @pytest.mark.parametrize("locks", [False, True])
