@@ -2,7 +2,7 @@
 
 from ec2e.broker import timings
 from ec2e.broker.context import Context
-from ec2e.broker.costs.headroom import Headroom, Spender
+from ec2e.broker.costs.headroom import Headroom
 
 
 class Dormancy:
@@ -16,9 +16,6 @@ class Dormancy:
         """New settings wake it too, since another host's limit may be about to rise with them."""
         c, records = self._c, self._c.records
         has_work = records.instances or records.launches or records.claims
-        if has_work or c.settings is not self._settings or not self._is_spent():
+        if has_work or c.settings is not self._settings or not self._headroom.is_sites_budget_spent():
             self._settings, self._needed_at = c.settings, c.now
         c.is_dormant = c.now > self._needed_at + timings.DORMANT_AFTER
-
-    def _is_spent(self) -> bool:
-        return any(ceiling.spent >= ceiling.limit for ceiling in self._headroom.ceilings(Spender("")))

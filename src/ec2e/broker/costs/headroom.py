@@ -125,6 +125,10 @@ class Headroom:
         """The dollars that may still be spent, which is infinite with no limit."""
         return min((ceiling.left(threshold) for ceiling in self.ceilings(spender)), default=math.inf)
 
+    def is_sites_budget_spent(self) -> bool:
+        """Whether no job can start until it is raised or the month ends. What is set aside may come back."""
+        return any(ceiling.spent >= ceiling.limit for ceiling in self.ceilings(Spender("")))
+
     def in_the_way(self, spender: Spender, dollars: float, threshold: Threshold) -> Ceiling | None:
         """The limit that spending this much would take furthest past the threshold, if any."""
         tightest = min(self.ceilings(spender), key=lambda ceiling: ceiling.left(threshold), default=None)

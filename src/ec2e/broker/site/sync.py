@@ -44,7 +44,6 @@ class SiteSync:
         self._read_at = self._copy_at = -float("inf")
         self._silent = SilentBrokers(context)
         self._shared_months: dict[str, tuple[float, float]] = {}  # each one's dollars, and when it was sent
-        self._is_spent = False  # the site's budget, as of the last read
         self._instances_changed = False  # since the last read
         context.records.instances.watch(self._instance_changed)
 
@@ -87,8 +86,10 @@ class SiteSync:
     def _has_work(self) -> bool:
         """Jobs that wait for next month's budget do not count, since each read is billed."""
         c = self._c
-        is_idle = () if self._is_spent else (job.status is Status.IDLE for job in c.jobs.values())
-        return bool(c.records.instances or c.records.claims or self._shares.wants) or any(is_idle)
+        if c.records.instances or c.records.claims or self._shares.wants:
+            return True
+        is_idle = (job.status is Status.IDLE for job in c.jobs.values())
+        return not self._headroom.is_sites_budget_spent() and any(is_idle)
 
     def _failed(self, failure: Failure) -> None:
         if not self._shares.failure:
@@ -186,7 +187,7 @@ class SiteSync:
             until=c.date + max((route.max_lifetime + route.max_runtime for route in routes), default=0),
         )
         shares.wants = {k: want for k, want in shares.wants.items() if c.now < want.last + timings.SITE_WANT}
-        rates, stakes, self._is_spent = SpendRates(c, self._fleet), {}, False
+        rates, stakes, is_spent = SpendRates(c, self._fleet), {}, self._headroom.is_sites_budget_spent()
         is_news = not old or (old.limits, old.month, old.is_silent) != (own.limits, month, False)
         is_news |= bool(old and (old.instances.keys(), old.patience) != (own.instances.keys(), own.patience))
         every = budgets.budgets(settings, self._ledger, c.date, (*own.owners, ANY_OWNER))
@@ -204,7 +205,7 @@ class SiteSync:
                 in_transit=in_transit,
                 storage=0.0 if is_rate else self._headroom.kept.to_come(budget),
                 wanted=shares.wants.get(key_of(budget), Want()).dollars,
-                appetite=_appetite(budget, set() if is_rate and self._is_spent else waiting, running),
+                appetite=_appetite(budget, set() if is_rate and is_spent else waiting, running),
                 hourly=rates.of(budget),
             )
             parties = {name: self._party(member, budget) for name, member in others.items()}
@@ -218,8 +219,6 @@ class SiteSync:
                 stake = replace(stake, promised=max(stake.promised, in_transit + renewable))
             stakes[key_of(budget)] = stake
             rest = budget.limit - sum(party.used for party in parties.values())
-            if budget.scope == "site" and not is_rate:
-                self._is_spent = rest <= 0
             least = max(OF_THE_REST * rest, OF_THE_LIMIT * budget.limit, LEAST_NEWS)
             is_news |= _differs(before, Party(budget.spent, stake), least, bool(others))
         return replace(own, stakes=stakes), is_news
