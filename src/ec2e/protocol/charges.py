@@ -89,6 +89,10 @@ class Rates(Struct, frozen=True):
     cpu_credits: float = 0.05  # a vCPU-hour of a burstable type, beyond its baseline
     inter_zone: float = 0.02  # a GB, half of it charged at each end
 
+    def of_download(self, size: int) -> float:
+        """Gives the dollars for this many bytes to the submit host."""
+        return size / GB * self.data_out
+
 
 class NatUse(Struct, frozen=True, omit_defaults=True):
     """Which of an instance's traffic passes a NAT gateway, by its subnet's route table."""

@@ -17,7 +17,7 @@ from ec2e.broker.fleet.assembly import Fleet
 from ec2e.broker.records.costs import Download
 from ec2e.broker.recovery.copier import Copier
 from ec2e.broker.storage.actions import MeasureDownload
-from ec2e.protocol.charges import GB, NEGLIGIBLE_DOLLARS, Traffic
+from ec2e.protocol.charges import NEGLIGIBLE_DOLLARS, Traffic
 from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.numerals import byte_count, plain
 from ec2e.protocol.ports import UNSIZED_BYTES
@@ -59,7 +59,7 @@ class Downloads:
         return f"{self._start} {next(self._numbers)}"
 
     def price(self, size: int) -> float:
-        return size / GB * self._c.settings.rates.data_out
+        return self._c.settings.rates.of_download(size)
 
     def refusal(self, attempt: str, what: str, size: int, threshold: Threshold) -> Failure | None:
         """Says why so many bytes may not be fetched. `what` names them. RESERVED is worth asking again."""

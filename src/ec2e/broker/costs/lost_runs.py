@@ -17,7 +17,7 @@ from ec2e.broker.records import Instance
 from ec2e.broker.records.costs import Bill
 from ec2e.broker.records.summary import LostRun, Summary
 from ec2e.protocol.allowances import funds_of
-from ec2e.protocol.charges import GB, Amount, Amounts, Charge, Payer, scaled, shares
+from ec2e.protocol.charges import Amounts, Payer, Traffic, scaled, shares
 from ec2e.protocol.messages import Placement, Report, Stage
 from ec2e.protocol.structs import replace
 from ec2e.protocol.work import Resources
@@ -77,13 +77,11 @@ class LostRuns:
 
         Call it after `expect`. `recorded` has the keys of those that the database books by itself.
         """
-        day, rate = day_of(self._c.date), self._c.settings.rates.data_out
+        day = day_of(self._c.date)
         for key, download in summary.downloads.items():
             if key in recorded:
                 continue
-            amounts: Amounts = {
-                Charge.DATA_OUT: Amount(download.unbooked / GB * rate, download.unbooked / GB)
-            }
+            amounts = self._billing.traffic.from_home(Traffic(bytes_received=download.unbooked))
             if bill := self._bills.get(download.attempt):
                 self._charge(bill.id, day, amounts)
                 if instance := self._instances.get(bill.instance):

@@ -46,12 +46,12 @@ class TrafficBilling:
         for attempt, traffic in by_attempt.items():
             if (known := self._c.records.attempts.get(attempt)) and not known.ended:
                 traffic += self._of_running.pop(attempt, Traffic())
-                if traffic.bytes_received / GB * self._c.settings.rates.data_out > NEGLIGIBLE_DOLLARS:
-                    self._bills.charge(attempt, day_of(self._c.date), self._from_home(traffic))
+                if self._c.settings.rates.of_download(traffic.bytes_received) > NEGLIGIBLE_DOLLARS:
+                    self._bills.charge(attempt, day_of(self._c.date), self.from_home(traffic))
                 else:
                     self._of_running[attempt] = traffic
             elif attempt:
-                self._bills.charge(attempt, day_of(self._c.date), self._from_home(traffic))
+                self._bills.charge(attempt, day_of(self._c.date), self.from_home(traffic))
             else:
                 self._overhead += traffic
 
@@ -59,15 +59,15 @@ class TrafficBilling:
         """Books what has waited, so that neither a poll nor a job's call costs a write to the database."""
         self._book_running()
         if self._overhead:
-            self._bills.charge_overhead(day_of(self._c.date), "", self._from_home(self._overhead))
+            self._bills.charge_overhead(day_of(self._c.date), "", self.from_home(self._overhead))
             self._overhead = Traffic()
 
     def _book_running(self) -> None:
         waiting, self._of_running = self._of_running, {}
         for attempt, traffic in waiting.items():
-            self._bills.charge(attempt, day_of(self._c.date), self._from_home(traffic))
+            self._bills.charge(attempt, day_of(self._c.date), self.from_home(traffic))
 
-    def _from_home(self, traffic: Traffic) -> Amounts:
+    def from_home(self, traffic: Traffic) -> Amounts:
         rates = self._c.settings.rates
         return _requests(traffic, rates) | _bytes(Charge.DATA_OUT, traffic.bytes_received, rates.data_out)
 

@@ -6,7 +6,7 @@ from ec2e.broker.context import Context
 from ec2e.broker.costs import caps
 from ec2e.broker.costs.headroom import Ceiling, Headroom, Spender
 from ec2e.broker.records.costs import Bill, Download
-from ec2e.protocol.charges import GB, NEGLIGIBLE_DOLLARS, Charge
+from ec2e.protocol.charges import NEGLIGIBLE_DOLLARS, Charge
 from ec2e.protocol.work import cluster_of
 from ec2e.settings.projects import present_name
 
@@ -33,7 +33,7 @@ class UncopiedBytes:
     def _download_changed(self, old: Download | None, new: Download | None) -> None:
         for sign, download in ((-1, old), (1, new)):
             if download:
-                price = download.unbooked / GB * self._c.settings.rates.data_out
+                price = self._c.settings.rates.of_download(download.unbooked)
                 self.dollars[self._headroom.spender_of(download.attempt)] += sign * price
 
     def copied(self, dollars: dict[Spender, float]) -> None:
