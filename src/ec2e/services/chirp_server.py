@@ -54,6 +54,7 @@ _BUFFER_BYTES = 128 * 1024
 # More than a connection's buffers hold. A client that has exited leaves the end of its data in them, and the
 # kernel drops that if it waits for some minutes. So the end is read at once.
 _TAIL_BYTES = 8 * 2**20
+_OTHER_GATHERING_PLACES = (b"", b"/var/tmp")  # The first is the job's initial directory.
 _MODE_BITS = 0o7777
 _WORD = re.compile(rb"(?:\\.|[^\s\\])+", re.S)
 
@@ -288,17 +289,23 @@ class _Connection:
         self._answer(size)
 
     def _append(self, path: bytes, size: int) -> None:
-        """A long one is gathered beside its file and made in one write, so that no other gets into it."""
+        """A long one is gathered in a file and made in one write, so that no other gets into it."""
         if size <= MAX_WRITE_BYTES:
             return self._write(path, "wa", 0, size)
-        gathered = os.path.join(os.path.dirname(path), b"ec2e-append-" + secrets.token_hex(8).encode())
-        try:
-            if self._job.ask(FileCall("write", gathered, flags="wcx", mode=0o600, size=size)).errno:
-                return self._write(path, "wa", 0, size)
-            self._write(gathered, "w", 0, size)
-            self._ask(FileCall("write", path, gathered, flags="wa", size=size))
-        finally:
-            self._job.ask(FileCall("unlink", gathered))
+        numbers = []
+        for directory in dict.fromkeys((os.path.dirname(path), *_OTHER_GATHERING_PLACES)):
+            gathered = os.path.join(directory, b"ec2e-append-" + secrets.token_hex(8).encode())
+            try:
+                opened = self._job.ask(FileCall("write", gathered, flags="wcx", mode=0o600, size=size))
+                if not opened.errno:
+                    self._write(gathered, "w", 0, size)
+                    self._ask(FileCall("write", path, gathered, flags="wa", size=size))
+                    return None
+                numbers.append(opened.errno)
+            finally:
+                self._job.ask(FileCall("unlink", gathered))
+        self._skip(size)
+        raise _Refused(numbers[0])
 
     def _write(self, path: bytes, flags: str, offset: int, size: int) -> None:
         number = 0

@@ -8,16 +8,17 @@ import pytest
 
 from ec2e.protocol.chirp import MAX_WRITE_BYTES, ChirpAnswer, FileCall
 from ec2e.sandbox.submit_side.chirp_files import ChirpFile, LookForChirp
+from ec2e.services import chirp_server
 from tests.unit.services.test_chirp_server import job  # noqa: F401
 
 DATA = os.urandom(2 * MAX_WRITE_BYTES + 1)
 
 
-def append(server):
+def append(server, path=b"log"):
     """As htchirp does. Gives the answer to the write."""
     host, port, cookie = server.config.split()
     with socket.create_connection((host, int(port)), 60) as client, client.makefile("rb") as answers:
-        client.sendall(b"cookie %b\nopen log wac 420\nwrite 3 %d\n%b" % (cookie, len(DATA), DATA))
+        client.sendall(b"cookie %b\nopen %b wac 420\nwrite 3 %d\n%b" % (cookie, path, len(DATA), DATA))
         return int([answers.readline() for _ in range(4)][-1])
 
 
@@ -31,6 +32,26 @@ def test_nothing_comes_between_its_pieces(job):  # noqa: F811
     assert append(job.server) == len(DATA)
     assert (job.home / "log").read_bytes() == b"other\n" * 3 + DATA
     assert os.listdir(job.home) == ["log"]
+
+
+@pytest.mark.parametrize("refusals", [1, 2, 3])
+def test_it_is_gathered_elsewhere_if_it_must_be_and_else_refused(job, monkeypatch, refusals):  # noqa: F811
+    (job.home / "logs").mkdir()
+    (spare := job.home / "spare").mkdir()
+    monkeypatch.setattr(chirp_server, "_OTHER_GATHERING_PLACES", (b"", bytes(spare)))
+    run, errors = ChirpFile.run, [ChirpAnswer(errno.EACCES)] * refusals
+    monkeypatch.setattr(
+        ChirpFile,
+        "run",
+        lambda task, pipes: errors.pop() if task.call.creates and errors else run(task, pipes),
+    )
+    job.takes_data.set()
+    answer, content = (-2, b"") if refusals == 3 else (len(DATA), DATA)
+    assert append(job.server, b"logs/log") == answer
+    assert sum(call.appends for call in job.asked) == bool(content)
+    assert {path.name: path.read_bytes() for path in job.home.rglob("*") if path.is_file()} == {
+        "log": content
+    }
 
 
 def test_one_that_fails_leaves_nothing(job):  # noqa: F811
