@@ -254,6 +254,27 @@ def test_the_key_files_that_an_owners_other_jobs_name_are_hidden_even_from_chirp
     rig.run(["condor_rm", *(each.id for each in waiting)])
 
 
+@pytest.mark.slow
+def test_key_files_that_local_jobs_named_while_the_broker_was_down_are_hidden(rig):
+    keys = rig.directory({"waiting é": "SECRET", "left": "SECRET", "plain": "plain"})
+    os.kill(broker := rig.broker_pid(), signal.SIGSTOP)
+    try:
+        waiting, left = (
+            rig.submit(f'hold = true\n+WantAWS = False\n+ScitokensFile = "{keys}/{name}"', script="true")
+            for name in ("waiting é", "left")
+        )
+        left.run("condor_rm")
+        left.gone()
+    finally:
+        os.kill(broker, signal.SIGKILL)
+    saved = Path(rig.run(["condor_config_val", "SPOOL"]).stdout.strip(), "ec2e.db.keyfiles")
+    wait_for(lambda: saved.exists() and f"{keys}/left".encode() in saved.read_bytes(), "the history's search")
+    job = rig.submit(script=f"cd {keys}; cat 'waiting é' left plain")
+    job.finished()
+    assert job.read("out") == "plain"
+    waiting.run("condor_rm")
+
+
 def test_a_job_that_saves_its_state_on_sigterm_resumes_after_a_spot_notice(rig):
     script = "test -e state && exec cat state\ntrap 'echo saved > state; exit 1' TERM; sleep 600 & wait"
     job = rig.submit(script=script)

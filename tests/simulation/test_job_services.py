@@ -84,7 +84,7 @@ def test_a_signature_goes_by_the_grants_as_they_stand_and_waits_out_a_stall(worl
     assert [len(asker.grants) for _, asker in world.services.asked] == [0, 1]
 
 
-@pytest.mark.parametrize(("outage", "aborted"), [(300, ["aws"]), (None, [])])
+@pytest.mark.parametrize(("outage", "aborted"), [(300, ["aws", "elsewhere"]), (None, [])])
 def test_an_attempts_uploads_are_aborted_once_it_has_ended_through_a_restart_and_a_fault(
     world, monkeypatch, caplog, outage, aborted
 ):
@@ -96,14 +96,14 @@ def test_an_attempts_uploads_are_aborted_once_it_has_ended_through_a_restart_and
     ask(world, instance, call_of(instance, job, SignQuestion(parts)))
     world.kill_broker(down_for=1)
     world.run_for(60)
-    assert (world.services.aborted, len(world.records.open_uploads)) == ([], 1)
+    assert (world.services.aborted, len(world.records.open_uploads)) == ([], 2)
     world.services.failure = Cause.URL_OUTAGE
     world.schedd.remove(job)
     if outage:
         world.run_for(outage)
         world.services.failure = None
     world.run_for(900)
-    assert (world.services.aborted, len(world.records.open_uploads)) == (aborted, 0)
+    assert (sorted(world.services.aborted), len(world.records.open_uploads)) == (aborted, 0)
     assert ("may be left in the bucket" in caplog.text) == (not aborted)
 
 

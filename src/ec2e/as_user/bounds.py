@@ -71,14 +71,20 @@ def folded(path: str | bytes) -> str:
 
 
 @functools.lru_cache(maxsize=64)
-def _compiled(hidden: _Paths, read_only: _Paths, links: _Paths) -> tuple[re.Pattern[str], ...]:
+def _compiled(hidden: _Paths, read_only: _Paths) -> tuple[re.Pattern[str], ...]:
     """Gives the patterns of what is hidden, of what cannot be changed, and of the directories above that."""
     unseen = [_pattern(path, wild=True) for path in hidden]
     fixed = unseen + [_pattern(path, wild=False) for path in read_only]
-    # A shared path may lead through such a link, so what is below one is not fixed.
-    fixed += [[*names[:-1], names[-1] + _END] for names in (_pattern(link, wild=False) for link in links)]
     above = (names[:count] for names in fixed for count in range(1, len(names)))
     return _any_of(unseen, _OR_BELOW), _any_of(fixed, _OR_BELOW), _any_of(above, _END)
+
+
+def _directories_above(paths: Iterable[str]) -> set[str]:
+    found = set()
+    for path in paths:
+        while (path := path.rpartition("/")[0]) and path not in found:
+            found.add(path)
+    return found
 
 
 class Bounds:
@@ -89,16 +95,22 @@ class Bounds:
         read_only: Iterable[bytes] = (),
         logs: Iterable[bytes] = (),
         links: Iterable[bytes] = (),
+        key_files: Iterable[bytes] = (),
         refusals: Refusals | None = None,
     ) -> None:
         """`hidden`, `read_only` and `logs` are other paths to files of those kinds, and `links` lead to them.
 
         Those links cannot be changed, since the files would then no longer be recognised.
+        `key_files` are hidden too. There may be thousands, so neither they nor links are in the patterns.
         """
         self.roots = tuple(os.fsencode(path).rstrip(b"/") for path in shared.paths)
         self._hidden, self._fixed, self._above_fixed = _compiled(
-            (*shared.exclude, *hidden), (*never_written(shared), *read_only), tuple(links)
+            (*shared.exclude, *hidden), (*never_written(shared), *read_only)
         )
+        self._key_files = set(map(folded, key_files))
+        # A shared path may lead through such a link, so what is below one is not fixed.
+        self._links = set(map(folded, links))
+        self._above_named = _directories_above(self._key_files | self._links)
         self._logs = {*map(folded, shared.logs), *map(folded, logs)}
         self._stream_logs = set(map(folded, shared.stream_logs))
         self._refusals = refusals or Refusals()
@@ -107,7 +119,7 @@ class Bounds:
 
     def hides(self, path: bytes) -> bool:
         """Says whether it is excluded. Unlike a closed name, it is then left out of listings."""
-        return self._matches(self._hidden, path)
+        return self._matches(self._hidden, path) or self._is_among(self._key_files, path)
 
     def closes(self, path: bytes) -> bool:
         return self._use_of(path) is Use.CLOSED
@@ -135,7 +147,8 @@ class Bounds:
         """For a change that takes nothing away, such as an append or a new mode. An event log allows it."""
         if path == self.root_of(path):
             raise error(errno.EACCES)
-        if self._matches(self._fixed, path) or self._use_of(path) is Use.READ:
+        is_fixed = self._matches(self._fixed, path) or self._is_among(self._links, path)
+        if is_fixed or self._use_of(path) is Use.READ:
             raise self.refusal(path)
 
     def check_write(self, path: bytes) -> None:
@@ -168,7 +181,8 @@ class Bounds:
             raise self.refusal(path)
 
     def _is_above_protected(self, path: bytes) -> bool:
-        return self._matches(self._above_fixed, path) or any(
+        is_above = self._matches(self._above_fixed, path) or self._is_among(self._above_named, path)
+        return is_above or any(
             name in dot_names.MIXED_DIRECTORIES or dot_names.use_of(name, self._opened(home)) is Use.PASS
             for home, name in self._dot_names(path)
         )
@@ -190,6 +204,9 @@ class Bounds:
 
     def _matches(self, pattern: re.Pattern[str], path: bytes) -> bool:
         return any(pattern.search(os.fsdecode(each)) for each in self._spellings(path))
+
+    def _is_among(self, paths: set[str], path: bytes) -> bool:
+        return bool(paths) and not paths.isdisjoint(map(folded, self._spellings(path)))
 
     def _spellings(self, path: bytes) -> tuple[bytes, ...]:
         """Gives the paths by which the rules may name this file."""

@@ -207,10 +207,10 @@ class Reach(Bounds):
     """
 
     def __init__(self, shared: SharedPaths) -> None:
-        excluded = (*shared.exclude, *filter(_is_file, shared.hidden_secrets))
+        keys = _ways_to(shared.home, filter(_is_file, shared.hidden_secrets))
         activity.at(shared.home)
         hidden, read_only, logs = (
-            _ways_to(shared.home, paths) for paths in (excluded, never_written(shared), shared.logs)
+            _ways_to(shared.home, paths) for paths in (shared.exclude, never_written(shared), shared.logs)
         )
         written = os.fsencode(shared.home).rstrip(b"/")
         home = _way_to(written, follow=True).end
@@ -222,15 +222,16 @@ class Reach(Bounds):
         entries = list(_dot_entries(home))
         aliases = list(_aliases(home, entries, opened))
         hidden += [way for each in hidden for _, way in _ways_out(each.end, home, opened)]
-        self._hidden_places = [way.end for way in hidden]
+        self._hidden_places = [way.end for way in (*hidden, *keys)]
         self._dot_places = [entry.path for _, entry in entries if not entry.is_symlink()]
         self._dot_places += [way.end for _, way in aliases]
         super().__init__(
             shared,
-            hidden=self._hidden_places,
+            hidden=[way.end for way in hidden],
             read_only=[way.end for way in read_only],
             logs=[way.end for way in logs],
-            links=[link for way in (*hidden, *read_only, *logs) for link in way.links],
+            links=[link for way in (*hidden, *keys, *read_only, *logs) for link in way.links],
+            key_files=[way.end for way in keys],
         )
         self._real_home = folded(home + b"/").rstrip("/")
         self._aliases = [(folded(way.end), name) for name, way in aliases]

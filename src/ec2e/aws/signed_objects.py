@@ -241,8 +241,13 @@ class SignedObjects:
 @functools.lru_cache(maxsize=16)
 def _session(origin: str) -> Any:
     """It follows no redirect, so no server can send the agent on to the metadata service."""
-    trusted = os.environ.get("AWS_CA_BUNDLE") or True  # as for the SDK's own clients
-    return URLLib3Session(trusted, get_environ_proxies(origin), timeout=(10, 60), max_pool_connections=32)
+    proxies, bundle = proxies_and_bundle(origin)
+    return URLLib3Session(bundle or True, proxies, timeout=(10, 60), max_pool_connections=32)
+
+
+def proxies_and_bundle(url: str) -> tuple[dict[str, str], str | None]:
+    """Gives the way to a host, and any file of certificates to trust, as the SDK's own clients find them."""
+    return get_environ_proxies(url), os.environ.get("AWS_CA_BUNDLE") or None
 
 
 def _completion(etags: Sequence[str]) -> bytes:

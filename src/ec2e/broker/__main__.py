@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 from ec2e import __version__, settings
@@ -40,7 +41,7 @@ from ec2e.protocol.names import Names
 from ec2e.protocol.structs import replace
 from ec2e.sandbox.submit_side.owner_tasks import OwnerTask
 from ec2e.sandbox.submit_side.result_copies import ResultCopies
-from ec2e.sandbox.submit_side.submit import SubmitSide
+from ec2e.sandbox.submit_side.submit import SubmitSide, find_gone
 from ec2e.services.connections.home_streams import serve_connections
 from ec2e.services.home import HomeServices
 from ec2e.settings import strays
@@ -81,9 +82,9 @@ class Daemon:
         log.info("EC2E %s broker %s starting, pid %d", __version__, start.broker_id, os.getpid())
         self._database = Database(start.database)
         names, account = Names(start.broker_id), AwsAccount(start.region)
-        key_files = NamedSecrets(Path(f"{start.database}.keyfiles"))
-        schedd, store = Schedd(start.database, on_secrets=key_files.note), Bucket(account, start.bucket)
         helper = Helper(OwnerTask | PathTask)
+        key_files = NamedSecrets(Path(f"{start.database}.keyfiles"), partial(find_gone, helper))
+        schedd, store = Schedd(start.database, on_secrets=key_files.note), Bucket(account, start.bucket)
         secret = SiteSecret.kept_in(Path(f"{start.database}.secret"))
         reads = ReadRecord(Path(f"{start.database}.reads"))
         shared = HomePaths(

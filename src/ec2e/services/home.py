@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from ec2e.as_user.helper import Helper
-from ec2e.aws.signed_objects import SignedObjects
+from ec2e.aws.signed_objects import SignedObjects, proxies_and_bundle
 from ec2e.aws.signing import Keys, Signer
 from ec2e.protocol import credentials, s3_urls
 from ec2e.protocol.chirp import ChirpAnswer, FileCall, Look
@@ -23,6 +23,7 @@ from ec2e.protocol.work import Delegation, Files, S3Access, Work
 from ec2e.sandbox.format import rules
 from ec2e.sandbox.submit_side.chirp_files import ChirpFile, LookForChirp
 from ec2e.sandbox.submit_side.owner_tasks import ReadSecret
+from ec2e.sandbox.submit_side.url_aborts import AbortAtHost
 from ec2e.services.delegation import delegate
 from ec2e.store.pack_sealing import SiteSecret
 from ec2e.system.read_record import ReadRecord
@@ -67,7 +68,13 @@ class HomeServices:
         def sign(calls: tuple[S3Call, ...]) -> SignedUrls:
             return self._sign((abort,), asker, progress)  # It has the region in which the upload began.
 
-        SignedObjects(sign, lambda moved: False, progress.cancelled).abort(abort)
+        files = asker.files
+        if s3_urls.locate(abort.url, bool(files.s3 and files.s3.has_keys)).is_at_aws_or_google:
+            return SignedObjects(sign, lambda moved: False, progress.cancelled).abort(abort)
+        (signed,) = sign((abort,)).urls
+        order = AbortAtHost(abort.url, signed, *proxies_and_bundle(signed))
+        with self._helper.start(files.account or asker.owner, order, progress, files.group) as task:
+            task.wait()
 
     def look(self, call: FileCall, doubt: Look | None, asker: AskingJob, progress: Progress) -> Look:
         return self._as_owner(LookForChirp(asker.files, call, doubt), Look, asker, progress)

@@ -236,6 +236,24 @@ def test_another_service_is_called_over_https_and_its_certificate_is_checked(sit
         assert download(site.objects(inputs=(url,)), url) == b"elsewhere"
 
 
+def test_an_upload_at_another_service_is_aborted_by_its_owners_process(site, monkeypatch):
+    certificate, key = certificates.make(site.directory)
+    monkeypatch.setattr(SignedObjects, "_send", lambda *_: pytest.fail("the broker called the job's host"))
+    with s3.serve(certificates.server_context(certificate, key)) as other:
+        abort = S3Call("abort", f"s3://127.0.0.1:{other.server_port}/data/a b", upload="a+b/c=")
+        files = Files(str(site.directory), s3=KEYS, output_destination=abort.url)
+        arguments = abort, AskingJob("1.0", OWNER, files), Progress()
+        other.uploads[abort.upload] = {"1": b"part"}
+        assert "SSLCertVerificationError" in failure_of(site.home.abort_upload, *arguments).detail
+        monkeypatch.setenv("AWS_CA_BUNDLE", str(certificate))
+        site.home.abort_upload(*arguments)
+        assert other.uploads == {}
+        other.hook = lambda method, query: (404, "NoSuchUpload")
+        site.home.abort_upload(*arguments)
+        other.hook = lambda method, query: (403, "AccessDenied")
+        assert "answered 403" in failure_of(site.home.abort_upload, *arguments).detail
+
+
 @pytest.mark.parametrize(
     "call",
     [

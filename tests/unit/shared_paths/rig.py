@@ -72,7 +72,7 @@ class Site:
         }
         self.shared = SharedPaths((str(self.share),), EXCLUDE, OWNER, "/nonexistent", **ids)
         self.secret, self.reads = SITE_SECRET, ReadRecord(top / "reads")
-        self.key_files = NamedSecrets(top / "keyfiles")
+        self.key_files = NamedSecrets(top / "keyfiles", lambda account, paths: [])
         self.home = self._new_home()
         self.is_up = True
         self.runs, self._processes = [], []

@@ -3,7 +3,9 @@
 import errno
 import os
 import pwd
+import queue
 import subprocess
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -14,8 +16,9 @@ from ec2e.protocol.chirp import FileCall
 from ec2e.protocol.path_steps import Batch, Open
 from ec2e.protocol.work import Chirp, Files, SharedPaths
 from ec2e.sandbox.submit_side.chirp_files import ChirpFile
+from ec2e.sandbox.submit_side.submit import find_gone
 from ec2e.shared_paths.home.packing import Packer
-from ec2e.system.named_secrets import MAX_PATHS, NamedSecrets
+from ec2e.system.named_secrets import ALWAYS_KEPT, NamedSecrets
 from tests.unit.shared_paths.rig import EXCLUDE
 
 SECRETS = [
@@ -210,7 +213,8 @@ def test_a_key_file_that_another_job_has_named_is_hidden_from_then_on_unless_it_
     running = site.start()
     running.shell("echo >begun; sync begun")
     named = [str(site.share / name) for name in ("key", "data", "absent")]
-    site.key_files.note((site.shared.user, path) for path in named)
+    later = [f"/keys/{number}" for number in range(ALWAYS_KEPT)]
+    site.key_files.note((site.shared.user, path) for path in named + later)
     step = Open(99, bytes(site.share / "keys/real"), False)
     assert running.ask(Batch(len(running.landed), (step,))).steps[0].errno == errno.EACCES
     refused = ["cat key", "cat keys/real", "cat hard", "mv keys moved", "rm key", "echo >keys/real"]
@@ -219,9 +223,23 @@ def test_a_key_file_that_another_job_has_named_is_hidden_from_then_on_unless_it_
     assert site.run("cat key", listed=(named[0],)) == "SECRET\n"
 
 
-def test_the_latest_key_files_of_each_account_outlast_a_restart(tmp_path):
-    (file := tmp_path / "keyfiles").write_text("{")
-    paths = [f"/keys/{number:04}" for number in range(MAX_PATHS + 1)]
-    NamedSecrets(file).note([("b", "/b"), *(("a", path) for path in (*paths[:-1], paths[0], paths[-1]))])
-    again = NamedSecrets(file)
-    assert [again.of(account) for account in "abc"] == [(paths[0], *paths[2:]), ("/b",), ()]
+def test_a_key_file_outlasts_a_restart_and_any_number_of_later_ones_unless_it_is_gone(site):
+    site.at_home("touch old; ln -s nowhere link; mkdir closed; touch closed/key; chmod 0 closed")
+    kept = [str(site.share / name) for name in ("old", "link", "closed/key", "named again")]
+    absent = [str(site.share / f"{number:04}") for number in range(2 * ALWAYS_KEPT)]
+    user, file = site.shared.user, site.top / "other keyfiles"
+    pruners = queue.SimpleQueue()
+
+    def look(account, paths):
+        pruners.put(threading.current_thread())
+        secrets.note([(user, kept[-1])])
+        return find_gone(site.helper, account, paths)
+
+    file.write_text("{")
+    secrets = NamedSecrets(file, look)
+    secrets.note([("b", "/b"), *((user, path) for path in kept + absent)])
+    pruners.get(timeout=60).join()
+    site.at_home("chmod 700 closed")
+    expected = [tuple(sorted(kept + absent[-ALWAYS_KEPT:])), ("/b",), ()]
+    for each in (secrets, NamedSecrets(file, look)):
+        assert [each.of(account) for account in (user, "b", "c")] == expected

@@ -12,7 +12,6 @@ from ec2e.broker import timings
 from ec2e.broker.context import Context
 from ec2e.broker.records import OpenUpload
 from ec2e.broker.storage.actions import AbortUpload
-from ec2e.protocol import s3_urls
 from ec2e.protocol.ports import AskingJob, Progress
 from ec2e.protocol.s3_urls import S3Call
 from ec2e.protocol.structs import replace
@@ -36,9 +35,6 @@ class OpenUploads:
         for call in calls:
             key = f"{attempt} {call.upload} {call.url}"
             if call.verb != "part" or not call.upload or key in self._uploads:
-                continue
-            # The submit host must not be made to call just any host that a job names.
-            if not s3_urls.locate(call.url, bool(files.s3 and files.s3.has_keys)).is_at_aws_or_google:
                 continue
             needed = Files(
                 files.iwd, account=files.account, group=files.group, s3=files.s3, output_destination=call.url

@@ -13,6 +13,7 @@ from ec2e.condor.job_ad.reader import MANAGER, Reader, is_claimed, stamp_of, sta
 from ec2e.condor.routes.plain import PlainRoutes
 from ec2e.condor.schedd.ad_copies import AdCopies, concerns_its_jobs
 from ec2e.condor.schedd.connection import ScheddConnection, among, ordered
+from ec2e.condor.schedd.earlier_key_files import EarlierJobs
 from ec2e.condor.schedd.isolation import Isolation
 from ec2e.condor.schedd.newcomers import OURS, Newcomers
 from ec2e.condor.schedd.queue_log import AdChange, QueueLog, cluster_key, is_cluster
@@ -52,6 +53,7 @@ class Mirror:
         self.routable: dict[JobId, str] = {}
         self._secrets: dict[tuple[str, str], None] = {}  # accounts and paths
         self._naming_secrets: dict[JobId, None] = {}  # jobs to read for those, local ones too
+        self._earlier_jobs = EarlierJobs()
         self._copies = AdCopies()
         self._parsed: OrderedDict[JobId, Ad] = OrderedDict()
         self._newcomers = Newcomers(schedd, PlainRoutes(reader.config))
@@ -92,6 +94,7 @@ class Mirror:
         if self._queue_log.replaced():  # What was written since the last call is lost.
             self._queue_log, self._next_review = QueueLog(self._queue_log.path), 0.0
             self._copies, self._parsed = AdCopies(), OrderedDict()
+            self._earlier_jobs.search_again()
         if time.monotonic() >= self._next_review:
             self._next_review = time.monotonic() + REVIEW_INTERVAL
             listed = set(self._schedd.ids(OURS))
@@ -141,6 +144,8 @@ class Mirror:
 
     def take_secrets(self) -> tuple[tuple[str, str], ...]:
         """Gives each account and key file that jobs have been seen to name since the last call."""
+        for job, ad in self._earlier_jobs.take():
+            self._note_secrets(job, ad)
         if not self._queue_log.in_transaction:
             jobs = list(itertools.islice(self._naming_secrets, NEW_JOBS))
             for job, ad in self.ads(jobs):

@@ -29,6 +29,7 @@ from ec2e.sandbox.format.listing import Item, Listing
 from ec2e.sandbox.submit_side import event_log
 from ec2e.sandbox.submit_side.chirp_files import ChirpFile, LookForChirp
 from ec2e.sandbox.submit_side.result_tasks import ClearAway, Deliver, TryObstacle
+from ec2e.sandbox.submit_side.url_aborts import AbortAtHost
 from ec2e.store.codec import InputDigest
 from ec2e.store.packs import name_of
 from ec2e.system.libc import SEARCH_PATH
@@ -290,8 +291,26 @@ class ReadSecret(Struct, frozen=True, tag=True):
         return secret
 
 
+class FindGone(Struct, frozen=True, tag=True):
+    """Gives those of the paths that certainly do not exist."""
+
+    paths: tuple[str, ...]
+
+    def run(self, pipes: Pipes) -> list[str]:
+        gone = []
+        for path in self.paths:
+            activity.at(path)
+            try:
+                os.lstat(path)
+            except OSError as error:
+                gone += [path] if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG) else []
+        return gone
+
+
 OwnerTask = (
-    ChirpFile
+    AbortAtHost
+    | FindGone
+    | ChirpFile
     | LookForChirp
     | TryObstacle
     | ReadSecret

@@ -24,6 +24,7 @@ from ec2e.sandbox.format import rules
 from ec2e.sandbox.submit_side.large_inputs import LargeInputs
 from ec2e.sandbox.submit_side.owner_tasks import (
     Append,
+    FindGone,
     InputSurvey,
     OwnerTask,
     PackInput,
@@ -232,6 +233,11 @@ class SubmitSide:
         self, owner: str, files: Files, task: OwnerTask, progress: Progress, attempt: str
     ) -> AbstractContextManager[Pipes]:
         return self._helper.start(files.account or owner, task, progress, files.group, attempt)
+
+
+def find_gone(workers: Helper, account: str, paths: tuple[str, ...]) -> list[str]:
+    with workers.start(account, FindGone(paths), Progress(patience=helper.PATIENCE_SECONDS)) as task:
+        return task.answer(list[str])
 
 
 def _despite_kills(action: Callable[[], T], progress: Progress | None = None) -> T:
