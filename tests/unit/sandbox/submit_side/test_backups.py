@@ -1,15 +1,22 @@
 """An output never destroys a file that the job was not sent, and what does not return is named."""
 
 import errno
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.unit.sandbox.rig import tree
+from tests.waiting import wait_for
+
+CLOCK_REALTIME_COARSE = 5
 
 
 def ran(rig, script="printf new >r", **commands):
-    return rig.job(**{"keep_unsent": True} | commands).start().run(script).upload()
+    job, unpacked = rig.job(**{"keep_unsent": True} | commands).start(), time.time_ns()
+    # Files are dated by a clock that lags by a tick, and no starter is as quick as this rig.
+    wait_for(lambda: time.clock_gettime_ns(CLOCK_REALTIME_COARSE) > unpacked, "the clock's next tick")
+    return job.run(script).upload()
 
 
 @pytest.mark.parametrize(
