@@ -181,6 +181,7 @@ class Instance:
     booted: Machine | None = None  # the same, but it stays
     ended: float | None = None
     started_a_job: bool = False
+    hung_unseen: bool = False  # it was dead after its boot while no broker could end it
     volume_gb: int = 0
     paid_wait: int | None = None
 
@@ -362,6 +363,8 @@ class FakeQueues:
         if instance.machine:
             instance.machine.now = self._world.now
             instance.machine.was_told_a_deadline |= bool(re.search(r'"deadline":[1-9]', body))
+            if skew := self._world.ec2.schedules.skews.get(instance.info.id):
+                body = re.sub(r'(?<="deadline":)[1-9][\d.]*', lambda date: str(float(date[0]) - skew), body)
             instance.machine.deliver(body)
 
     def receive(self, name, wait):

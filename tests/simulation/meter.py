@@ -16,6 +16,7 @@ NAT = 0.045 / 2**30
 INTER_REGION = 0.02 / 2**30
 S3_WRITE, S3_READ, SQS_REQUEST = 0.005 / 1000, 0.0004 / 1000, 0.40 / 1e6
 MINIMUM_SECONDS = 60
+HUNG_SECONDS = 300
 MARGIN = 0.1
 
 
@@ -159,7 +160,9 @@ def _caps(jobs):
 def check_ceilings(*worlds):
     """No spend is 10% past a limit, or one minimum charge for each instance if that is more.
 
-    The worlds are the brokers of one site, within one month. It holds for limits that were never lowered.
+    It is five minutes of each, for a limit that pays for one which hung while no broker could end it. That
+    time is no job's. The worlds are the brokers of one site, within one month.
+    It holds for limits that were never lowered.
     """
     spent = {world: list(world.meter.items()) for world in worlds}
     jobs = [job for world in worlds for job in world.schedd.all.values()]
@@ -175,5 +178,7 @@ def _judge(limits, spent):
         own = [each for each in spent if counts(each)]
         dollars = math.fsum(each.dollars for each in own)
         prices = {id(each.instance): each.instance.price for each in own if each.instance}
-        allowed = limit + max(MARGIN * limit, sum(prices.values()) * MINIMUM_SECONDS / 3600)
+        has_hung = any(each.instance and each.instance.hung_unseen and not each.job for each in own)
+        seconds = HUNG_SECONDS if has_hung else MINIMUM_SECONDS
+        allowed = limit + max(MARGIN * limit, sum(prices.values()) * seconds / 3600)
         assert dollars <= allowed + 1e-9, f"{name} is past its limit: ${dollars:.5f} of ${limit:.5f}"

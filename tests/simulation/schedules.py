@@ -11,10 +11,16 @@ class FakeSchedules:
     def __init__(self, world):
         self._world = world
         self.dates = {}  # by instance
+        # No call to AWS would work under a clock that is far out. The other fakes let them through, so an
+        # instance that is launched then has its deadlines put right by this much.
+        self.skews = {}
 
     def terminate_at(self, region, instance, date):
         world = self._world
-        if abs(world.skew) > MOST_SKEW:
+        if instance not in self.dates:
+            self.skews[instance] = world.skew if abs(world.skew) > MOST_SKEW else 0.0
+        date -= self.skews[instance]
+        if abs(world.skew - self.skews[instance]) > MOST_SKEW:
             raise fault(Cause.CREDENTIALS, "the signature has expired")
         self.dates[instance] = date
         world.later(max(0.0, date - world.now) + LATENESS, self._run, instance, date)

@@ -127,7 +127,6 @@ class SubmitHost:
         world.lost_replies, world.crashes = random.choice([0, 0, 0.05]), random.choice([0, 0, 0.02])
         world.ec2.boot_seconds = random.choice([5, 40])
         world.files.has_room_for_copies = random.choice([False, True])
-        self.has_hung = self.is_cut_off = False
         for number in range(random.randint(1, 6)):
             world.later(random.choice([0, random.uniform(0, STORM)]), world.schedd.submit, self._job(number))
         if random.random() < 0.5:
@@ -194,29 +193,18 @@ class SubmitHost:
         booted = [instance for instance in self.world.ec2.alive.values() if instance.machine]
         return self.random.choice(booted) if booted else None
 
-    def _may_cut_off(self):
-        """The instances here have no watchdog, so one never hangs while its broker is cut off."""
-        self.is_cut_off |= not self.has_hung
-        return self.is_cut_off
-
-    def _may_hang(self):
-        self.has_hung |= not self.is_cut_off
-        return self.has_hung
-
     def fault_broker_restarts(self):
         self.world.kill_broker(down_for=2)
 
     def fault_broker_is_down(self):
-        if self._may_cut_off():
-            self.world.kill_broker(down_for=self.random.choice([200, 600, None]))
+        self.world.kill_broker(down_for=self.random.choice([200, 600, None]))
 
     def fault_database_lost(self):
-        self.world.kill_broker(down_for=self.random.choice([2, 200]) if self._may_cut_off() else 2)
+        self.world.kill_broker(down_for=self.random.choice([2, 200]))
         self.world.disk = {}
 
     def fault_outage(self):
-        if self._may_cut_off():
-            self._for_a_while(self.world, "outage")
+        self._for_a_while(self.world, "outage")
 
     def fault_schedd_down(self):
         self._for_a_while(self.world.schedd, "down")
@@ -241,7 +229,7 @@ class SubmitHost:
         world.meter.download = cut_short
 
     def fault_instance_hangs(self):
-        if (instance := self._some_instance()) and self._may_hang():
+        if instance := self._some_instance():
             instance.machine = None
 
     def fault_boots_hang(self):

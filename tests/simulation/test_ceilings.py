@@ -217,6 +217,7 @@ def nothing(*_):
 )
 def test_the_meter_catches_a_planted_bug(monkeypatch, case, disabled):
     monkeypatch.setattr("ec2e.broker.costs.deadlines.Deadlines._ask", nothing)  # They would hide some.
+    monkeypatch.setattr("ec2e.broker.records.Instance.has_deadline", True)
     for name in disabled:
         monkeypatch.setattr(f"ec2e.{name}", nothing)
     with pytest.raises(AssertionError, match="past its limit"):

@@ -213,6 +213,8 @@ class World:
     def _each_second(self):
         self.schedd.periodic()
         self.meter.count_storage()
+        for instance in self.ec2.alive.values() if self.outage or not self.broker else ():
+            instance.hung_unseen |= bool(instance.booted and not instance.machine)
         self.later(1, self._each_second)
 
     def _step_broker(self):

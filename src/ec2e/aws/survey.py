@@ -54,7 +54,7 @@ class RouteSurvey:
             self._try(self._check_ways_out, subnets)
         profile = self._try(self._find_profile) if route.instance_profile else None
         self._try(self._check_disk_key)
-        self._check_deadlines()
+        self._try(self._check_deadlines)
         if image:
             self._try(self._check_system, images.of(image))
         if catalog and profile:
@@ -81,19 +81,22 @@ class RouteSurvey:
         self.warnings.append(f"GPU jobs will fail: {why}.")
 
     def _check_deadlines(self) -> None:
-        """Sets and moves that of an instance which does not exist. Jobs run without, so it only warns."""
+        """Sets and moves that of an instance which does not exist."""
         schedules, region, nobody = self._fleets.schedules, self._route.region, f"i-{'0' * 17}"
         try:
             for seconds in (600, 660):
                 schedules.terminate_at(region, nobody, time.time() + seconds)
             schedules.cancel(region, nobody)
         except AwsFault as error:
+            if error.failure.cause is not Cause.SETTING and error.code not in DENIED:
+                raise
             role = Names(self._settings.broker_id).deadline_role(self._settings.region)
-            self.warnings.append(
-                f"Instances in {region} get no deadline, so one that hangs while the broker is down bills "
-                f"until it is back: {error.failure.detail}. Run ec2e setup again. If you gave it a role for "
-                f"instances, make the role {role} too, as docs/install.md says."
+            why = (
+                f"Instances in {region} get no deadline, so no job starts there. Run ec2e setup again. "
+                f"If you gave it a role for instances, make the role {role} too, as docs/install.md says. "
+                f"{error.failure.detail}"
             )
+            raise Fault(Failure(Cause.SETTING, why)) from error
 
     def _check_disk_key(self) -> None:
         try:

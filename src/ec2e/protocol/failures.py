@@ -61,6 +61,7 @@ class Cause(enum.Enum):
     BUDGET = "budget"
     ALLOWANCE = "allowance"
     DEADLINE = "deadline"
+    NO_DEADLINE = "no-deadline"
     INTERNET_CAP = "internet-cap"
     PRICE = "price"
     EXPIRED = "expired"
@@ -150,6 +151,7 @@ TABLE: dict[Cause, Row] = {
     Cause.QUOTA: Row(WAIT, 41, 3, "An AWS quota is used up: {}"),
     Cause.UNVERIFIED: Row(WAIT, 41, 4, "AWS is still verifying the account: {}"),
     Cause.NO_PROGRESS: Row(WAIT, 41, 5, "Instances end before they start a job: {}"),
+    Cause.NO_DEADLINE: Row(WAIT, 41, 6, "Launches wait, since AWS gives instances no deadline: {}"),
     Cause.RESERVED: Row(WAIT, 41, 20, "The broker has yet to reserve its share of a budget: {}"),
     # 42: the instance went away under the job.
     Cause.LOST: Row(RETRY, 42, 1, "The attempt was lost: {}"),

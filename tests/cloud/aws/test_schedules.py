@@ -45,10 +45,10 @@ def test_teardown_removes_only_its_own_brokers_schedules(cloud, account):
     assert names(cloud) == [Names("site-2").schedule(INSTANCE)]
 
 
-def test_check_warns_of_a_stack_that_allows_no_deadlines_and_finds_no_fault_in_it(cloud, image):
+def test_check_finds_a_fault_in_a_stack_that_allows_no_deadlines(cloud, image):
     before = json.loads(ec2e("check", "--json").stdout)
-    assert "deadline" not in str(before["warnings"]) and not names(cloud)
+    assert "deadline" not in str(before["faults"]) and not names(cloud)
     cloud.answer("CreateSchedule", refusal("AccessDeniedException", status=403))
     after = json.loads(ec2e("check", "--json").stdout)
-    (warning,) = (each for each in after["warnings"] if "no deadline" in each)
-    assert "ec2e setup" in warning and after["faults"] == before["faults"]
+    (fault,) = (each for each in after["faults"] if each not in before["faults"])
+    assert "no deadline" in fault["message"] and "ec2e setup again" in fault["message"]

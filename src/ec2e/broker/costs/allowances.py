@@ -14,10 +14,11 @@ from msgspec.structs import astuple
 from ec2e.broker import timings
 from ec2e.broker.context import Context
 from ec2e.broker.costs import caps
-from ec2e.broker.costs.deadlines import Deadlines
+from ec2e.broker.costs.deadlines import Deadlines, seconds_allowed
 from ec2e.broker.costs.headroom import Ceiling, Headroom, Spender, Threshold
 from ec2e.broker.costs.traffic_billing import tariff_of
 from ec2e.broker.fleet.attempts import Attempts
+from ec2e.broker.fleet.routes import Routes
 from ec2e.broker.records import Attempt, Instance, Life
 from ec2e.broker.records.instance import Credit
 from ec2e.protocol import allowances as funds
@@ -64,6 +65,7 @@ class _Account:
     granted: dict[str, FundAllowance]  # likewise
     parts: defaultdict[str, list[_Part]] = field(default_factory=lambda: defaultdict(list))
     hours_to_budget: dict[str, float] = field(default_factory=dict)  # by fund, at the present rates
+    seconds_allowed: dict[str, float] = field(default_factory=dict)  # likewise, until it must be gone
 
     @property
     def hours_since_report(self) -> float:
@@ -79,13 +81,11 @@ class _Account:
         """The agent's own total, as far as the ledger has it."""
         return self.instance.credit.spending.total + self.tariff.hourly * self.hours_since_report
 
-    @property
-    def seconds_to_budget(self) -> float:
-        """An instance that is for several projects is of use until the last of them has reached a budget."""
-        hours = self.hours_to_budget
-        projects = {funds.project_fund(payer.project) for payer, _ in self.instance.payers}
-        last = max((hours.get(fund, math.inf) for fund in projects), default=math.inf)
-        return min(hours.get(WHOLE, math.inf), last) * 3600
+    def soonest(self, times: dict[str, float]) -> float:
+        """Takes times by fund. An instance for several projects is of use until the last of theirs."""
+        projects = {fund for fund in self.hourly if fund != WHOLE and funds.pays_for_idle(fund)}
+        last = max((times.get(fund, math.inf) for fund in projects), default=math.inf)
+        return min(times.get(WHOLE, math.inf), last)
 
     def drawn(self, fund: str) -> float:
         """What the agent had drawn by the time up to which the instance is billed."""
@@ -109,12 +109,12 @@ class _Account:
 
 
 class Allowances:
-    def __init__(self, context: Context, attempts: Attempts, headroom: Headroom) -> None:
+    def __init__(self, context: Context, routes: Routes, attempts: Attempts, headroom: Headroom) -> None:
         self._c = context
         self._attempts = attempts
         self._headroom = headroom
         self._table = context.records.instances
-        self._deadlines = Deadlines(context, self._hurry)
+        self.deadlines = Deadlines(context, routes, self._hurry)
         self._due = 0.0
         self._sent_at: dict[str, float] = {}  # by instance
         self._considered: dict[str, set[Spender]] = {}  # by instance, in the last round
@@ -213,6 +213,19 @@ class Allowances:
             left[WHOLE] = min(left.get(WHOLE, math.inf), last_count - account.counted)
         return left
 
+    def ends(self, instance: Instance) -> dict[str, float]:
+        """Gives the latest time at which each fund kills its jobs, going by the instance's last report."""
+        credit, attempts = instance.credit, self._attempts.on(instance.id)
+        if not (attempts and credit.grant.allowances):
+            return {}
+        hourly = self._account_of(instance).hourly
+        start, ends = max(credit.reported, *(attempt.placed for attempt in attempts)), {}
+        for each in credit.grant.allowances:
+            highest = max(each.evict_at, credit.unconfirmed.get(each.id, 0.0)) + each.for_saving
+            if rate := hourly.get(each.fund):
+                ends[each.fund] = start + (highest - credit.spending.drawn.get(each.id, 0.0)) / rate * 3600
+        return ends
+
     def unspent_of(self, ceiling: Ceiling, spender: Spender) -> float:
         """The most that all instances can have drawn on a limit, beyond what the ledger has."""
         fund = _fund_of(ceiling, spender)
@@ -244,15 +257,17 @@ class Allowances:
             self._renew(account)
 
     def _time_budget(self, ceiling: Ceiling, drawers: list[tuple[_Account, str]]) -> None:
-        """Notes when a budget will be reached, at which the broker ends the instances that still boot."""
+        """Notes when a budget will be reached, at which booting instances end, and when all must be gone."""
         rates = [(account, account.hourly.get(fund, 0.0)) for account, fund in drawers]
         hourly = sum(rate for _, rate in rates)
         if not (ceiling.budget and hourly) or math.isinf(ceiling.margin):
             return
         unbilled = sum(rate * (self._c.now - each.instance.billed_until) / 3600 for each, rate in rates)
         hours = (left_for_boots(self._headroom, ceiling, Threshold.LIMIT) - unbilled) / hourly
+        seconds = seconds_allowed(ceiling, hourly, unbilled)
         for account, fund in drawers:
             account.hours_to_budget[fund] = min(hours, account.hours_to_budget.get(fund, math.inf))
+            account.seconds_allowed[fund] = min(seconds, account.seconds_allowed.get(fund, math.inf))
 
     def _accounts(self) -> list[_Account]:
         alive = (i for i in self._table.values() if i.life in _ALIVE and i.is_of_this_release)
@@ -274,8 +289,11 @@ class Allowances:
         serial = max(credit.grant.serial + 1, credit.spending.serial + 1, int(c.date * 1000))
         renewed = {fund: self._allowance(account, fund, serial) for fund in sorted(account.parts)}
         is_changed = renewed != account.granted or (renewed and account.tariff != credit.grant.tariff)
-        deadline = self._deadlines.follow(
-            instance, self._paid_seconds(account, renewed), account.seconds_to_budget
+        deadline = self.deadlines.follow(
+            instance,
+            self._paid_seconds(account, renewed),
+            account.soonest(account.hours_to_budget) * 3600,
+            account.soonest(account.seconds_allowed),
         )
         is_changed = is_changed or deadline != credit.grant.deadline
         is_awaited = credit.spending.awaits_grant and credit.spending.serial == credit.grant.serial

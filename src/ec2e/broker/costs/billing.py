@@ -1,7 +1,7 @@
 """Books instance time in the ledger."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ec2e.broker.context import Context
 from ec2e.broker.costs.bills import Bills
@@ -25,8 +25,22 @@ class Billing:
         self.traffic = TrafficBilling(context, self.bills)
         self._roll_up_at = 0.0
 
-    def bill(self, instance_id: str, attempts: Sequence[Attempt], until: float) -> None:
-        """Books an instance's time so far. Call it before the instance's attempts change."""
+    def bill(
+        self,
+        instance_id: str,
+        attempts: Sequence[Attempt],
+        until: float,
+        killed: Collection[str] = (),
+        spent: Collection[str] = (),
+    ) -> None:
+        """Books an instance's time so far. Call it before the instance's attempts change.
+
+        The room of the `killed` attempts is idle. What the `spent` projects would pay, no project does.
+        """
+
+        def cause(payer: Payer) -> Payer:
+            return Payer("") if payer.project in spent else payer
+
         records = self._c.records
         instance = records.instances[instance_id].as_priced(until)
         if until <= instance.billed_until:
@@ -38,10 +52,17 @@ class Billing:
         disks = [attempt.need.disk_mb / requested for attempt in paying]
         causes = self._causes(attempts, instance) or instance.payers
         records.instances.update(instance_id, billed_until=until, payers=causes)
+        causes = tuple((cause(payer), weight) for payer, weight in causes)
         unused = BOOT if instance.life is Life.BOOTING or instance.sequence < 0 else IDLE
         for day, seconds in days_between(*map(self._c.clock.date_of, (instance.billed_until, until))):
             for attempt, fraction, disk in zip(paying, fractions, disks, strict=True):
-                self.bills.charge(attempt.id, day, price_of_time(instance, seconds, fraction, disk))
+                amounts = price_of_time(instance, seconds, fraction, disk)
+                if attempt.id in killed:
+                    self.bills.charge_instance(
+                        instance, IDLE, day, amounts, cause(self.bills.payer_of(attempt))
+                    )
+                else:
+                    self.bills.charge(attempt.id, day, amounts)
             rest, disk = max(0.0, 1 - sum(fractions)), max(0.0, 1 - sum(disks))
             if rest > _ROUNDING or disk * instance.extras.requested_disk > _ROUNDING:
                 self._share_out(instance, unused, day, price_of_time(instance, seconds, rest, disk), causes)

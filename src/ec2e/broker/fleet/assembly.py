@@ -37,7 +37,7 @@ class Fleet:
         self.routes = Routes(context, link)
         self.billing = Billing(context)
         self.attempts = Attempts(context, self.routes, self.billing)
-        self.allowances = Allowances(context, self.attempts, self.billing.headroom)
+        self.allowances = Allowances(context, self.routes, self.attempts, self.billing.headroom)
         self.status = StatusQueue(context, self.routes, deliver)
         self.instances = Instances(context, self.routes, self.attempts, self.allowances, self.status)
         self.launches = Launches(context, self.routes, self.instances, self.allowances)
@@ -48,6 +48,7 @@ class Fleet:
         records.instances.watch(
             self._revise_on(lambda i: (i.life, i.draining, i.room, i.failure, i.on_trial))
         )
+        records.instances.watch(self._revise_on(lambda i: i.life is Life.UP and i.has_deadline))
         records.attempts.watch(self._revise_on(lambda attempt: attempt.ended))
         records.launches.watch(self._revise_on(lambda launching: launching))
         records.flags.watch(self._revise_on(lambda flag: flag))
@@ -67,6 +68,7 @@ class Fleet:
             self._has_read_lost_runs = True
             self.revision += 1
         self.routes.tick(wanted)
+        self.allowances.deadlines.tick()
         self.billing.tick()
         self.launches.tick(wanted)
         self._surveyor.tick(wanted)
@@ -121,7 +123,8 @@ class Fleet:
         room, used = instance.room, self.attempts.used(instance.id)
         is_open = instance.is_of_this_release and not instance.draining
         state = HOST_STATES.get(instance.life, HostState.CLOSED) if is_open else HostState.CLOSED
-        if state is HostState.UP and self.billing.headroom.site.has_yet_to_list(instance.id):
+        site = self.billing.headroom.site
+        if state is HostState.UP and (not instance.has_deadline or site.has_yet_to_list(instance.id)):
             state = HostState.BOOTING
         kind = (instance.id, instance.route, instance.pool.type, instance.pool.market)
         features = None if instance.life is Life.BOOTING else instance.agent.features

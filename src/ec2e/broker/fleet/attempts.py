@@ -1,8 +1,9 @@
 """Attempts on instances: placing and cancelling them, and following what their agents report."""
 
 import logging
+import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
 
 from ec2e.broker import timings
@@ -82,11 +83,30 @@ class Attempts:
         """A later broker saw the others end."""
         self._forgotten.update(a.id for a in self._table.values() if not a.ended and a.id not in attempts)
 
-    def bill(self, instance: str, until: float) -> None:
-        """No attempt pays for the time before it was placed."""
+    def bill(self, instance: str, until: float, fund_ends: Mapping[str, float] | None = None) -> None:
+        """No attempt pays for the time before it was placed, or after one of its funds would have killed it.
+
+        Of the projects there, only the one whose fund ends last pays beyond that end.
+        """
         attempts, billed_until = self._paying(instance), self._c.records.instances[instance].billed_until
-        for end in sorted({until, *(a.placed for a in attempts if billed_until < a.placed < until)}):
-            self.billing.bill(instance, [attempt for attempt in attempts if attempt.placed < end], end)
+        ends = {fund: time for fund, time in (fund_ends or {}).items() if time < until}
+        kills, projects = {}, {}
+        for attempt in attempts if ends else ():
+            project = self.billing.bills.payer_of(attempt).project
+            projects[project] = ends.get(allowances.project_fund(project), math.inf)
+            kills[attempt.id] = min(
+                ends.get(f, math.inf) for f in (allowances.WHOLE, *self.funds_of(attempt))
+            )
+        last = max(projects.values(), default=math.inf)
+        changes = (*(attempt.placed for attempt in attempts), *ends.values())
+        for end in sorted({until, *(time for time in changes if billed_until < time < until)}):
+            self.billing.bill(
+                instance,
+                [attempt for attempt in attempts if attempt.placed < end],
+                end,
+                killed={attempt for attempt, time in kills.items() if time < end},
+                spent={project for project, time in projects.items() if time < min(end, last)},
+            )
 
     def bill_to_now(self, instance_id: str) -> None:
         """Spares an instance that has long been silent. It may have ended while the broker was down."""

@@ -244,7 +244,8 @@ class Instances:
             return
         self._table.update(instance_id, on_trial=False)
         needed = instance.route in self._wanted or instance_id in self._given_work
-        if not instance.draining and (needed or not by_itself):
+        is_barred = not instance.has_deadline and self._routes.is_failing(AwsCall.DEADLINE, instance.route)
+        if not (instance.draining or is_barred) and (needed or not by_itself):
             pool = instance.pool
             detail = f"{instance_id} ({pool.market.value} {pool.type} in {pool.zone}): {why}"
             log.warning("route %s: no job started on %s", instance.route, detail)
@@ -367,7 +368,13 @@ class Instances:
         self._unheard.book(instance, was_cut_off, last_count)
 
     def found_alive(self, instance: str, when: float) -> None:
-        self._attempts.bill(instance, when)
+        self._bill_unheard(self._table[instance], when)
+
+    def _bill_unheard(self, instance: Instance, until: float) -> None:
+        """Bills time that no report covers. A restored record may lack the allowances that paid for it."""
+        is_out_of_date = self._summarised is not None and instance.id in self._attempts.unconfirmed
+        is_known = self._c.is_merged and not is_out_of_date
+        self._attempts.bill(instance.id, until, self._allowances.ends(instance) if is_known else None)
 
     def found_dead(self, found: CloudInstance | None, instance_id: str, last_count: float | None) -> None:
         """EC2 says that it is not running, or has forgotten it."""
@@ -408,7 +415,7 @@ class Instances:
             end = alive + min(now - alive, unseen) / 2
             if self._status.was_down_after(instance.credit.reported):  # or it could send none
                 end = max(end, alive + self._unheard.paid_seconds(instance, last_count))
-        self._attempts.bill(instance.id, min(now, end))
+        self._bill_unheard(instance, min(now, end))
 
     def _is_unwanted(self, instance: Instance) -> bool:
         catalog = self._routes.catalogs.get(instance.route)
@@ -423,11 +430,21 @@ class Instances:
             or self._routes.drained(instance.route)
         )
 
+    def _lack_of_deadline(self, instance: Instance) -> Failure | None:
+        refusal = self._allowances.deadlines.refusal(instance.id)
+        is_unused = (
+            refusal and instance.life in (Life.BOOTING, Life.UP) and not self._attempts.on(instance.id)
+        )
+        return refusal if is_unused else None
+
     def tick(self, wanted: set[str]) -> None:
         c, self._wanted = self._c, wanted
         for instance in list(self._table.values()):
             if instance.life is Life.LEAVING and c.now > instance.since + timings.POWER_OFF_GRACE:
                 self.give_up(instance.id)
+            elif refusal := self._lack_of_deadline(instance):
+                self._table.update(instance.id, on_trial=False)  # its route is blocked already
+                self.give_up(instance.id, refusal)
             elif instance.life is Life.BOOTING and instance.id not in self._inboxes:
                 if self._routes.may_try(AwsCall.INBOX, instance.route):
                     self._make_inbox(instance.id)

@@ -41,6 +41,7 @@ class AwsCall(enum.StrEnum):
     SURVEY = "survey"
     LAUNCH = "launch"
     INBOX = "inbox"
+    DEADLINE = "deadline"
     SEND = "send"
     STAGE = "stage"
     STATUS_QUEUE = "status queue"
@@ -159,6 +160,9 @@ class Routes:
         trouble = self._state(route).troubles.get(call)
         return trouble is None or self._c.now >= trouble.retry_at
 
+    def is_failing(self, call: AwsCall, route: str) -> bool:
+        return call in self._state(route).troubles
+
     def broken(self, name: str) -> Failure | None:
         """Why the route's jobs are to be held."""
         c = self._c
@@ -182,7 +186,8 @@ class Routes:
         for call, trouble in (self._state(EVERY_ROUTE).troubles | self._state(name).troubles).items():
             failure = trouble.failure
             lasts = failure.cause is Cause.OUTAGE and c.now > trouble.since + timings.LASTING_OUTAGE
-            if lasts or failure.response is Response.HOLD or failure.cause is Cause.CREDENTIALS:
+            needs_admin = failure.cause in (Cause.CREDENTIALS, Cause.NO_DEADLINE)
+            if lasts or needs_admin or failure.response is Response.HOLD:
                 return call.value, failure
         return None
 
@@ -279,6 +284,8 @@ class Routes:
             features=features,
             headroom=self._quotas.headroom(route.region),
         )
+        if AwsCall.DEADLINE in state.troubles:
+            return replace(offer, max_launch=0)
         trouble, one = state.troubles.get(AwsCall.LAUNCH), offer.max_launch
         if trouble and c.now >= trouble.retry_at:  # a probe, which may try the pools that had no capacity
             return offer

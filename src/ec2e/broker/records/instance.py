@@ -102,6 +102,11 @@ class Instance(Struct, frozen=True, omit_defaults=True):
         return self.launched_by == __version__
 
     @property
+    def has_deadline(self) -> bool:
+        """Until AWS is known to have one, it gets no job."""
+        return bool(self.credit.grant.deadline)
+
+    @property
     def hourly(self) -> float | None:
         """Dollars an hour, with its disk and its address."""
         return None if self.price is None else self.price + self.extras.hourly
