@@ -4,11 +4,14 @@ from collections import Counter
 
 import pytest
 
+from ec2e.broker.fleet import survey
 from ec2e.broker.fleet.actions import Inspect, Send
+from ec2e.broker.fleet.instances import Instances
 from ec2e.broker.jobs.wait_reasons import Reasons
 from ec2e.protocol.failures import Cause, Failure
 from ec2e.protocol.source import Act, Status, Verdict
-from tests.simulation.steps import run_to, settle, submit
+from ec2e.protocol.work import Resources
+from tests.simulation.steps import billed, booked, run_to, settle, submit
 from tests.simulation.world import OUTAGE, World
 
 
@@ -72,3 +75,21 @@ def test_a_job_left_to_the_local_pool_keeps_one_timer_however_often_its_ad_chang
         world.run_for(1)
     assert "Left to the local pool" in job.ad["EC2WaitReason"]
     assert len(world.broker._c._timers) < 10
+
+
+def test_a_large_fleet_is_billed_in_parts_and_none_is_left_out(monkeypatch):
+    monkeypatch.setattr(survey, "LEAST_PART_CPUS", 1)
+    world, times, found_alive = World(HEARTBEAT_TIMEOUT=300), {}, Instances.found_alive
+    for job in [submit(world, 200, need=Resources(8, 100, 1)) for _ in range(3)]:
+        run_to(world, job, Status.RUNNING)
+
+    def noted(self, instance, when):
+        times[instance] = world.now
+        found_alive(self, instance, when)
+
+    monkeypatch.setattr(Instances, "found_alive", noted)
+    world.run_for(45)
+    assert times.keys() == world.records.instances.keys()
+    assert len(set(times.values())) == 3
+    settle(world)
+    assert booked(world) == pytest.approx(billed(world), rel=0.05)

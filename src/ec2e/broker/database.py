@@ -21,6 +21,9 @@ VERSION = 2
 _GENERATION_IN_FILE, _FIRST_PAGE_NUMBER_IN_LOG, _GENERATION_IN_LOG = 68, 32, 32 + 24 + 68
 _COMMITS_IN_A_LOG = 200
 
+# INSERT OR REPLACE would move the row, and so write its old page and the index's too.
+_PUT = "INSERT INTO records VALUES (?, ?, ?) ON CONFLICT (kind, key) DO UPDATE SET body = excluded.body"
+
 
 class CannotOpen(Exception):
     pass
@@ -139,7 +142,7 @@ class Database:
                 if body is None:
                     db.execute("DELETE FROM records WHERE kind = ? AND key = ?", (kind, key))
                 else:
-                    db.execute("INSERT OR REPLACE INTO records VALUES (?, ?, ?)", (kind, key, body))
+                    db.execute(_PUT, (kind, key, body))
         self._commits += 1
         if self._commits >= _COMMITS_IN_A_LOG:
             self._start_log()

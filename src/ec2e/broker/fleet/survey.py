@@ -20,6 +20,8 @@ from ec2e.system.loop import Done
 
 # A new database may have orphans in any region, and they all count against the site's limits.
 COUNTED = "instances counted"
+# Billing visits every attempt, so a large fleet is billed in parts, with the broker's other work in between.
+LEAST_PART_CPUS, MOST_PARTS = 256, 40
 
 
 @dataclass
@@ -55,6 +57,8 @@ class Surveyor:
         self._dead: dict[str, _Death] = {}  # by instance, until its last reports have been read
         self._counting: set[str] = set()  # those of them whose last counts are being read
         self._inboxes_listed = -float("inf")
+        self._unbilled: dict[str, float] = {}  # instances that were seen alive, and when
+        self._is_billing = False
 
     def knows(self, region: str) -> bool:
         """Says whether the region has been surveyed. Until then, unrecorded instances could break a limit."""
@@ -179,14 +183,33 @@ class Surveyor:
         for instance in here:
             seen = listed.get(instance.id)
             if seen and seen.alive:
-                self._instances.found_alive(instance.id, region.began)
+                self._unbilled[instance.id] = region.began
             elif seen or c.clock.surely_between(instance.launched, region.began) > timings.NOT_FOUND_GRACE:
                 self._note_death(instance, seen)
+        if not self._is_billing:
+            self._bill_a_part()
         if region.has_templates and not here and not records.launches and not records.claims:
             region.has_templates = False
             c.do(DeleteTemplates(name))
 
+    def _bill_a_part(self) -> None:
+        instances = self._c.records.instances
+        cpus = max(LEAST_PART_CPUS, sum(instance.room.cpus for instance in instances.values()) / MOST_PARTS)
+        for id in list(self._unbilled):
+            if cpus <= 0:
+                break
+            cpus -= instances[id].room.cpus if id in instances else 0
+            self._bill(id)
+        self._is_billing = bool(self._unbilled)
+        if self._is_billing:
+            self._c.later(timings.BILLING_REST, self._bill_a_part)
+
+    def _bill(self, instance: str) -> None:
+        if (when := self._unbilled.pop(instance, None)) and instance in self._c.records.instances:
+            self._instances.found_alive(instance, when)
+
     def _note_death(self, instance: Instance, seen: CloudInstance | None) -> None:
+        self._bill(instance.id)
         if instance.life is Life.LEAVING:  # its last report has been read
             self._instances.found_dead(seen, instance.id, None)
         else:
