@@ -4,6 +4,7 @@ import errno
 
 import pytest
 
+from ec2e.broker import timings
 from ec2e.protocol.chirp import ChirpQuestion, FileCall, LogText, SetJobAttributes
 from ec2e.protocol.events import Remarked
 from ec2e.protocol.failures import Cause, fault
@@ -157,3 +158,13 @@ def test_a_job_that_is_being_removed_can_finish_its_file(world, tmp_path):
     client.begin(FileCall("write", bytes(path), flags="w", data=b"the rest"))
     settle(world)
     assert path.read_text() == "the rest"
+
+
+def test_attributes_that_a_job_sets_in_turn_are_not_paced_like_the_brokers_own_edits(world, monkeypatch):
+    monkeypatch.setattr(timings, "WRITE_PACE", 20.0)
+    client = Client(world)
+    world.run_for(30)
+    began = world.now
+    assert [client.do(SetJobAttributes({"Step": str(n)})) for n in range(10)] == [0] * 10
+    assert client.job.ad["Step"] == "9"
+    assert world.now - began < 100

@@ -25,8 +25,10 @@ from ec2e.protocol.source import (
     EventAttributes,
     Judge,
     Read,
+    ReadForJob,
     Request,
     Synced,
+    WriteForJob,
 )
 from ec2e.protocol.work import JobId, Work
 from ec2e.system.loop import Done
@@ -129,10 +131,12 @@ class ScheddLink:
         c = self._c
         batch, self._reads = self._reads[:MAX_BATCH], self._reads[MAX_BATCH:]
         if self._writes and (c.now >= self._write_at or len(self._writes) >= MAX_BATCH):
+            is_chirp = all(isinstance(request, ReadForJob | WriteForJob) for request, _ in self._writes)
+            pace = timings.CHIRP_PACE if is_chirp else timings.WRITE_PACE
             batch, self._writes = self._writes[:MAX_BATCH] + batch, self._writes[MAX_BATCH:]
             c.stamp = c.new_id()
             earliest = c.now - timings.WRITE_BURST
-            self._write_at = min(max(self._write_at, earliest), c.now) + timings.WRITE_PACE
+            self._write_at = min(max(self._write_at, earliest), c.now) + pace
             c.later(max(0.0, self._write_at - c.now), lambda: None)
         return batch
 
