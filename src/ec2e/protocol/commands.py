@@ -215,7 +215,7 @@ class Whys(Struct, frozen=True, tag="Whys"):
     warnings: dict[JobId, str] = {}  # for jobs that a limit will soon stop
 
 
-class CostRow(Struct, frozen=True, omit_defaults=True):
+class CostRow(Struct, frozen=True, omit_defaults=True, gc=False):
     day: str
     route: str
     owner: str

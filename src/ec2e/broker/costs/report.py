@@ -1,6 +1,6 @@
 """Breaks the ledger down for `ec2e cost`."""
 
-from collections import defaultdict
+from array import array
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -43,36 +43,57 @@ class _Totals:
     def __init__(self, detail: Sequence[str]) -> None:
         self._by_kind = "kind" in detail
         self.fields = [field for field in _OF_BILL if field in detail]
-        self._sums: defaultdict[tuple[CostRow, tuple[str, ...], str], list[float]] = defaultdict(
-            lambda: [0.0, 0.0, 0.0]
-        )
+        # There may be a sum for every job of a year, so the figures are in arrays.
+        self._places: dict[tuple[CostRow, str, *tuple[str, ...]], int] = {}
+        self._dollars, self._hours, self._quantities = array("d"), array("d"), array("d")
 
     def add(self, heading: CostRow, values: tuple[str, ...], amounts: Amounts) -> None:
-        if self._by_kind:
-            for charge, (dollars, quantity) in amounts.items():
-                total = self._sums[heading, values, charge]
-                total[0] += dollars
-                total[1] += quantity if charge == Charge.INSTANCE else 0.0
-                total[2] += quantity
-        elif amounts:
-            total = self._sums[heading, values, ""]
-            total[0] += sum([dollars for dollars, _ in amounts.values()])
-            total[1] += amounts[Charge.INSTANCE].quantity if Charge.INSTANCE in amounts else 0.0
+        for charge, (dollars, quantity) in amounts.items():
+            key = (heading, charge if self._by_kind else "", *values)
+            place = self._places.setdefault(key, len(self._places))
+            if place == len(self._dollars):
+                for column in (self._dollars, self._hours, self._quantities):
+                    column.append(0.0)
+            self._dollars[place] += dollars
+            self._hours[place] += quantity if charge == Charge.INSTANCE else 0.0
+            self._quantities[place] += quantity
 
     def take_rows(self) -> list[CostRow]:
-        """Each sum is dropped as its row is made, since there may be one for every job of a year."""
+        """Each sum is dropped as its row is made."""
         rows = []
-        while self._sums:
-            (heading, values, kind), (d, h, q) = self._sums.popitem()
+        while self._places:
+            (heading, kind, *values), _ = self._places.popitem()
             of_bill: dict[str, Any] = dict(zip(self.fields, values, strict=True))
+            d, h, q = self._dollars.pop(), self._hours.pop(), self._quantities.pop() if kind else 0.0
             rows.append(replace(heading, dollars=d, hours=h, quantity=q, kind=kind, **of_bill))
         return rows[::-1]
+
+
+class _Unbilled:
+    """What no bill has yet explained of a ledger's row. It is compact, since a year has very many rows."""
+
+    __slots__ = ("_charges", "_figures", "heading")
+
+    def __init__(self, heading: CostRow, amounts: Amounts) -> None:
+        self.heading, self._charges = heading, tuple(amounts)
+        self._figures = array("d", [figure for amount in amounts.values() for figure in amount])
+
+    def subtract(self, amounts: Amounts) -> None:
+        for charge, (dollars, quantity) in amounts.items():
+            if charge in self._charges:
+                place = 2 * self._charges.index(charge)
+                self._figures[place] -= dollars
+                self._figures[place + 1] -= quantity
+
+    def amounts(self) -> Amounts:
+        rests = zip(self._charges, map(Amount, self._figures[::2], self._figures[1::2]), strict=True)
+        return {charge: rest for charge, rest in rests if max(rest) > _ROUNDING * 100}
 
 
 def report(question: AskCost, viewer: Viewer, ledger: Sequence[Spend], bills: Iterable[Bill]) -> Costs:
     """Gives the rows that the viewer may see. `ledger` has only the days asked for."""
     totals = _Totals(question.detail)
-    seen = [(row, _heading(row, question, viewer)) for row in ledger if viewer.sees(row)]
+    seen = ((row, _heading(row, question, viewer)) for row in ledger if viewer.sees(row))
     if totals.fields:
         _itemise(seen, bills, totals)
     else:
@@ -103,23 +124,16 @@ def _amounts(spend: Spend) -> Amounts:
     return added(spend.amounts, {Charge.INSTANCE: Amount(rest)}) if rest > _ROUNDING else spend.amounts
 
 
-def _itemise(ledger: Sequence[tuple[Spend, CostRow]], bills: Iterable[Bill], totals: _Totals) -> None:
+def _itemise(ledger: Iterable[tuple[Spend, CostRow]], bills: Iterable[Bill], totals: _Totals) -> None:
     """Adds the bills' rows, and then what is left of the ledger's, so that every breakdown has one total."""
-    left = {
-        row.key: (heading, defaultdict(lambda: [0.0, 0.0], {c: list(a) for c, a in _amounts(row).items()}))
-        for row, heading in ledger
-    }
+    headings: dict[CostRow, CostRow] = {}  # most rows share one
+    left = {row.key: _Unbilled(headings.setdefault(each, each), _amounts(row)) for row, each in ledger}
     names = [_OF_BILL[field] for field in totals.fields]
     for bill in bills:
         values = tuple([getattr(bill, name) for name in names])
         for spend in bill.rows:
-            if found := left.get(spend.key):
-                heading, unbilled = found
-                totals.add(heading, values, spend.amounts)
-                for charge, (dollars, quantity) in spend.amounts.items():
-                    rest = unbilled[charge]
-                    rest[0] -= dollars
-                    rest[1] -= quantity
-    for heading, unbilled in left.values():
-        amounts = {charge: Amount(*rest) for charge, rest in unbilled.items() if max(rest) > _ROUNDING * 100}
-        totals.add(heading, ("",) * len(names), amounts)
+            if unbilled := left.get(spend.key):
+                totals.add(unbilled.heading, values, spend.amounts)
+                unbilled.subtract(spend.amounts)
+    for unbilled in left.values():
+        totals.add(unbilled.heading, ("",) * len(names), unbilled.amounts())
