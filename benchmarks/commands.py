@@ -59,11 +59,21 @@ def _jobs_in(pool: Pool, *states: str) -> float:
     return sum(metric(pool, f'ec2e_jobs{{route="ec2",state="{state}"}}') for state in states)
 
 
+def _running_of(jobs: int) -> int:
+    return max(1, round(jobs * RUNNING_SHARE))
+
+
+def _wait_until_settled(pool: Pool, jobs: int) -> None:
+    wait_for(lambda: _jobs_in(pool, "running") >= _running_of(jobs), "jobs to run", 2)
+    unseen = ("-constraint", "WantAWS && JobStatus == 1 && EC2WaitReason is undefined", "-limit", "1")
+    wait_for(lambda: not pool.queue(*unseen), "every job to say why it waits", 5)
+
+
 @contextlib.contextmanager
 def crowded_pool(scale: float) -> Iterator[tuple[Pool, Batch]]:
     """Gives it with its one large cluster for EC2, of which a tenth runs and the rest waits."""
     jobs = round(CLUSTER_JOBS * scale)
-    running = max(1, round(jobs * RUNNING_SHARE))
+    running = _running_of(jobs)
     with EmulatorHost() as host:
         pool = Pool(host, ec2e=True, config=f"{STAND_INS}{ROOM}{_LIMITS}EC2E_MAX_JOBS = {running}\n")
         owners = [host.users[0].name, *(f"owner{n}" for n in range(1, round(OWNERS * scale)))]
@@ -73,9 +83,7 @@ def crowded_pool(scale: float) -> Iterator[tuple[Pool, Batch]]:
         cluster = Batch(pool, jobs, commands=f"request_memory = {LONG_JOB_MB}")
         cluster.submit()
         submit_others(pool, round(OTHER_JOBS * scale))
-        wait_for(lambda: _jobs_in(pool, "running") >= running, "jobs to run", 2)
-        unseen = ("-constraint", "WantAWS && JobStatus == 1 && EC2WaitReason is undefined", "-limit", "1")
-        wait_for(lambda: not pool.queue(*unseen), "every job to say why it waits", 5)
+        _wait_until_settled(pool, jobs)
         yield pool, cluster
 
 
@@ -118,6 +126,8 @@ def changes_of_status(pool: Pool, cluster: Batch, jobs: int) -> Iterator[tuple[s
     local = Batch(pool, jobs, commands="+WantAWS = False")
     local.submit()
     for tool, event in (("condor_hold", 12), ("condor_release", 13), ("condor_rm", 9)):
+        if tool == "condor_rm":  # or a small cluster is removed before any job has started again
+            _wait_until_settled(pool, jobs)
         without, took = (_until_logged(pool, tool, batch, event, jobs) for batch in (local, cluster))
         yield tool, took, without
 

@@ -1,7 +1,7 @@
 """A cloud in the broker's own memory, whose instances run nothing.
 
-A job that asks for LONG_JOB_MB never ends. It is measured, streams and is reported at a real agent's pace.
-Nor does one that asks for APPENDING_JOB_MB, which also writes to a shared file.
+A job that asks for LONG_JOB_MB runs until it is cancelled. It is measured, streams and is reported at a real
+agent's pace. So is one that asks for APPENDING_JOB_MB, which also writes to a shared file.
 Any other job ends as it is placed.
 """
 
@@ -175,6 +175,8 @@ class StandInCloud:
         for order in orders:
             if order.grant:
                 instance.grant_serial = max(instance.grant_serial, order.grant.serial)
+            for attempt in instance.attempts.keys() & order.cancel:
+                instance.attempts[attempt] = replace(instance.attempts[attempt], stage=Stage.ENDED)
             for attempt in order.forget:
                 instance.attempts.pop(attempt, None)
             if order.place and order.place.attempt not in instance.attempts:
@@ -207,7 +209,9 @@ class StandInCloud:
 
     def _progress(self, where: str, attempt: str, began: float, streams: bool) -> None:
         instance, now = self._instances[where], time.time()
-        before = instance.attempts[attempt]
+        before = instance.attempts.get(attempt)
+        if not before or before.stage is Stage.ENDED:
+            return
         if streams:
             chunk = manifest.encode(manifest.Chunk("stdout", 5 * before.streamed, b"line\n"))
             self._store.add(self._names.streams(attempt), f"{before.streamed:012}", chunk)
