@@ -327,3 +327,30 @@ def test_a_run_that_a_restored_backup_lacks_is_billed_to_its_owner(summaries_arr
     spent = sum(each.dollars for each in world.meter.items() if each.job is job)
     own = sum(row.dollars for row in world.records.spend.values() if row.owner == "alice")
     assert own == pytest.approx(spent, rel=0.1)  # A report's run time is some seconds old.
+
+
+@pytest.mark.parametrize("ran_before", [False, True])
+def test_what_such_a_run_sent_unheard_is_booked_if_its_instance_then_died(ran_before):
+    world = judged_world(OWNER_MONTHLY_BUDGET=10)
+    run_to(world, submit(world, FOR_EVER, owner="bob"), Status.RUNNING)
+    backup = dict(world.disk)
+    job = submit(world, script=Script(FOR_EVER, internet_rate=1e7))
+    if ran_before:
+        run_to(world, job, Status.RUNNING)
+        backup = dict(world.disk)
+        world.schedd.hold(job)
+        world.run_until(lambda: not job.claimed and len(world.records.attempts) == 1)
+        world.schedd.release(job)
+    instance = run_to(world, job, Status.RUNNING)
+    world.run_for(70)
+    world.kill_broker()
+    world.disk, world.outage = backup, True
+    world.run_for(200)
+    world.ec2.end(instance)
+    world.schedd.hold(job)
+    world.outage = False
+    world.start_broker()
+    world.run_until(lambda: instance.info.id not in world.records.instances)
+    spent = sum(each.dollars for each in world.meter.items() if each.job is job)
+    own = sum(row.dollars for row in world.records.spend.values() if row.owner == "alice")
+    assert instance.info.id == "i-0" and spent < own < 2 * spent  # With no count, it errs high.

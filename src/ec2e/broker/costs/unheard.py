@@ -30,7 +30,8 @@ class UnheardTraffic:
     def book(self, instance: Instance, was_cut_off: bool, last_count: float | None) -> None:
         """Call it once the instance's time is billed, and before its attempts are abandoned."""
         c, billing = self._c, self._attempts.billing
-        attempts, price = self._attempts.on(instance.id), tariff_of(instance, c.settings).internet_byte
+        attempts = self._attempts.with_strays(instance.id)
+        price = tariff_of(instance, c.settings).internet_byte
         if not (attempts and price and instance.credit.reported):
             return
         seconds = max(0.0, instance.billed_until - instance.credit.reported)
@@ -64,7 +65,8 @@ class UnheardTraffic:
 
     def paid_seconds(self, instance: Instance, last_count: float | None) -> float:
         """For how much longer than it is billed its jobs had money to run. It is 0 if one had no limit."""
-        attempts, left = self._attempts.on(instance.id), self._allowances.unspent(instance, last_count)
+        attempts = self._attempts.with_strays(instance.id)
+        left = self._allowances.unspent(instance, last_count)
         uses = [(attempt.need, self._attempts.funds_of(attempt)) for attempt in attempts]
         hourly = tariff_of(instance, self._c.settings).hourly_by_fund(uses)
         hours = {fund: dollars / hourly[fund] for fund, dollars in left.items() if hourly.get(fund)}

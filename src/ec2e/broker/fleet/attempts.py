@@ -73,11 +73,14 @@ class Attempts:
     def on(self, instance: str) -> list[Attempt]:
         return [self._table[attempt] for attempt in self._on_instance.get(instance, ())]
 
+    def with_strays(self, instance: str) -> list[Attempt]:
+        return [*self.on(instance), *self._strays.on(instance)]
+
     def used(self, instance: str) -> Resources:
         return self._used.get(instance, Resources())
 
     def _paying(self, instance: str) -> list[Attempt]:
-        return [a for a in (*self.on(instance), *self._strays.on(instance)) if a.id not in self._forgotten]
+        return [a for a in self.with_strays(instance) if a.id not in self._forgotten]
 
     def bill_only(self, attempts: Collection[str]) -> None:
         """A later broker saw the others end."""

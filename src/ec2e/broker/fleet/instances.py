@@ -359,7 +359,7 @@ class Instances:
         self._attempts.abandon(instance, self._cause(instance, "was terminated"))
 
     def has_unheard_jobs(self, instance: str) -> bool:
-        return bool(self._attempts.on(instance))
+        return bool(self._attempts.with_strays(instance))
 
     def _book_unheard(self, id: str, powered_off: bool = False, last_count: float | None = None) -> None:
         """One that powers off says so first, unless it cannot reach SQS."""
