@@ -44,7 +44,7 @@ class _Totals:
         self._by_kind = "kind" in detail
         self.fields = [field for field in _OF_BILL if field in detail]
         # There may be a sum for every job of a year, so the figures are in arrays.
-        self._places: dict[tuple[CostRow, str, *tuple[str, ...]], int] = {}
+        self._places: dict[tuple[Any, ...], int] = {}  # by heading, kind and values
         self._dollars, self._hours, self._quantities = array("d"), array("d"), array("d")
 
     def add(self, heading: CostRow, values: tuple[str, ...], amounts: Amounts) -> None:
