@@ -160,6 +160,15 @@ def a_job_streams_without_end():
     assert world.meter.dollars > 1
 
 
+def evicted_jobs_streams_are_fetched_while_other_instances_owe_their_minimum_charges():
+    world = judged_world(MARKET="on-demand", MONTHLY_BUDGET=1)
+    slow_to_stop = Script(FOR_EVER, ignores_signal=True, internet_rate=GBIT / 10)
+    for script in 6 * [slow_to_stop] + 4 * [Script(FOR_EVER, terms=Terms(streams=True), stream_rate=GBIT)]:
+        submit(world, script=script, need=WHOLE)
+    finish(world, 60)
+    assert world.meter.dollars > 1.05
+
+
 def three_submit_hosts_share_a_grant_and_one_dies():
     worlds = judged_site(3, MARKET="on-demand", PROJECT_LAB_LIFETIME_BUDGET=0.2)
     for world in worlds:
@@ -186,6 +195,7 @@ CASES = [
     every_short_pull_of_a_stream_ends_in_a_crash,
     a_job_sends_to_the_internet,
     a_job_streams_without_end,
+    evicted_jobs_streams_are_fetched_while_other_instances_owe_their_minimum_charges,
     three_submit_hosts_share_a_grant_and_one_dies,
 ]
 

@@ -13,7 +13,6 @@ from ec2e.broker.records.costs import BOOT, IDLE
 from ec2e.protocol.charges import MONTH_HOURS, Amount, Amounts, Charge, Payer, Shares, scaled, shares
 
 _ROUNDING = 1e-9
-MINIMUM_SECONDS = 60  # of an instance, its disk and its address
 
 
 class Billing:
@@ -83,8 +82,7 @@ class Billing:
 
     def settle(self, instance: Instance) -> None:
         """Books what AWS bills beyond the life of an instance that has gone."""
-        seconds = instance.launched + MINIMUM_SECONDS - instance.billed_until
-        if seconds > 0:
+        if seconds := instance.seconds_to_minimum:
             dollars = sum(amount.dollars for amount in price_of_time(instance, seconds, 1, 1).values())
             amounts: Amounts = {Charge.MINIMUM: Amount(dollars, seconds / 3600)}
             self.charge_idle(instance, day_of(self._c.date), amounts)

@@ -131,11 +131,28 @@ class Headroom:
 
     def in_the_way(self, spender: Spender, dollars: float, threshold: Threshold) -> Ceiling | None:
         """The limit that spending this much would take furthest past the threshold, if any."""
-        tightest = min(self.ceilings(spender), key=lambda ceiling: ceiling.left(threshold), default=None)
+        ceilings = self.ceilings(spender)
+        if threshold is Threshold.LAST:
+            ceilings = list(map(self._less_minimum_charges, ceilings))
+        tightest = min(ceilings, key=lambda ceiling: ceiling.left(threshold), default=None)
         if not tightest or dollars <= tightest.left(threshold):
             return None
         self.ask_site_for(tightest, dollars)
         return tightest
+
+    def _less_minimum_charges(self, ceiling: Ceiling) -> Ceiling:
+        """Young instances' are booked only as they end, so they come out of the last of the 10%."""
+        if not (budget := ceiling.budget) or math.isinf(ceiling.dollars_at(Threshold.LAST)):
+            return ceiling
+        projects = self._c.settings.projects
+        owed = sum(
+            each.seconds_to_minimum * (each.hourly or 0.0) / 3600
+            for each in self._c.records.instances.values()
+            if any(budget.covers(each.route, "", present_name(projects, p.project)) for p, _ in each.payers)
+        )
+        least = max(ceiling.least_last, ceiling.dollars_at(Threshold.MARGIN))
+        most = ceiling.dollars_at(Threshold.LAST) - least
+        return replace(ceiling, reserved=ceiling.reserved + min(owed, most))
 
     def ask_site_for(self, ceiling: Ceiling, dollars: float) -> bool:
         """Asks the other brokers to give up this much. Gives False if they do not have it."""

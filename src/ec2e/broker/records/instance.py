@@ -22,6 +22,8 @@ from ec2e.protocol.image import NO_FEATURES, ImageFeatures
 from ec2e.protocol.structs import replace
 from ec2e.protocol.work import Resources
 
+MINIMUM_SECONDS = 60  # that AWS bills of an instance, its disk and its address
+
 
 class Life(enum.Enum):
     BOOTING = "booting"  # its agent has not said hello yet
@@ -110,6 +112,11 @@ class Instance(Struct, frozen=True, omit_defaults=True):
     def hourly(self) -> float | None:
         """Dollars an hour, with its disk and its address."""
         return None if self.price is None else self.price + self.extras.hourly
+
+    @property
+    def seconds_to_minimum(self) -> float:
+        """What AWS would bill beyond its time so far, if it ended."""
+        return max(0.0, self.launched + MINIMUM_SECONDS - self.billed_until)
 
     def as_priced(self, when: float = math.inf) -> "Instance":
         """Gives it with its highest price, for a time at which the real one is not known."""
