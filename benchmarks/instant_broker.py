@@ -42,6 +42,7 @@ from ec2e.sandbox.submit_side.submit import SubmitSide
 from ec2e.shared_paths.home.side import HomePaths
 from ec2e.store.pack_sealing import SiteSecret
 from ec2e.system import libc
+from ec2e.system.garbage import FullCollections
 from ec2e.system.loop import Loop, log_to, steady_time
 from ec2e.system.read_record import ReadRecord
 
@@ -86,7 +87,13 @@ def main() -> None:
         LANES,
     )
     CommandServer(start.socket, loop.post, lambda: start.admins, lambda *_: None)
-    loop.run(database.save)
+    collections = FullCollections()
+
+    def after_step() -> None:
+        database.save()
+        collections.make_if_due()
+
+    loop.run(after_step)
 
 
 if __name__ == "__main__":

@@ -48,6 +48,7 @@ from ec2e.settings import strays
 from ec2e.shared_paths.home.side import HomePaths, PathTask
 from ec2e.store.pack_sealing import SiteSecret
 from ec2e.system import libc
+from ec2e.system.garbage import FullCollections
 from ec2e.system.loop import Loop, log_to, steady_time
 from ec2e.system.named_secrets import NamedSecrets
 from ec2e.system.read_record import ReadRecord
@@ -62,6 +63,7 @@ class Daemon:
         signal.signal(signal.SIGHUP, lambda *_: self._hangups.put(None))
         self._config = config.read()
         self._rearm_at = 0.0
+        self._collections = FullCollections()
 
     def _settings(self) -> settings.Settings:
         loaded = config_lint.checked_settings(self._config)
@@ -170,6 +172,7 @@ class Daemon:
     def _after_step(self) -> None:
         self._database.save()
         self._queues.reconfigure(self._core.settings)
+        self._collections.make_if_due()
         # condor_master restarts a broker that exits, but cannot tell that one hangs.
         if time.monotonic() >= self._rearm_at:
             self._rearm_at = time.monotonic() + 1
