@@ -311,22 +311,11 @@ class Deliveries:
         c, record, again = self._c, transfer.record, partial(self._run, transfer, action)
         key = self._downloads.new_key()
 
-        def resume() -> None:
-            refused = self._refused(transfer, transfer.wanted.size) if transfer.wanted else None
-            if not refused or transfer.progress.cancelled.is_set():
-                again()
-            elif refused.failure and refused.failure.cause is Cause.RESERVED:
-                transfer.problem = refused.failure
-                c.later(timings.RETRY, resume)
-                c.touch(record.job)
-            else:
-                self._end(transfer, refused)
-
         def finished(done: Done[Any]) -> None:
             self._downloads.end(key, transfer.attempt)
             if isinstance(done.result, Unpaid):
                 transfer.wanted = done.result
-                resume()
+                self._resume(transfer, again)
             elif done.failure and self._waits_out(transfer, done.failure):
                 transfer.problem, transfer.wanted = done.failure, transfer.wanted and Unpaid()
                 is_stalled = done.failure.cause is Cause.STALLED
@@ -344,6 +333,17 @@ class Deliveries:
             c.later(timings.TICK, again)
         elif not transfer.progress.cancelled.is_set():
             self._limiter.do(record.owner, record.job, action, finished, on_turn)
+
+    def _resume(self, transfer: _Transfer, again: Callable[[], None]) -> None:
+        refused = self._refused(transfer, transfer.wanted.size) if transfer.wanted else None
+        if not refused or transfer.progress.cancelled.is_set():
+            again()
+        elif refused.failure and refused.failure.cause is Cause.RESERVED:
+            transfer.problem = refused.failure
+            self._c.later(timings.RETRY, partial(self._resume, transfer, again))
+            self._c.touch(transfer.record.job)
+        else:
+            self._end(transfer, refused)
 
     def _pay(self, transfer: _Transfer, key: str) -> None:
         """Others may have spent the money while it waited for its turn. It then only finds its size again."""
