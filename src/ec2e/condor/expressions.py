@@ -152,7 +152,7 @@ class Ad:
         return self._sources.get(name.lower(), "undefined")
 
     def has(self, name: str) -> bool:
-        return self._sources.get(name.lower(), "undefined") != "undefined"  # not `source`: it is called most
+        return self.source(name) != "undefined"
 
     def value(self, name: str, target: "Ad | None" = None) -> Any:
         if self.on_read:
