@@ -297,6 +297,16 @@ def test_an_orphan_that_the_summary_lacks_is_booked_for_its_minute(seed):
     assert len(world.ec2.all) == 2 and booked(world) == pytest.approx(world.meter.dollars, rel=0.1)
 
 
+def backup_during_a_first_run(world, job):
+    """The job is then held and released, so its next run is one that the backup lacks."""
+    run_to(world, job, Status.RUNNING)
+    backup = dict(world.disk)
+    world.schedd.hold(job)
+    world.run_until(lambda: not job.claimed and len(world.records.attempts) == 1)
+    world.schedd.release(job)
+    return backup
+
+
 @pytest.mark.parametrize(("rate", "slow"), [(0, "reports"), (0, "survey"), (1e6, "reports")])
 @pytest.mark.parametrize("ran_before", [False, True])
 @pytest.mark.parametrize("summaries_arrive", [True, False])
@@ -306,11 +316,7 @@ def test_a_run_that_a_restored_backup_lacks_is_billed_to_its_owner(summaries_arr
     backup = dict(world.disk)
     job = submit(world, script=Script(1e6, internet_rate=rate))
     if ran_before:
-        run_to(world, job, Status.RUNNING)
-        backup = dict(world.disk)
-        world.schedd.hold(job)
-        world.run_until(lambda: not job.claimed and len(world.records.attempts) == 1)
-        world.schedd.release(job)
+        backup = backup_during_a_first_run(world, job)
     if not summaries_arrive:
         world.refused = {SaveLedger: OUTAGE, SaveSummary: OUTAGE}
     assert run_to(world, job, Status.RUNNING).info.id == "i-0"
@@ -336,11 +342,7 @@ def test_what_such_a_run_sent_unheard_is_booked_if_its_instance_then_died(ran_be
     backup = dict(world.disk)
     job = submit(world, script=Script(FOR_EVER, internet_rate=1e7))
     if ran_before:
-        run_to(world, job, Status.RUNNING)
-        backup = dict(world.disk)
-        world.schedd.hold(job)
-        world.run_until(lambda: not job.claimed and len(world.records.attempts) == 1)
-        world.schedd.release(job)
+        backup = backup_during_a_first_run(world, job)
     instance = run_to(world, job, Status.RUNNING)
     world.run_for(70)
     world.kill_broker()
