@@ -4,6 +4,7 @@ import pytest
 
 from ec2e.protocol.charges import GB, Charge
 from ec2e.protocol.source import Status
+from ec2e.protocol.structs import replace
 from ec2e.protocol.work import Resources
 from tests.fakes.machine import Script
 from tests.simulation.meter import check_ceilings
@@ -150,6 +151,22 @@ def test_an_instance_that_ran_out_in_an_outage_and_that_ec2_has_forgotten_is_boo
     world.outage = True
     world.run_for(600)
     world.outage = False
+    run_until_settled(world, instance)
+    assert world.meter.dollars > 0.05 and booked(world) == pytest.approx(world.meter.dollars, abs=0.01)
+
+
+@pytest.mark.parametrize("evidence", ["an earlier broker saw the outage", "EC2 says that it powered off"])
+def test_a_new_broker_books_the_time_of_an_instance_that_ran_out_in_an_outage(evidence):
+    world = World(MARKET="on-demand", MONTHLY_BUDGET=0.1)
+    instance = run_to(world, submit(world, 1e6, need=WHOLE), Status.RUNNING)
+    world.outage = True
+    if evidence == "an earlier broker saw the outage":
+        world.run_for(60)
+    world.kill_broker(down_for=610)
+    world.run_for(600)
+    instance.info = replace(instance.info, powered_off=evidence == "EC2 says that it powered off")
+    world.outage = False
+    world.run_for(15)
     run_until_settled(world, instance)
     assert world.meter.dollars > 0.05 and booked(world) == pytest.approx(world.meter.dollars, abs=0.01)
 

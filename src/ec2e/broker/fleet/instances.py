@@ -361,11 +361,15 @@ class Instances:
     def has_unheard_jobs(self, instance: str) -> bool:
         return bool(self._attempts.with_strays(instance))
 
-    def _book_unheard(self, id: str, powered_off: bool = False, last_count: float | None = None) -> None:
+    def _was_cut_off(self, instance: Instance, found: CloudInstance | None) -> bool:
         """One that powers off says so first, unless it cannot reach SQS."""
+        return bool(found and found.powered_off) or self._status.was_down_after(instance.credit.reported)
+
+    def _book_unheard(
+        self, id: str, found: CloudInstance | None = None, last_count: float | None = None
+    ) -> None:
         instance = self._table[id]
-        was_cut_off = powered_off or self._status.was_down_after(instance.credit.reported)
-        self._unheard.book(instance, was_cut_off, last_count)
+        self._unheard.book(instance, self._was_cut_off(instance, found), last_count)
 
     def found_alive(self, instance: str, when: float) -> None:
         self._bill_unheard(self._table[instance], when)
@@ -381,8 +385,8 @@ class Instances:
         instance = self._table.get(instance_id)
         if not instance or instance.id in self._awaiting_console:
             return
-        self._bill_to_end(instance, found.ended if found else None, last_count)
-        self._book_unheard(instance.id, bool(found and found.powered_off), last_count)
+        self._bill_to_end(instance, found, last_count)
+        self._book_unheard(instance.id, found, last_count)
         if instance.life is Life.TERMINATING:
             if not (found and found.stopped):  # the broker may not be allowed to terminate it
                 self._forget(instance.id)
@@ -402,18 +406,18 @@ class Instances:
         else:
             self.give_up(instance.id)
 
-    def _bill_to_end(self, instance: Instance, date: float | None, last_count: float | None) -> None:
+    def _bill_to_end(self, instance: Instance, found: CloudInstance | None, last_count: float | None) -> None:
         """Bills a dead instance up to its end or its likely end, which is long ago if the broker was down."""
         now, alive = self._c.now, instance.billed_until
-        if date:
-            end = self._c.clock.time_of(date)
+        if found and found.ended:
+            end = self._c.clock.time_of(found.ended)
         elif instance.life is Life.LEAVING:
             end = alive + timings.POWERING_OFF
         else:
             # It died before its next heartbeat was due and before it was found dead: on average, halfway.
             unseen = min(timings.UNSEEN_BILLING, instance.heartbeat_timeout / 4 or timings.UNSEEN_BILLING)
             end = alive + min(now - alive, unseen) / 2
-            if self._status.was_down_after(instance.credit.reported):  # or it could send none
+            if self._was_cut_off(instance, found):  # or it could send none
                 end = max(end, alive + self._unheard.paid_seconds(instance, last_count))
         self._bill_unheard(instance, min(now, end))
 

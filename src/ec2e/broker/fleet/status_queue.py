@@ -7,6 +7,7 @@ from ec2e.broker import timings
 from ec2e.broker.context import Context
 from ec2e.broker.fleet.actions import Acknowledge, Receive
 from ec2e.broker.fleet.routes import AwsCall, Routes
+from ec2e.broker.records import Flag
 from ec2e.protocol.failures import one_line
 from ec2e.protocol.messages import BadMessage, FromInstance, Report, WrongVersion, decode_status
 from ec2e.protocol.ports import Received
@@ -15,6 +16,8 @@ from ec2e.system.loop import Done
 log = logging.getLogger(__name__)
 
 Message = FromInstance | WrongVersion
+
+_DOWN = "status queue down"  # when a receive last failed after another; a lone failure is no outage
 
 
 def authentic(received: Received) -> Message | None:
@@ -46,7 +49,6 @@ class StatusQueue:
         self._rest_until = 0.0  # while dormant
         self._listening_since: float | None = None
         self._has_failed = False  # the last receive
-        self._down_at = 0.0  # when one last failed after another; a lone failure is no outage
         self._stepped = context.now
         self._backlog_read = 0.0  # when a report last came that was sent while the broker was not listening
         self._early: dict[str, dict[int, Report]] = {}  # by instance and sequence, until the merge
@@ -72,7 +74,8 @@ class StatusQueue:
         return self.silence(0.0) >= timings.HIDDEN_REPORTS and self.has_caught_up(0.0)
 
     def was_down_after(self, since: float) -> bool:
-        return self._down_at > since
+        down = self._c.records.flags.get(_DOWN)
+        return down is not None and down.time > since
 
     def note_time(self) -> None:
         if self._listening_since is not None and self._c.now > self._stepped + timings.STALL:
@@ -98,8 +101,8 @@ class StatusQueue:
         overdue = self._asked is not None and c.now > self._asked + self._wait + timings.STALL
         self._asked = None
         if not self._routes.outcome(AwsCall.STATUS_QUEUE, done.failure):
-            if self._has_failed:
-                self._down_at = c.now
+            if self._has_failed and c.records.instances:
+                c.records.flags.put(_DOWN, Flag(c.now))
             self._listening_since, self._has_failed = None, True
             return
         self._has_failed = False
