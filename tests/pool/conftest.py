@@ -59,6 +59,8 @@ def _cut_off_rig():
         with network.only_loopback():
             started = stack.enter_context(Rig(faults=["cut-off"]))
         yield started
+        with network.beside(started.pool.daemons.process.pid):  # tests/iam calls its cloud as it ends
+            stack.close()
 
 
 @pytest.fixture(scope="module")
